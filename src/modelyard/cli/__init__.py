@@ -1,0 +1,1 @@
+"""The commands. Private: the command line itself is the public interface."""

@@ -1,0 +1,1 @@
+"""Reading config files and overrides into typed models. Private."""

@@ -1,0 +1,1 @@
+"""Sources of samples, their order, decoding, the cache and the loader. Private."""

@@ -1,0 +1,1 @@
+"""The Task protocol and the one loop that runs every task. Private."""

@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, weights, the metric log and the report. Private."""

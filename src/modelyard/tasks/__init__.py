@@ -1,0 +1,1 @@
+"""What can be trained, one package each. Private."""
