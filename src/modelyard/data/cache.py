@@ -1,0 +1,196 @@
+"""The one disk cache for frozen work. Losing any part of it costs time and changes no result.
+
+An entry is one file: the value, then a checksum. Its modification time says when a run last
+used it. The *length* of the `ledger` file is the number of blocks in use, so that processes
+keep a common total by appending, with no lock and no walk over millions of entries.
+"""
+
+import functools
+import math
+import os
+import shutil
+import time
+from array import array
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+import xxhash
+
+from modelyard.console import log
+from modelyard.errors import InputError
+
+_LAYOUT = "v1"
+_CHECKSUM = 8
+_BLOCK = 4096
+_DISK_MARGIN = 2 * 10**9
+_EVICTED_SHARE = 0.2  # Finding the oldest entries is slow, so many go at once.
+_ABANDONED_SECONDS = 3600
+
+
+class Cache:
+    """Bytes by key, shared between threads, processes and runs.
+
+    Entries used since this object was made are never evicted by it: a data set larger than the
+    bound keeps the part that fits, instead of pushing out what the next epoch needs.
+    """
+
+    def __init__(self) -> None:
+        folder = os.environ.get("MODELYARD_CACHE") or platformdirs.user_cache_dir("modelyard")
+        self.folder = Path(folder).expanduser().absolute()
+        self._root = self.folder / _LAYOUT
+        self._ledger = self._root / "ledger"
+        self._temporaries = self._root / "tmp"
+        self._bound = _bound()
+        self._born = time.time_ns()
+        self._largest = self._bound  # Falls when a value finds no room.
+        self._tidied = False
+
+    def get(self, key: str) -> bytearray | None:
+        """The stored value, which is the caller's to change, or None."""
+        if not self._bound:
+            return None
+        path = self._path(key)
+        try:
+            with open(path, "rb") as file:  # noqa: PTH123
+                status = os.fstat(file.fileno())
+                value = bytearray(max(status.st_size - _CHECKSUM, 0))
+                file.readinto(value)
+                checksum = file.read()
+        except OSError:
+            return None
+        if checksum != xxhash.xxh3_64_digest(value):
+            _warn_once(f"The cache in {self.folder} has damaged entries, which are being rebuilt.")
+            with suppress(OSError):
+                Path(path).unlink()
+            return None
+        if status.st_mtime_ns < self._born:
+            with suppress(OSError):
+                _mark_used(path)
+        return value
+
+    def put(self, key: str, value: bytes | bytearray | memoryview | np.ndarray) -> None:
+        """Store a contiguous value if there is room. Never fails."""
+        view = value.data if isinstance(value, np.ndarray) else memoryview(value)
+        size = _on_disk(view.nbytes + _CHECKSUM)
+        if size > self._largest:
+            return
+        try:
+            if self._reserve(size):
+                self._write(self._path(key), view)
+            else:
+                self._largest = size // 2
+                _warn_once(
+                    f"The cache in {self.folder} or its disk is full, so some work will be "
+                    "repeated. Raise MODELYARD_CACHE_GB, or set MODELYARD_CACHE to a larger disk."
+                )
+        except OSError as error:
+            _warn_once(
+                f"Cannot write to the cache in {self.folder} ({error.strerror}), so some work "
+                "will be repeated. Set MODELYARD_CACHE to another folder."
+            )
+
+    def _path(self, key: str) -> str:
+        # Text, because building a Path takes as long as reading a small entry.
+        name = xxhash.xxh3_128_hexdigest(key.encode(errors="surrogatepass"))
+        return f"{self._root}/{name[:2]}/{name[2:]}"
+
+    def _write(self, path: str, value: memoryview) -> None:
+        temporary = self._temporaries / os.urandom(12).hex()
+        try:
+            # No fsync: the checksum catches what a power cut tears.
+            with temporary.open("wb") as file:
+                file.write(value)
+                file.write(xxhash.xxh3_64_digest(value))
+            _mark_used(temporary)
+            try:
+                temporary.replace(path)
+            except FileNotFoundError:
+                Path(path).parent.mkdir(exist_ok=True)
+                temporary.replace(path)
+        except BaseException:
+            temporary.unlink(missing_ok=True)
+            raise
+
+    def _reserve(self, size: int) -> bool:
+        if not self._tidied or not self._fits(size):
+            from filelock import FileLock
+
+            self._temporaries.mkdir(parents=True, exist_ok=True)
+            with FileLock(self._root / "lock"):
+                self._remove_abandoned()
+                if size <= self._largest and not self._fits(size):
+                    self._evict(size)
+                if not self._fits(size):
+                    return False
+        with self._ledger.open("ab", buffering=0) as ledger:
+            ledger.write(bytes(size // _BLOCK))
+        return True
+
+    def _fits(self, size: int) -> bool:
+        try:
+            return size <= self._room(self._ledger.stat().st_size * _BLOCK)
+        except FileNotFoundError:
+            return False
+
+    def _room(self, used: int) -> int:
+        return min(self._bound - used, shutil.disk_usage(self._root).free - _DISK_MARGIN)
+
+    def _remove_abandoned(self) -> None:
+        for path in self._temporaries.iterdir():
+            with suppress(FileNotFoundError):
+                if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                    path.unlink()
+        self._tidied = True
+
+    def _evict(self, size: int) -> None:
+        """Recount the entries and, if `size` more bytes do not fit, remove the oldest."""
+        times, sizes = array("q"), array("q")
+        for _, last_use, taken in self._entries():
+            times.append(last_use)
+            sizes.append(taken)
+        used = sum(sizes)
+        missing = size - self._room(used)
+        if missing > 0 and used:
+            order = np.argsort(times)
+            freed = np.cumsum(np.asarray(sizes)[order])
+            last = np.searchsorted(freed[:-1], max(missing, used * _EVICTED_SHARE))
+            cutoff = min(times[order[last]], self._born - 1)
+            for path, last_use, taken in self._entries():
+                if last_use <= cutoff:
+                    Path(path).unlink(missing_ok=True)
+                    used -= taken
+        with self._ledger.open("ab") as ledger:
+            ledger.truncate(max(used, 0) // _BLOCK)
+
+    def _entries(self) -> Iterator[tuple[str, int, int]]:
+        for bucket in self._root.glob("[0-9a-f][0-9a-f]"):
+            for entry in list(os.scandir(bucket)):
+                with suppress(FileNotFoundError):
+                    status = entry.stat()
+                    yield entry.path, status.st_mtime_ns, _on_disk(status.st_size)
+
+
+def _bound() -> int:
+    text = os.environ.get("MODELYARD_CACHE_GB") or "20"
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return int(float(text) * 10**9)
+    raise InputError(f"MODELYARD_CACHE_GB is {text!r}. Give gigabytes as a number, or 0 for none.")
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // _BLOCK) * _BLOCK
+
+
+def _mark_used(path: str | Path) -> None:
+    # The file system's own clock is coarser than ours, or on another machine.
+    now = time.time_ns()
+    os.utime(path, ns=(now, now))
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
