@@ -1,0 +1,106 @@
+"""A task's own views in the report: tables, matrices, galleries and curves."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from modelyard.runs.charts import Series, line_chart
+from modelyard.runs.markup import Html, card, note, number, table, tag
+
+_MAX_CLASSES = 20
+
+
+def render_panel(panel: Mapping[str, Any]) -> Html:
+    """The panel as a card. One that cannot be shown becomes a note, and spares the rest."""
+    try:
+        if panel["type"] not in _RENDERERS:
+            return note(f"A panel of the unknown type '{panel['type']}' is not shown.")
+        return _RENDERERS[panel["type"]](panel)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        return note(f"A malformed panel is not shown ({type(error).__name__}: {error}).")
+
+
+def _table(panel: Mapping[str, Any]) -> Html:
+    columns = panel["columns"]
+    return card(panel["title"], table(columns, panel["rows"]), wide=len(columns) > 6)
+
+
+def _curve(panel: Mapping[str, Any]) -> Html:
+    series = [Series(name, points, i) for i, (name, points) in enumerate(panel["series"].items())]
+    return line_chart(panel["title"], panel["x"], series)
+
+
+def _gallery(panel: Mapping[str, Any]) -> Html:
+    figures = [
+        tag(
+            "figure",
+            tag("img", src=f"data:image/jpeg;base64,{item['jpeg']}", alt=""),
+            tag("figcaption", *(tag("div", line) for line in item["caption"])),
+        )
+        for item in panel["items"]
+    ]
+    content = tag("div", *figures, class_="gallery") if figures else note("No images.")
+    return card(panel["title"], content, wide=True)
+
+
+def _matrix(panel: Mapping[str, Any]) -> Html:
+    labels = panel["labels"]
+    counts: Counter[tuple[int, int]] = Counter()
+    totals: Counter[int] = Counter()
+    for row, column, count in panel["cells"]:
+        if not (0 <= row < len(labels) and 0 <= column < len(labels) and count >= 0):
+            raise ValueError(f"the cell {[row, column, count]} is out of range")
+        counts[row, column] += count
+        totals[row] += count
+
+    shown = _most_confused(counts, len(labels))
+    names = [labels[i] for i in shown]
+    grid = [[counts[row, column] for column in shown] for row in shown]
+    caption = f"Rows: {panel['rows']}. Columns: {panel['columns']}. Shaded by share of the row."
+    if len(shown) < len(labels):
+        caption += f" Showing the {len(shown)} most confused of {len(labels):,} classes."
+        names.append("(all others)")
+        for row, line in zip(shown, grid, strict=True):
+            line.append(totals[row] - sum(line))
+
+    def heading(name: object) -> Html:
+        return tag("th", tag("span", name), title=name)
+
+    def cell(count: int, total: int) -> Html:
+        if not count:
+            return tag("td")
+        share = count / total
+        return tag(
+            "td",
+            number(count),
+            title=f"{share:.1%} of the row",
+            style=f"--share:{share:.2f}",
+            class_="filled strong" if share > 0.7 else "filled",
+        )
+
+    head = tag("thead", tag("tr", tag("th"), *map(heading, names)))
+    rows = (
+        tag("tr", heading(labels[row]), *(cell(count, totals[row]) for count in line))
+        for row, line in zip(shown, grid, strict=True)
+    )
+    matrix = tag("div", tag("table", head, tag("tbody", *rows)), class_="matrix")
+    return card(panel["title"], matrix, note(caption), wide=len(shown) > 6)
+
+
+def _most_confused(counts: Counter[tuple[int, int]], classes: int) -> list[int]:
+    """The classes to show. Both sides of a confusion are kept, or it would not be visible."""
+    if classes <= _MAX_CLASSES:
+        return list(range(classes))
+    chosen: dict[int, None] = {}
+    for pair in sorted(counts, key=lambda pair: (pair[0] == pair[1], -counts[pair], pair)):
+        if len(chosen.keys() | pair) <= _MAX_CLASSES:
+            chosen.update(dict.fromkeys(pair))
+    return list(chosen)
+
+
+_RENDERERS: dict[str, Callable[[Mapping[str, Any]], Html]] = {
+    "curve": _curve,
+    "gallery": _gallery,
+    "matrix": _matrix,
+    "table": _table,
+}
