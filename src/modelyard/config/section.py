@@ -1,6 +1,18 @@
 """The base class of every config section."""
 
-from pydantic import BaseModel, ConfigDict
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from modelyard.config.paths import Written
+
+
+def _allow_shorthand(schema: dict[str, Any], section: type[Any]) -> None:
+    if section.shorthand:
+        kind = schema["properties"][section.shorthand].get("type")
+        scalars = [kind] if isinstance(kind, str) else ["string", "number", "boolean"]
+        schema["type"] = ["object", *scalars]
 
 
 class Section(BaseModel):
@@ -12,4 +24,24 @@ class Section(BaseModel):
         allow_inf_nan=False,
         use_attribute_docstrings=True,
         defer_build=True,
+        json_schema_extra=_allow_shorthand,
     )
+
+    shorthand: ClassVar[str | None] = None
+    """The field that a bare scalar sets: `model: resnet18` for `model: {name: resnet18}`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_shorthand(cls, data: Any) -> Any:
+        if cls.shorthand and not isinstance(data, Mapping | BaseModel | list | tuple | None):
+            return {cls.shorthand: data}
+        return data
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with some fields changed. Fields that were unset stay unset."""
+        kept = {
+            name: Written(value, None) if type(value) is str else value
+            for name, value in self
+            if name in self.model_fields_set
+        }
+        return self.model_validate(kept | changes)

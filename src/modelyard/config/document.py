@@ -1,0 +1,78 @@
+"""A config with its layers merged and references resolved, ready to become a typed model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from pydantic import ValidationError
+
+from modelyard.config.binding import Places, bind
+from modelyard.config.explain import explain
+from modelyard.config.layers import read_file, read_override, with_bases
+from modelyard.config.references import resolve
+from modelyard.config.section import Section
+from modelyard.config.tree import Budget, Node, Origin, Problems, from_python, merge
+from modelyard.errors import InputError, listing
+
+MAX_LISTED_ERRORS = 100
+
+S = TypeVar("S", bound=Section)
+
+
+@dataclass(frozen=True)
+class Document:
+    """`load` raises only if it cannot go on. Other errors wait, to be listed with `build`'s."""
+
+    _root: Node
+    _problems: Problems
+
+    @classmethod
+    def load(cls, source: Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Self:
+        problems = Problems()
+        if isinstance(source, Mapping):
+            root = from_python(source, Origin("config", Path.cwd()), Budget())
+        else:
+            root = read_file(source, problems)
+        layers = with_bases(root, problems) + [read_override(o, problems) for o in overrides]
+        return cls(resolve(reduce(merge, layers), problems), problems)
+
+    def peek(self, key: str) -> Any | None:
+        """The value at a dotted key before validation, or None if it is not set."""
+        node, found = self._nearest(key)
+        return node.plain() if found else None
+
+    def error(self, key: str, message: str) -> InputError:
+        """An error that points at the dotted key, or at its section if it is not set."""
+        problems = Problems(self._problems)
+        problems.add(self._nearest(key)[0].origin, tuple(key.split(".")), message)
+        return _report(problems)
+
+    def build(self, model: type[S]) -> S:
+        """Validate the config, or raise one InputError that lists all that is wrong with it."""
+        problems = Problems(self._problems)
+        places: Places = {}
+        try:
+            config = model.model_validate(bind(self._root, model, (), places))
+        except ValidationError as error:
+            explain(error, places, problems)
+            raise _report(problems) from error
+        if problems:
+            raise _report(problems)
+        return config
+
+    def _nearest(self, key: str) -> tuple[Node, bool]:
+        node = self._root
+        for name in key.split("."):
+            if (child := node.child(name)) is None:
+                return node, False
+            node = child
+        return node, True
+
+
+def _report(problems: Problems) -> InputError:
+    lines = list(problems.values())
+    if len(lines) == 1:
+        return InputError(lines[0])
+    return InputError(f"The config has {len(lines):,} errors:{listing(lines, MAX_LISTED_ERRORS)}")

@@ -1,0 +1,51 @@
+"""Field types for paths, which become absolute relative to where they were written."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator
+
+_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
+
+
+class Written(str):
+    """Text that carries its file's folder to the validators; None if it is validated already."""
+
+    folder: Path | None
+
+    def __new__(cls, text: str, folder: Path | None = None) -> Self:
+        self = super().__new__(cls, text)
+        self.folder = folder
+        return self
+
+
+def _locate(value: Any) -> Any:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or _URL.match(text):
+        return text
+    if not text or "\0" in text:
+        raise ValueError(f"expected a path, got {text!r}.")
+    folder = getattr(value, "folder", None) or Path.cwd()
+    # Path.expanduser raises on a name such as ~draft that is no user's home.
+    return os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111
+
+
+def _locate_unless_name(value: Any) -> Any:
+    if isinstance(value, Written) and value.folder is None:
+        return value
+    if value == "":
+        raise ValueError("expected a name or a path, got ''.")
+    path = _locate(value)
+    if not isinstance(value, str) or value.startswith(("./", "../", "/", "~")):
+        return path
+    # Path.exists raises on a name that is too long to be a file's.
+    return path if os.path.exists(path) else value  # noqa: PTH110
+
+
+Location = Annotated[str, BeforeValidator(_locate)]
+"""A path, glob, brace pattern or URL. It need not exist."""
+
+NameOrPath = Annotated[str, BeforeValidator(_locate_unless_name)]
+"""A path if it starts with ./ ../ / or ~, or exists; otherwise a model's name."""

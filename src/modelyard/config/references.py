@@ -1,0 +1,110 @@
+"""Replaces each ${a.b} with the value of that key, counted from the root."""
+
+import re
+from dataclasses import replace
+
+from modelyard.config.tree import Budget, Key, Node, Problems, merge
+from modelyard.errors import InputError
+
+MAX_SUBSTITUTED_CHARACTERS = 10_000_000
+
+_REFERENCE = re.compile(r"\$\$\{|\$\{(?P<name>[^{}]*)(?P<closed>\})?")
+_CYCLE = "this reference leads back to itself. Break the cycle."
+
+
+def resolve(root: Node, problems: Problems) -> Node:
+    return _Resolver(root, problems).expand(root, (), ())
+
+
+def escape(text: str) -> str:
+    return text.replace("${", "$${")
+
+
+class _Unresolved(Exception):
+    pass
+
+
+class _Resolver:
+    """Each `trail` holds the ids of the nodes being worked on, which exposes cycles."""
+
+    def __init__(self, root: Node, problems: Problems) -> None:
+        self._root = root
+        self._problems = problems
+        self._budget = Budget()
+        self._characters = 0
+
+    def expand(self, node: Node, key: Key, trail: tuple[int, ...]) -> Node:
+        self._budget.spend(node.origin, len(key))
+        try:
+            if id(node) in trail:
+                raise _Unresolved(_CYCLE)
+            return self._expand_children(self._follow(node, ()), key, (*trail, id(node)))
+        except _Unresolved as error:
+            self._problems.add(node.origin, key, str(error))
+            return Node(node.text, node.origin)
+
+    def _expand_children(self, node: Node, key: Key, trail: tuple[int, ...]) -> Node:
+        if node.under:
+            node = replace(node, under=self._expand_children(node.under, key, trail))
+        items = {k: self.expand(item, (*key, k), trail) for k, item in node.children().items()}
+        if not items:
+            return node
+        return replace(node, value=items if isinstance(node.value, dict) else [*items.values()])
+
+    def _follow(self, node: Node, trail: tuple[int, ...]) -> Node:
+        """Resolve the node but not its children, which may refer to each other through it."""
+        if node.under:
+            self._budget.spend(node.origin, len(trail))
+            if id(node) in trail:
+                raise _Unresolved(_CYCLE)
+            trail = (*trail, id(node))
+            top = replace(node, under=None)
+            return merge(self._follow(node.under, trail), self._follow(top, trail))
+        if not isinstance(node.value, str) or "${" not in node.value:
+            return node
+        if id(node) in trail:
+            raise _Unresolved(_CYCLE)
+        return self._substitute(node, (*trail, id(node)))
+
+    def _substitute(self, node: Node, trail: tuple[int, ...]) -> Node:
+        origin, pieces, end = node.origin, [], 0
+        for match in _REFERENCE.finditer(node.value):
+            pieces.append(node.value[end : match.start()])
+            end = match.end()
+            if match["name"] is None:
+                pieces.append("${")
+                continue
+            self._budget.spend(origin, len(trail))
+            target = self._look_up(match, trail)
+            if match.start() == 0:
+                # A path is relative to where its start was written.
+                origin = replace(origin, folder=target.origin.folder)
+                if end == len(node.value):
+                    return replace(target, origin=origin)
+            if isinstance(target.value, dict) and target.under:
+                target = target.under
+            if isinstance(target.value, dict | list | None):
+                raise _Unresolved(f"{match[0]} is inside text, so it must be text or a number.")
+            pieces.append(target.text or str(target.value))
+        pieces.append(node.value[end:])
+        self._characters += sum(map(len, pieces))
+        if self._characters > MAX_SUBSTITUTED_CHARACTERS:
+            raise InputError(
+                f"{origin.label}: references expand to more than "
+                f"{MAX_SUBSTITUTED_CHARACTERS:,} characters. Use fewer of them."
+            )
+        return Node("".join(pieces), origin)
+
+    def _look_up(self, match: re.Match[str], trail: tuple[int, ...]) -> Node:
+        if not match["closed"]:
+            raise _Unresolved("${ is not closed. Add the }, or write $${ for the text itself.")
+        node = self._root
+        for name in match["name"].strip().split("."):
+            child = node.child(name)
+            if child is None:
+                raise _Unresolved(
+                    f"{match[0]} names no key written in this config. "
+                    "Give the full dotted key, or write $${ for the text itself."
+                )
+            node = self._follow(child, trail)
+        return node

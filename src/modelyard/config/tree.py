@@ -1,0 +1,103 @@
+"""Config values that remember where they were written, and how layers of them merge."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from modelyard.errors import InputError
+
+MAX_DEPTH = 50
+MAX_VALUES = 100_000
+
+Key = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a value was written: `label` for messages, `folder` for relative paths."""
+
+    label: str
+    folder: Path
+    is_override: bool = False
+
+
+@dataclass(frozen=True)
+class Node:
+    """A scalar, a list of nodes or a dict of nodes."""
+
+    value: Any
+    origin: Origin
+    text: str | None = None
+    """The spelling in the source, which a text field takes instead of the value."""
+    under: "Node | None" = None
+    """The mapping that this scalar covers, or the reverse. A shorthand needs both."""
+
+    def children(self) -> dict[str, "Node"]:
+        if isinstance(self.value, list):
+            return {str(index): item for index, item in enumerate(self.value)}
+        return self.value if isinstance(self.value, dict) else {}
+
+    def child(self, name: str) -> "Node | None":
+        children = self.children() or (self.under.children() if self.under else {})
+        return children.get(name)
+
+    def plain(self) -> Any:
+        if isinstance(self.value, dict):
+            return {name: item.plain() for name, item in self.value.items()}
+        if isinstance(self.value, list):
+            return [item.plain() for item in self.value]
+        return self.value
+
+
+class Problems(dict[tuple[str, Key], str]):
+    """Message lines. Only the first at each place is kept, as later ones follow from it."""
+
+    def add(self, origin: Origin, key: Key, message: str) -> None:
+        parts = (origin.label, ".".join(key), message)
+        self.setdefault((origin.label, key), ": ".join(filter(None, parts)))
+
+
+class Budget:
+    """Counts values as a tree is expanded, to refuse an oversized one early."""
+
+    def __init__(self) -> None:
+        self._values = 0
+
+    def spend(self, origin: Origin, depth: int) -> None:
+        self._values += 1
+        if depth > MAX_DEPTH:
+            raise InputError(
+                f"{origin.label}: values or references nest more than {MAX_DEPTH} levels deep. "
+                "Flatten the config."
+            )
+        if self._values > MAX_VALUES:
+            raise InputError(
+                f"{origin.label}: the config expands to more than {MAX_VALUES:,} values. "
+                "Use fewer aliases and references, and keep data in files of its own."
+            )
+
+
+def from_python(value: Any, origin: Origin, budget: Budget, depth: int = 0) -> Node:
+    budget.spend(origin, depth)
+    if isinstance(value, Mapping):
+        value = {str(k): from_python(v, origin, budget, depth + 1) for k, v in value.items()}
+    elif isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        value = [from_python(item, origin, budget, depth + 1) for item in value]
+    return Node(value, origin)
+
+
+def merge(old: Node | None, new: Node) -> Node:
+    """Lay `new` over `old`. Mappings merge by key; lists and null replace all below them."""
+    if old is None or any(isinstance(node.value, list | None) for node in (old, new)):
+        return new
+    if new.under:
+        old = merge(old, new.under)
+    if isinstance(old.value, dict) != isinstance(new.value, dict):
+        return replace(new, under=old)
+    if not isinstance(new.value, dict):
+        return replace(new, under=old.under)
+    merged = {name: merge(old.value.get(name), item) for name, item in new.value.items()}
+    # An error about a whole section belongs to its file, not to an override of one key.
+    origin = old.origin if new.origin.is_override else new.origin
+    return Node(old.value | merged, origin, new.text, old.under)
