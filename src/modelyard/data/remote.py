@@ -65,7 +65,7 @@ def _file(url: str, info: dict[str, Any]) -> File:
     if info["size"] is None:
         raise InputError(f"The server does not give the size of {url}. Download it first.")
     version = next((info[field] for field in _VERSION_FIELDS if info.get(field)), "")
-    return File(url, info["size"], str(version))
+    return File(url, info["size"], str(version).strip('"'))
 
 
 def _retry(url: str, request: Callable[[Any], T]) -> T:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from itertools import islice
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from modelyard.console import log
 from modelyard.data.manifest import MANIFEST, read_manifest
@@ -121,7 +121,7 @@ def _matching(storage: Storage, pattern: str) -> list[File]:
     known = []
     if len(urls) > 1 and is_url(pattern) and not pattern.startswith("http"):
         # One listing in place of a request for each shard. Web servers have no listings.
-        prefix = os.path.commonprefix(urls)
+        prefix = os.path.commonprefix(urls)  # noqa: RUF071 (by character, as S3 lists)
         known = storage.glob(glob.escape(prefix) + "*") if prefix.count("/") > 2 else []
     return files + _named(storage, urls, pattern, known)
 
@@ -132,7 +132,7 @@ def _expand(pattern: str) -> list[str]:
     if all(abs(int(last) - int(first)) < _MAX_SHARDS for first, last in ranges):
         try:
             parts = list(islice(braceexpand(pattern, escape=False), _MAX_SHARDS + 1))
-        except UnbalancedBracesError:
+        except ValueError:
             raise InputError(
                 f"The braces in {pattern} do not pair up. A range is written {{000..123}}."
             ) from None

@@ -89,7 +89,8 @@ class TarSource(Source):
     def _find(self, index: int) -> tuple[File, int, int, int, int]:
         index = range(len(self))[index]
         shard = bisect_right(self._firsts, index) - 1
-        return self._files[shard], *self._rows[shard][index - self._firsts[shard]].item()
+        start, head, size, expected = self._rows[shard][index - self._firsts[shard]].item()
+        return self._files[shard], start, head, size, expected
 
     def _member(self, index: int) -> tuple[File, Member]:
         """Names are read on demand: millions of them would outweigh the rest of the index."""
