@@ -1,0 +1,75 @@
+"""One split, ready to train on: the usable samples of a source, decoded through the cache."""
+
+import struct
+from dataclasses import dataclass, replace
+
+import numpy as np
+import xxhash
+
+from modelyard.data.cache import Cache
+from modelyard.data.images import DECODER, decode
+from modelyard.data.source import Source
+
+_SHAPE = struct.Struct("<III")
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet:
+    """Picklable, and safe to use from several threads and after a fork."""
+
+    source: Source
+    side: int
+    cache: Cache
+
+    rows: np.ndarray
+    """For each sample, its index in `source`."""
+
+    labels: np.ndarray
+    """For each sample, an int32 index into the run's one class list."""
+
+    digests: np.ndarray | None = None
+    """For each sample, a uint64 digest of its bytes, if the set was scanned."""
+
+    skipped: int = 0
+    """How many unreadable samples the scan dropped."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def name(self, index: int) -> str:
+        return self.source.name(int(self.rows[index]))
+
+    def location(self, index: int) -> str:
+        return self.source.location(int(self.rows[index]))
+
+    def identity(self, index: int) -> str:
+        return self.source.identity(int(self.rows[index]))
+
+    def read(self, index: int) -> bytes:
+        return self.source.read(int(self.rows[index]))
+
+    def load(self, index: int, data: bytes | None = None) -> np.ndarray:
+        """Writable uint8 HxWx3 pixels, or a SampleError. Pass `data` if it is already read."""
+        key = f"image {DECODER} {self.side} {self.identity(index)}"
+        if entry := self.cache.get(key):
+            return np.ndarray(_SHAPE.unpack_from(entry, -_SHAPE.size), np.uint8, entry)
+        pixels = decode(self.read(index) if data is None else data, self.location(index), self.side)
+        self.cache.put(key, b"".join((pixels.data, _SHAPE.pack(*pixels.shape))))
+        return pixels
+
+    def select(self, keep: np.ndarray, skipped: int = 0) -> "ImageSet":
+        """The samples where the mask `keep` is true."""
+        digests = None if self.digests is None else self.digests[keep]
+        return replace(
+            self, rows=self.rows[keep], labels=self.labels[keep], digests=digests, skipped=skipped
+        )
+
+    def fingerprint(self) -> str:
+        """A digest of the samples, their order and their labels, which a copy of the set shares."""
+        digest = xxhash.xxh3_128(repr(self.source.classes).encode())
+        digest.update(self.source.labels[self.rows].tobytes())
+        if self.digests is None:
+            digest.update(self.source.fingerprint().encode() + self.rows.tobytes())
+        else:
+            digest.update(self.digests.tobytes())
+        return digest.hexdigest()

@@ -1,0 +1,65 @@
+"""Decoding every image once before training, to find the bad ones and the duplicates."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import xxhash
+
+from modelyard.console import progress
+from modelyard.data.cache import Cache
+from modelyard.data.images import DECODER
+from modelyard.data.imageset import ImageSet
+from modelyard.errors import SampleError
+
+_MAX_THREADS = 16
+_QUEUED = 1024
+_UNREAD = 0
+
+
+def scan(images: ImageSet, title: str) -> tuple[ImageSet, list[str]]:
+    """The readable samples of a whole source, with digests, and a message for each other one."""
+    key = f"scan {DECODER} {images.source.stamp()}"
+    digests = np.full(len(images), _UNREAD, np.uint64)
+    damaged: dict[int, str] = {}
+    if entry := images.cache.get(key):
+        digests = np.frombuffer(entry, np.uint64, len(images))
+        damaged = dict(json.loads(entry[digests.nbytes :]))
+    # A failure to read may pass, so it is never remembered: the next scan tries again.
+    unread: dict[int, str] = {}
+
+    def examine(index: int) -> None:
+        faults = unread
+        try:
+            data = images.read(index)
+            digests[index] = xxhash.xxh3_64_intdigest(data)
+            faults = damaged
+            images.load(index, data)
+        except SampleError as error:
+            faults[index] = str(error)
+
+    pending = np.flatnonzero(digests == _UNREAD)
+    if len(pending):
+        with (
+            progress(title, len(pending), "images") as advance,
+            ThreadPoolExecutor(_threads()) as pool,
+        ):
+            for start in range(0, len(pending), _QUEUED):
+                for _ in pool.map(examine, pending[start : start + _QUEUED].tolist()):
+                    advance(1)
+    if len(pending) > len(unread):
+        # A new Cache may evict what this scan stored, and the outcome is worth more than that.
+        Cache().put(key, digests.tobytes() + json.dumps(list(damaged.items())).encode())
+
+    bad = damaged | unread
+    keep = np.ones(len(images), bool)
+    keep[list(bad)] = False
+    readable = replace(images, digests=digests).select(keep, skipped=len(bad))
+    return readable, [bad[index] for index in sorted(bad)]
+
+
+def _threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MAX_THREADS)

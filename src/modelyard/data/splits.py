@@ -1,0 +1,216 @@
+"""From a data config to checked train, val and test sets that share one class list."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelyard.console import log
+from modelyard.data.cache import Cache
+from modelyard.data.config import MAX_BAD_SHARE, DataConfig
+from modelyard.data.files import FileSource
+from modelyard.data.folders import open_folder
+from modelyard.data.holdout import hold_out
+from modelyard.data.imageset import ImageSet
+from modelyard.data.scan import scan
+from modelyard.data.shards import find_shards
+from modelyard.data.source import Source
+from modelyard.data.table import open_table
+from modelyard.errors import InputError, listing
+
+_SPLITS = ("train", "val", "test")
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # Its multiples spread evenly over 64 bits.
+
+
+@dataclass(frozen=True)
+class Splits:
+    """The data of a run."""
+
+    classes: tuple[str, ...]
+    sets: dict[str, ImageSet]
+
+    made: bool
+    """Whether the validation set was held out of the training data here."""
+
+    def fingerprint(self) -> dict[str, dict[str, Any]]:
+        """What tells changed data from the same data, wherever it is."""
+        return {
+            split: {"count": len(images), "digest": images.fingerprint(), "skipped": images.skipped}
+            for split, images in self.sets.items()
+        }
+
+    def records(self) -> Iterator[dict[str, str]]:
+        """Which split each scanned sample is in."""
+        for split, images in self.sets.items():
+            for index, digest in enumerate(() if images.digests is None else images.digests):
+                yield {
+                    "split": split,
+                    "name": images.name(index),
+                    "label": self.classes[images.labels[index]],
+                    "digest": f"{digest:016x}",
+                }
+
+
+def open_sources(config: DataConfig) -> dict[str, Source]:
+    """The splits as they are stored. "train" is always among them."""
+    return _in_order(_found(config) | _given(config, _SPLITS))
+
+
+def open_splits(
+    config: DataConfig,
+    side: int,
+    classes: Sequence[str] | None = None,
+    only: Collection[str] = _SPLITS,
+) -> Splits:
+    """Open and check the splits in `only`, with images reduced to a short side of `side`.
+
+    `classes` is a trained model's list. With it, a given `val` or `test` needs no training data.
+    """
+    if classes is None:
+        sources = open_sources(config)
+        classes = _training_classes(sources["train"], config)
+    else:
+        sources = _evaluation_sources(config, only)
+    make = config.val_fraction > 0 and config.val is None and "val" not in sources
+    make = make and "train" in sources and ("train" in only or "val" in only)
+
+    cache = Cache()
+    sets = {
+        split: ImageSet(
+            source, side, cache, np.arange(len(source)), _renumber(source, classes, split)
+        )
+        for split, source in sources.items()
+        if split in only or (make and split == "train")
+    }
+    faults = {}
+    for split, images in sets.items():
+        needed = isinstance(images.source, FileSource) or (make and split == "train")
+        if needed if config.scan == "auto" else config.scan:
+            sets[split], faults[split] = scan(images, f"Checking {split} images")
+    _report_unreadable(faults, sets, config)
+    if "train" in sets:
+        _report_overlap(sets)
+        if make:
+            sets |= _split(sets["train"], config.val_fraction)
+    kept = {split: sets[split] for split in _SPLITS if split in sets and split in only}
+    return Splits(tuple(classes), kept, made=make and "val" in sets)
+
+
+def _open(location: str, config: DataConfig) -> dict[str, Source]:
+    if (shards := find_shards(location)) is not None:
+        return shards
+    path = Path(location)
+    if path.is_dir():
+        return open_folder(path)
+    if path.is_file():
+        return open_table(path, config)
+    raise InputError(f"There is no folder, CSV or shard at {location}. Check the path.")
+
+
+def _found(config: DataConfig) -> dict[str, Source]:
+    sources = _open(config.train, config)
+    if "train" not in sources:
+        raise InputError(f"{config.train} has no train split. Point data.train at training data.")
+    return sources
+
+
+def _given(config: DataConfig, only: Collection[str]) -> dict[str, Source]:
+    sources = {}
+    for split, location in (("val", config.val), ("test", config.test)):
+        if location is not None and split in only:
+            found = _open(location, config)
+            if split not in found and len(found) != 1:
+                raise InputError(f"{location} has no {split} split. Point data.{split} at one.")
+            sources[split] = found[split] if split in found else next(iter(found.values()))
+    return sources
+
+
+def _evaluation_sources(config: DataConfig, only: Collection[str]) -> dict[str, Source]:
+    sources = _given(config, only)
+    if set(only) - set(sources):
+        try:
+            sources = _found(config) | sources
+        except InputError as error:
+            if not sources:
+                raise
+            log.warning(f"Going on without the splits under data.train. {error}")
+    return _in_order(sources)
+
+
+def _in_order(sources: dict[str, Source]) -> dict[str, Source]:
+    return {split: sources[split] for split in _SPLITS if split in sources}
+
+
+def _training_classes(source: Source, config: DataConfig) -> tuple[str, ...]:
+    if len(source.classes) < 2:
+        raise InputError(
+            f"A classifier needs at least two classes, and {config.train} has only "
+            f"{list(source.classes)}. Give the folder that holds the class folders, or add a class."
+        )
+    spellings = Counter(name.casefold() for name in source.classes)
+    if alike := [name for name in source.classes if spellings[name.casefold()] > 1]:
+        log.warning(f"These classes differ only in letter case, and stay apart:{listing(alike)}")
+    return source.classes
+
+
+def _renumber(source: Source, classes: Sequence[str], split: str) -> np.ndarray:
+    number = {name: index for index, name in enumerate(classes)}
+    if unknown := [index for index, name in enumerate(source.classes) if name not in number]:
+        _, first = np.unique(source.labels, return_index=True)
+        lines = [f"{source.classes[i]!r}, as in {source.location(int(first[i]))}" for i in unknown]
+        raise InputError(
+            f"The {split} data has classes that training does not have. "
+            f"Rename or remove them, or train with them:{listing(lines)}"
+        )
+    return np.array([number[name] for name in source.classes], np.int32)[source.labels]
+
+
+def _report_unreadable(
+    faults: dict[str, list[str]], sets: dict[str, ImageSet], config: DataConfig
+) -> None:
+    every = [message for messages in faults.values() for message in messages]
+    if not every:
+        return
+    if config.on_error == "fail":
+        raise InputError(
+            f"Unreadable images ({len(every):,}). Replace or remove them, or set "
+            f"data.on_error to skip:{listing(every, None)}"
+        )
+    log.warning(f"Skipping unreadable images ({len(every):,}):{listing(every, None)}")
+    for split, messages in faults.items():
+        source = sets[split].source
+        if len(messages) > MAX_BAD_SHARE * len(source):
+            raise InputError(
+                f"{len(messages):,} of {len(source):,} {split} images are unreadable, which is "
+                f"more than {MAX_BAD_SHARE:.0%}. Replace or remove them:{listing(messages, 3)}"
+            )
+        for label in np.setdiff1d(source.labels, source.labels[sets[split].rows]):
+            log.warning(f"The class {source.classes[label]!r} has no readable {split} image.")
+
+
+def _report_overlap(sets: dict[str, ImageSet]) -> None:
+    trained = sets["train"].digests
+    for split, images in sets.items():
+        if split == "train" or trained is None or images.digests is None:
+            continue
+        if shared := [images.location(i) for i in np.flatnonzero(np.isin(images.digests, trained))]:
+            log.warning(
+                f"{len(shared):,} of {len(images):,} {split} images are exact duplicates of "
+                f"training images, which flatters the scores:{listing(shared)}"
+            )
+
+
+def _split(images: ImageSet, fraction: float) -> dict[str, ImageSet]:
+    digests = images.digests
+    if digests is None:
+        log.warning("With data.scan off, duplicates may fall on both sides of the split.")
+        digests = images.rows.astype(np.uint64) * _GOLDEN
+    held = hold_out(images.labels, digests, fraction)
+    if not held.any():
+        log.warning("There are too few images to hold any out. Going on without validation.")
+        return {}
+    log.info(f"Held out {held.sum():,} of {len(images):,} images for validation.")
+    return {"train": images.select(~held, images.skipped), "val": images.select(held)}
