@@ -70,6 +70,15 @@ def test_unreachable_storage_stops_the_run_but_fetched_bytes_are_kept(flaky, wai
     assert len(waits) == 6
 
 
+def test_one_request_serves_an_image_and_its_name_without_a_cache(flaky, monkeypatch, waits):
+    monkeypatch.setenv("MODELYARD_CACHE_GB", "0")
+    source = find_shards(flaky)["train"]
+    source.read(0)
+    Flaky.faults.append(ConnectionError())
+    assert source.location(0) == f"0.jpg in {flaky}"
+    assert not waits
+
+
 def test_wrong_bytes_are_refused_and_not_kept(flaky):
     source = find_shards(flaky)["train"]
     Flaky.faults.append(bytes(512 + len(image(1))))

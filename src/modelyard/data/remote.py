@@ -63,7 +63,10 @@ class Remote:
 
 def _file(url: str, info: dict[str, Any]) -> File:
     if info["size"] is None:
-        raise InputError(f"The server does not give the size of {url}. Download it first.")
+        raise InputError(
+            f"The server does not give the size of {url}. "
+            "Name the shards one by one or with a brace range, or download them first."
+        )
     version = next((info[field] for field in _VERSION_FIELDS if info.get(field)), "")
     return File(url, info["size"], str(version).strip('"'))
 

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from itertools import accumulate, count
 from typing import Any
 
@@ -27,6 +28,8 @@ class TarSource(Source):
     ) -> None:
         self._storage, self._files, self._class_lists = storage, files, class_lists
         self._cache = Cache()
+        # An image and its name are asked for in turn, and the cache may be full.
+        self._fetch = lru_cache(16)(self._download)
         self._rows: list[np.ndarray] = []
         self.left_out = 0
         self.reasons: list[str] = []
@@ -102,7 +105,7 @@ class TarSource(Source):
         except (ValueError, IndexError):
             raise file.changed() from None
 
-    def _fetch(self, index: int) -> bytes:
+    def _download(self, index: int) -> bytes:
         """A remote image with its headers, so that one request serves both name and bytes."""
         key = f"fetched:{self.identity(index)}"
         if (kept := self._cache.get(key)) is not None:
