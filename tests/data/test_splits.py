@@ -1,6 +1,7 @@
 import os
 import pickle
 import shutil
+import tarfile
 import zlib
 
 import numpy as np
@@ -70,6 +71,11 @@ def test_one_class_or_no_data_is_refused(root):
         open_splits(config(root), 8)
     with pytest.raises(InputError, match="at least two classes"):
         open_splits(config(make(root, "a")), 8)
+
+
+def test_classes_that_look_like_one_are_reported(root, caplog):
+    assert len(open_splits(config(make(root, ["2", "2.0", "20", "a b", "AB"])), 8).classes) == 5
+    assert "one way:\n  2\n  2.0\n  AB\n  a b\n" in caplog.text
 
 
 def test_given_splits_win_over_found_ones(root, tmp_path):
@@ -200,6 +206,17 @@ def test_the_fingerprint_follows_the_data_and_not_its_place(root, tmp_path, scan
     assert fingerprint(copy) == fingerprint(root)
     Image.new("RGB", (9, 9)).save(copy / "a/0.png")
     assert fingerprint(copy) != fingerprint(root)
+
+
+def test_shards_are_scanned_to_be_split_and_split_like_their_files(root, tmp_path):
+    with tarfile.open(tmp_path / "all.tar", "w") as tar:
+        for index, path in enumerate(sorted(make(root, "01", 5).rglob("*.png"))):
+            (tmp_path / "label").write_text(path.parent.name)
+            tar.add(path, f"{index}.png")
+            tar.add(tmp_path / "label", f"{index}.cls")
+    shards, files = (open_splits(config(place), 8) for place in (tmp_path / "all.tar", root))
+    assert shards.fingerprint() == files.fingerprint()
+    assert not list(open_splits(config(tmp_path / "all.tar", val_fraction=0), 8).records())
 
 
 class Untouchable(Source):

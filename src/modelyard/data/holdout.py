@@ -12,7 +12,7 @@ def hold_out(labels: np.ndarray, digests: np.ndarray, fraction: float) -> np.nda
     image_labels = labels[first]
     # An image filed under two classes has no right answer to be scored against.
     disputed = image[labels != image_labels[image]]
-    eligible = np.setdiff1d(np.arange(len(first)), disputed)
+    eligible = np.delete(np.arange(len(first)), disputed)
     eligible = eligible[np.argsort(image_labels[eligible], kind="stable")]
 
     _, starts, counts = np.unique(image_labels[eligible], return_index=True, return_counts=True)

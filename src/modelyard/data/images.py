@@ -144,7 +144,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     return Image.fromarray(np.rint((values - black) * (255 / (white - black))).astype(np.uint8))
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=128)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     """None for a profile that is unusable, which viewers ignore, or that is sRGB in effect."""
     try:

@@ -1,5 +1,7 @@
 """From a data config to checked train, val and test sets that share one class list."""
 
+import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -150,10 +152,17 @@ def _training_classes(source: Source, config: DataConfig) -> tuple[str, ...]:
             f"A classifier needs at least two classes, and {config.train} has only "
             f"{list(source.classes)}. Give the folder that holds the class folders, or add a class."
         )
-    spellings = Counter(name.casefold() for name in source.classes)
-    if alike := [name for name in source.classes if spellings[name.casefold()] > 1]:
-        log.warning(f"These classes differ only in letter case, and stay apart:{listing(alike)}")
+    spellings = Counter(map(_plain, source.classes))
+    if alike := [name for name in source.classes if spellings[_plain(name)] > 1]:
+        log.warning(
+            f"These are separate classes. If they are one, spell it one way:{listing(alike)}"
+        )
     return source.classes
+
+
+def _plain(name: str) -> str:
+    """Without what typing and spreadsheets vary: case, width, spaces, and the end of 2.0."""
+    return re.sub(r"\s|\.0+$", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _renumber(source: Source, classes: Sequence[str], split: str) -> np.ndarray:
@@ -196,7 +205,8 @@ def _report_overlap(sets: dict[str, ImageSet]) -> None:
     for split, images in sets.items():
         if split == "train" or trained is None or images.digests is None:
             continue
-        if shared := [images.location(i) for i in np.flatnonzero(np.isin(images.digests, trained))]:
+        indices = np.flatnonzero(np.isin(images.digests, trained)).tolist()
+        if shared := [images.location(index) for index in indices]:
             log.warning(
                 f"{len(shared):,} of {len(images):,} {split} images are exact duplicates of "
                 f"training images, which flatters the scores:{listing(shared)}"
