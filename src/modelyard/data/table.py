@@ -232,6 +232,6 @@ def _samples(file: Path, rows: list[str]) -> Iterator[tuple[str, str]]:
                 )
             repeats.append(f"lines {last_line} and {line}: {path}")
         last_path, last_label, last_line = path, label, line
-        yield path, label
+        yield os.fsdecode(path.encode()), label  # Names on disk are UTF-8 in any locale.
     if repeats:
         log.warning(f"{file} repeats rows, and each of them counts:{listing(repeats)}")
