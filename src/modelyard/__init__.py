@@ -1,3 +1,50 @@
-"""Train vision models from one config file."""
+"""Train vision models from one config file.
+
+The names in `__all__` are the public Python interface. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from modelyard.api import evaluate, export, load, load_config, train
+    from modelyard.data.stream import Stream, TensorStream
+    from modelyard.engine.config import TaskConfig
+    from modelyard.engine.task import Evaluation, Predictor, Task, Term, Update
+    from modelyard.errors import InputError, ModelyardError, SampleError
+
+__all__ = [
+    "Evaluation",
+    "InputError",
+    "ModelyardError",
+    "Predictor",
+    "SampleError",
+    "Stream",
+    "Task",
+    "TaskConfig",
+    "TensorStream",
+    "Term",
+    "Update",
+    "evaluate",
+    "export",
+    "load",
+    "load_config",
+    "train",
+]
+
+# Searched in order, the modules that need no torch first.
+_HOMES = ("errors", "api", "engine.config", "data.stream", "engine.task")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in _HOMES:
+            if value := getattr(import_module(f"modelyard.{home}"), name, None):
+                return value
+    raise AttributeError(f"module 'modelyard' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

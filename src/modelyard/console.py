@@ -30,9 +30,7 @@ def _is_main() -> bool:
 
 
 @contextmanager
-def progress(
-    title: str, total: int, unit: str, done: int = 0
-) -> Iterator[Callable[[int], None]]:
+def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Show how far a piece of work is. Call the yielded function with each amount finished."""
     began = shown = time.monotonic()
     first = done

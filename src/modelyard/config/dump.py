@@ -3,7 +3,7 @@
 import io
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -49,3 +49,9 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tup
         elif before != after:
             found[name] = (before, after)
     return found
+
+
+def outside(keys: Iterable[str], prefixes: Iterable[str]) -> list[str]:
+    """The dotted keys that lie under none of the prefixes."""
+    starts = tuple(f"{prefix}." for prefix in prefixes)
+    return [key for key in keys if not f"{key}.".startswith(starts)]

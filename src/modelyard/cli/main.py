@@ -1,0 +1,45 @@
+"""The entry point: turns failures into a few lines and an exit status."""
+
+import io
+import signal
+import sys
+import traceback
+from typing import NoReturn
+
+import click
+
+from modelyard.cli.commands import modelyard
+from modelyard.errors import ModelyardError, Stopped
+
+
+def _stop(number: int, _frame: object) -> NoReturn:
+    raise SystemExit(128 + number)
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # Outside the training loop there is nothing to save, but temporary files must go.
+    signal.signal(signal.SIGTERM, _stop)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    sys.exit(_run(arguments))
+
+
+def _run(arguments: list[str]) -> int:
+    try:
+        return modelyard.main(arguments, "modelyard", standalone_mode=False, obj=arguments) or 0
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except click.Abort:  # how click passes on Ctrl-C
+        return 128 + signal.SIGINT
+    except Exception as error:
+        if "--debug" in arguments:
+            traceback.print_exc()
+        if isinstance(error, ModelyardError):
+            if str(error):  # empty where another rank speaks
+                print(error if isinstance(error, Stopped) else f"error: {error}", file=sys.stderr)
+            return error.exit_status
+        hint = "" if isinstance(error, OSError) else "\nAdd --debug for the traceback."
+        print(f"error: {type(error).__name__}: {error}{hint}", file=sys.stderr)
+        return 1

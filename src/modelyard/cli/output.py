@@ -1,0 +1,76 @@
+"""How results are printed and written."""
+
+import json
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from modelyard.console import log
+from modelyard.errors import InputError, listing
+
+
+@contextmanager
+def notes() -> Iterator[list[str]]:
+    """Collect what is logged meanwhile."""
+    messages: list[str] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        messages.append(record.getMessage())
+        return True
+
+    log.addFilter(keep)
+    try:
+        yield messages
+    finally:
+        log.removeFilter(keep)
+
+
+def score_table(scores: Mapping[str, Mapping[str, float]]) -> str:
+    """A line for each set, then a row for each class from metrics named `metric/class`."""
+    lines = []
+    for dataset, values in scores.items():
+        overall = [f"{k} {v:.4f}" for k, v in values.items() if "/" not in k and k != "count"]
+        lines.append(f"{dataset} ({values['count']:,} samples): {', '.join(overall)}")
+        cells = {tuple(key.split("/", 1)): value for key, value in values.items() if "/" in key}
+        columns = list(dict.fromkeys(metric for metric, _ in cells))
+        rows = sorted({row for _, row in cells})
+        width = max(map(len, rows), default=0)
+        if rows:
+            lines.append(" " * (width + 2) + "".join(f"{column:>11}" for column in columns))
+        for row in rows:
+            shown = (f"{cells[c, row]:.4f}" if (c, row) in cells else "-" for c in columns)
+            lines.append(f"  {row:<{width}}" + "".join(f"{text:>11}" for text in shown))
+    return "\n".join(lines)
+
+
+def predictions(results: Iterable[dict[str, Any]], to: Path | None, as_json: bool) -> None:
+    """Print each result as it comes. Unreadable inputs are listed after the rest."""
+    from modelyard.runs.files import replacing
+    from modelyard.runs.table import write_csv
+
+    errors, rows = [], []
+    with ExitStack() as stack:
+        if to:
+            to.mkdir(parents=True, exist_ok=True)
+            partial = stack.enter_context(replacing(to / "predictions.jsonl"))
+            file = stack.enter_context(partial.open("w"))
+        for result in results:
+            if "error" in result:
+                errors.append(result["error"])
+                continue
+            row = {key: value for key, value in result.items() if key != "scores"}
+            if "scores" in result:
+                row["probability"] = round(max(result["scores"].values()), 4)
+            click.echo(json.dumps(result) if as_json else "\t".join(map(str, row.values())))
+            if to:
+                rows.append(row)
+                file.write(json.dumps(result) + "\n")
+    if to:
+        write_csv(to / "predictions.csv", rows)
+        log.info(f"wrote {len(rows):,} predictions to {to / 'predictions.csv'} and .jsonl")
+    if errors:
+        raise InputError(f"these inputs cannot be read:{listing(errors, None)}")

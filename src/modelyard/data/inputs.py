@@ -1,0 +1,43 @@
+"""What `predict` is given: files, folders of images, and JSONL files of records."""
+
+import io
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from modelyard.data.images import find_images
+from modelyard.errors import InputError
+
+
+def expand(inputs: Iterable[Any], field: str) -> Iterator[Any]:
+    """One item for each image: a Path, or whatever else the caller passed.
+
+    A record's `field` is a path, relative to its JSONL file.
+    """
+    for item in inputs:
+        if isinstance(item, list | tuple):
+            yield from expand(item, field)
+        elif not isinstance(item, str | os.PathLike):
+            yield item
+        elif (path := Path(item)).is_dir():
+            if not (images := find_images(path)):
+                raise InputError(f"{path} holds no images")
+            yield from images
+        elif path.suffix.lower() == ".jsonl" and path.is_file():
+            yield from _records(path, field)
+        else:
+            yield path
+
+
+def _records(path: Path, field: str) -> Iterator[Path]:
+    data = path.read_bytes()
+    text = data.decode(json.detect_encoding(data), errors="surrogateescape")
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        if line.strip():
+            try:
+                yield path.parent / json.loads(line)[field]
+            except (ValueError, KeyError, TypeError, RecursionError) as error:
+                example = json.dumps({field: "photo.jpg"})
+                raise InputError(f"{path}:{number}: expected a record like {example}") from error

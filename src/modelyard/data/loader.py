@@ -1,0 +1,107 @@
+"""Loads requested micro-batches ahead of time. No result depends on the number of workers."""
+
+import random
+import signal
+from collections.abc import Generator, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from modelyard.data.order import Request, Slot
+from modelyard.data.stream import Batch, Stream
+from modelyard.errors import InputError, ModelyardError, SampleError
+
+_STAND_IN_TRIES = 100
+
+
+@dataclass
+class Loaded:
+    batch: Batch
+    last: bool = True
+    faults: dict[int, str] = field(default_factory=dict)
+    """Why each unreadable sample, by index, has weight zero."""
+
+    def pin_memory(self) -> "Loaded":
+        self.batch = {
+            key: value.pin_memory() if isinstance(value, torch.Tensor) else value
+            for key, value in self.batch.items()
+        }
+        return self
+
+
+def seed_host(seed: int) -> None:
+    """Seed the generators of Python, NumPy and torch's CPU."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+class _Batches(Dataset[Loaded | ModelyardError]):
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+
+    def __getitem__(self, request: Request) -> Loaded | ModelyardError:
+        try:
+            return self._load(request)
+        except ModelyardError as error:
+            return error  # raised in a worker, it would arrive wrapped in a traceback
+
+    def _load(self, request: Request) -> Loaded:
+        samples, weights, faults = [], [], {}
+        for slot in request.slots:
+            try:
+                seed_host(slot.seed)
+                samples.append(self.stream.load(slot.sample, request.draw))
+                weights.append(float(slot.real))
+            except SampleError as error:
+                if slot.real:
+                    if not self.stream.skip_errors:
+                        raise
+                    faults[slot.sample] = str(error)
+                samples.append(self._stand_in(slot, request.draw, error))
+                weights.append(0.0)
+        batch = self.stream.collate(samples)
+        batch["weight"] = torch.tensor(weights) * batch.get("weight", 1)
+        return Loaded(batch, request.last, faults)
+
+    def _stand_in(self, slot: Slot, draw: int, error: SampleError) -> Mapping[str, Any]:
+        """A readable neighbour: a real picture keeps shapes and batch statistics sane."""
+        for offset in range(1, min(len(self.stream), _STAND_IN_TRIES)):
+            try:
+                seed_host(slot.seed)
+                return self.stream.load((slot.sample + offset) % len(self.stream), draw)
+            except SampleError:
+                continue
+        raise InputError(f"{error}\nThe samples after it cannot be read either. Check the data.")
+
+
+def _leave_signals_to_parent(_worker: int) -> None:
+    # Terminals and schedulers signal every process; the parent needs its workers until it saves.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def load(
+    stream: Stream, requests: Iterable[Request], workers: int = 0, pin: bool = False
+) -> Generator[Loaded, None, None]:
+    """The requested micro-batches, in order. Closing the generator ends its workers."""
+    loader = DataLoader(
+        _Batches(stream),
+        batch_size=None,
+        sampler=requests,
+        collate_fn=_unchanged,
+        num_workers=0 if stream.in_memory else workers,
+        pin_memory=pin,
+        worker_init_fn=_leave_signals_to_parent,
+    )
+    for item in loader:
+        if isinstance(item, ModelyardError):
+            raise item
+        yield item

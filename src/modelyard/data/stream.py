@@ -1,0 +1,52 @@
+"""A task's samples, as the loader sees them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import default_collate
+
+Batch = dict[str, Any]
+
+
+class Stream(ABC):
+    """Samples with random access. Must be picklable, since worker processes load them."""
+
+    group: int = 1
+    """Micro-batches never split this many neighbours, for losses that couple samples."""
+
+    skip_errors: bool = True
+    """Whether a sample that raises SampleError gets weight zero, rather than ending the run."""
+
+    in_memory: bool = False
+    """Whether loading is so cheap that worker processes would only slow it."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def load(self, index: int, draw: int) -> Mapping[str, Any]:
+        """One sample, for the stream's batch number `draw`.
+
+        The generators of `random`, NumPy and torch are seeded by the sample's position.
+        """
+
+    def collate(self, samples: list[Mapping[str, Any]]) -> Batch:
+        """Join samples. The loader then adds `weight`: 1 for each real sample, otherwise 0."""
+        return default_collate(samples)
+
+
+class TensorStream(Stream):
+    """The rows of some tensors. An optional `weight` column marks rows that do not count."""
+
+    in_memory = True
+
+    def __init__(self, **columns: Tensor) -> None:
+        self.columns = columns
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def load(self, index: int, draw: int) -> Mapping[str, Any]:
+        return {name: column[index] for name, column in self.columns.items()}

@@ -1,0 +1,205 @@
+"""The whole config, and the sections that the engine reads."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from modelyard.config.interval import Interval, Pace, TimedInterval
+from modelyard.config.paths import Location
+from modelyard.config.section import Section
+from modelyard.optim.config import EmaConfig, OptimizerConfig, ScheduleConfig
+
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+class TaskConfig(Section):
+    """What to train. Each task adds its own keys."""
+
+    data_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys that only say where data is. They may change on resume, and in `eval`."""
+
+    type: str
+    """The name under which the task is registered."""
+
+
+class RecoveryConfig(Section):
+    """After a NaN or a spike, reload the last checkpoint and go past the batch at fault."""
+
+    shorthand = "attempts"
+
+    attempts: PositiveInt = 3
+    """How many batches may be passed over before the run stops."""
+    spike: Annotated[float, Field(gt=1)] | None = None
+    """Also recover when a step's loss is this many times the recent mean, from step 21 on."""
+
+
+class TrainConfig(Section):
+    """How long to train, and on how much at a time."""
+
+    epochs: PositiveFloat | None = None
+    """Passes over the task's first stream. With neither this nor `steps`, the task chooses."""
+    steps: NonNegativeInt | None = None
+    """Optimiser steps, instead of `epochs`."""
+    batch_size: PositiveInt = 32
+    """Samples in a step, over all processes."""
+    batch_sizes: dict[str, PositiveInt] = Field(default_factory=dict)
+    """Batch sizes by stream name, for tasks with several streams."""
+    micro_batch_size: PositiveInt | None = None
+    """The most samples on one device at a time. Gradients are accumulated up to the batch."""
+    log_every: Interval = 10
+    """How often the mean training loss goes to metrics.jsonl."""
+    ema: EmaConfig | None = None
+    """Weight averaging. A number alone is the decay."""
+    recovery: RecoveryConfig | None = None
+    """Recovery from a NaN loss, which otherwise stops the run. A number alone is `attempts`."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.epochs is not None and self.steps is not None:
+            raise ValueError("give epochs or steps, not both; set the other to null")
+        return self
+
+    def batch_size_of(self, stream: str) -> int:
+        return self.batch_sizes.get(stream, self.batch_size)
+
+    def total_steps(self, pace: Pace) -> int:
+        if self.steps is not None:
+            return self.steps
+        return pace.steps(f"{self.epochs or 1:.12f} epochs")
+
+
+class EvaluationConfig(Section):
+    """When held-out data is scored, and what follows from the scores."""
+
+    every: Interval = "1 epoch"
+    """How often. The last step is always evaluated."""
+    metric: str | None = None
+    """What ranks checkpoints: `accuracy`, or `val|accuracy` to name the set too. By default the
+    first metric of the first set."""
+    goal: Literal["auto", "max", "min"] = "auto"
+    """Which way is better. `auto` minimises a metric with `loss` or `error` in its name."""
+    patience: PositiveInt | None = None
+    """Stop early after this many evaluations without a new best."""
+    final: Literal["auto", "best", "last"] = "auto"
+    """Which weights become model.safetensors. With `best`, the starting weights compete too.
+    `auto` is best with `patience` or after a solved head, otherwise last."""
+
+
+class CheckpointConfig(Section):
+    """When the run's state is saved. The last step and each new best are always saved."""
+
+    every: TimedInterval = "10m"
+    """Steps, epochs, samples, or a time such as 30s, 10m or 2h."""
+    keep: PositiveInt = 3
+    """How many of the newest checkpoints stay."""
+    keep_best: PositiveInt = 1
+    """How many of the best checkpoints stay as well."""
+
+
+class ParallelConfig(Section):
+    """How several processes share the model."""
+
+    shorthand = "type"
+
+    type: Literal["ddp", "fsdp", "hybrid"] = "ddp"
+    """`ddp` copies the model, `fsdp` shards it, and `hybrid` shards it within copies."""
+    shard_size: PositiveInt | None = None
+    """For hybrid: the ranks that share one copy. By default those of one machine."""
+    units: tuple[str, ...] = ()
+    """Patterns of the modules that are gathered one at a time. By default the task's blocks."""
+    param_dtype: Precision | None = None
+    """The type in which sharded parameters are gathered and used. They are stored in fp32."""
+    reduce_dtype: Precision = "fp32"
+    """The type in which gradients travel between ranks."""
+    reduce_every: Literal["step", "micro_batch"] = "step"
+    """With `micro_batch`, a sharded model never holds whole gradients, for more traffic."""
+    cpu_offload: bool = False
+    """Keep sharded parameters, gradients and optimiser state in host memory."""
+    meta_init: bool = False
+    """Build the whole model on rank 0's host alone; other ranks only ever hold their shards."""
+    recompute: bool | tuple[str, ...] = False
+    """Compute activations again in the backward pass: in the units, or in modules by pattern."""
+    sync_batchnorm: bool = False
+    """Take BatchNorm's statistics over the micro-batches of all ranks."""
+    timeout: PositiveInt = 15
+    """Seconds without a heartbeat after which a rank counts as dead, and all ranks end."""
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        if self.shard_size and self.type != "hybrid":
+            raise ValueError("shard_size belongs to the type hybrid")
+        for key in ("units", "param_dtype", "cpu_offload", "meta_init"):
+            if getattr(self, key) and self.type == "ddp":
+                raise ValueError(f"{key} needs the type fsdp or hybrid")
+        return self
+
+
+class RuntimeConfig(Section):
+    """How the hardware is used. None of this changes which samples a step sees."""
+
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """`auto` takes CUDA, then Apple's MPS, then the CPU."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is bf16 where the hardware has it, fp16 with loss scaling on older GPUs, else fp32."""
+    workers: NonNegativeInt | Literal["auto"] = "auto"
+    """Loader processes for each rank and stream."""
+    threads: PositiveInt | Literal["auto"] = "auto"
+    """Compute threads for each rank. `auto` divides the cores among a machine's ranks."""
+    compile: bool | Literal["auto"] = "auto"
+    """Use torch.compile for training. `auto` is off: it has not been measured to help."""
+    deterministic: bool = False
+    """Use only kernels that repeat bit for bit. CPU kernels do so anyway."""
+    parallel: ParallelConfig = ParallelConfig()
+    """How several processes share the model. A word alone is the type."""
+
+    @model_validator(mode="after")
+    def _types_agree(self) -> Self:
+        gathered = self.parallel.param_dtype
+        if gathered not in (None, "fp32") and self.precision not in ("auto", gathered):
+            raise ValueError(f"parallel.param_dtype {gathered} needs precision {gathered} or auto")
+        return self
+
+
+TaskConfigT = TypeVar("TaskConfigT", bound=TaskConfig)
+
+
+class Config(Section, Generic[TaskConfigT]):
+    """A run."""
+
+    version: Literal[1] = 1
+    """The version of the config format."""
+    seed: NonNegativeInt = 0
+    """Decides the initial weights, the order of samples, their augmentation and dropout."""
+    init_from: Location | None = None
+    """A run, export or safetensors file whose weights a new run starts from."""
+    task: TaskConfigT
+    """What to train."""
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    optimizers: dict[str, OptimizerConfig] = Field(default_factory=dict)
+    """Whole `optimizer` sections by name, for tasks with several optimisers."""
+    schedule: ScheduleConfig = ScheduleConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+
+    def fill(self, defaults: Mapping[str, Any]) -> Self:
+        """A copy in which each dotted key that is `auto` or None takes the given value."""
+        config = self
+        for key, value in defaults.items():
+            config = _fill(config, key.split("."), value)
+        return config
+
+
+def _fill(section: Any, path: list[str], value: Any) -> Any:
+    current = getattr(section, path[0])
+    if path[1:]:
+        return section.replace(**{path[0]: _fill(current, path[1:], value)})
+    return section.replace(**{path[0]: value}) if current in ("auto", None) else section

@@ -1,0 +1,67 @@
+"""The training batches of each stream, from any draw on."""
+
+import itertools
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any
+
+from modelyard.data.loader import Loaded, load
+from modelyard.data.order import Order, derive_seed
+from modelyard.data.stream import Stream
+from modelyard.engine.config import Config
+from modelyard.engine.hardware import Hardware
+from modelyard.engine.world import World
+from modelyard.errors import InputError
+
+
+class Feed:
+    def __init__(
+        self, config: Config[Any], streams: Mapping[str, Stream], hardware: Hardware, world: World
+    ) -> None:
+        self.streams, self.hardware = streams, hardware
+        self.orders: dict[str, Order] = {}
+        self._loaders: dict[str, Generator[Loaded, None, None]] = {}
+        train = config.train
+        if unknown := train.batch_sizes.keys() - streams.keys():
+            raise InputError(f"train.batch_sizes names {sorted(unknown)}; there are {[*streams]}")
+        for name, stream in streams.items():
+            size, micro, group = train.batch_size_of(name), train.micro_batch_size, stream.group
+            if not len(stream):
+                raise InputError(f"the stream {name} has no samples")
+            if size % group or (micro or group) < group:
+                raise InputError(
+                    f"the stream {name} joins samples in groups of {group}, so train.batch_size "
+                    f"must be a multiple of {group}, and train.micro_batch_size at least {group}"
+                )
+            seed = derive_seed(config.seed, "stream", name)
+            self.orders[name] = Order(seed, len(stream), size, micro, group, world.rank, world.size)
+
+    def take(self, names: Iterable[str], draws: dict[str, int]) -> dict[str, list[Loaded]]:
+        """This rank's micro-batches of each named stream's next draw, which `draws` counts."""
+        taken = {}
+        for name in names:
+            draw = draws.get(name, 0)
+            if name not in self._loaders:
+                requests = map(self.orders[name].requests, itertools.count(draw))
+                self._loaders[name] = load(
+                    self.streams[name],
+                    itertools.chain.from_iterable(requests),
+                    self.hardware.workers,
+                    pin=self.hardware.device.type == "cuda",
+                )
+            taken[name] = [next(self._loaders[name])]
+            while not taken[name][-1].last:
+                taken[name].append(next(self._loaders[name]))
+            draws[name] = draw + 1
+        return taken
+
+    def sample(self, names: Iterable[str]) -> dict[str, list[Loaded]]:
+        """Each named stream's very first micro-batch, for a trial."""
+        return {
+            name: list(load(self.streams[name], self.orders[name].requests(0)[:1]))
+            for name in names
+        }
+
+    def close(self) -> None:
+        """End the workers. The next `take` starts them again, wherever `draws` then stands."""
+        while self._loaders:
+            self._loaders.popitem()[1].close()

@@ -1,0 +1,133 @@
+"""What `auto` means on this machine: a lookup, never a timing."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from modelyard.engine.config import Precision, RuntimeConfig
+from modelyard.errors import InputError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: Precision
+    workers: int
+    threads: int
+
+    def autocast(self) -> torch.autocast:
+        enabled = self.precision != "fp32"
+        return torch.autocast(
+            self.device.type, DTYPES[self.precision] if enabled else None, enabled
+        )
+
+    def describe(self) -> dict[str, Any]:
+        """All that can change how a result is rounded."""
+        if self.device.type == "cuda":
+            name = torch.cuda.get_device_name(self.device)
+        else:
+            name = _cpu_info("model name") or platform.processor() or platform.machine()
+            name += f" ({torch.backends.cpu.get_cpu_capability()})"
+        return {
+            "device": self.device.type,
+            "name": name,
+            "precision": self.precision,
+            "threads": self.threads,
+        }
+
+
+def choose_device(wanted: str = "auto") -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
+    if wanted == "auto":
+        wanted = next(kind for kind, found in present.items() if found)
+    if not present[wanted]:
+        raise InputError(f"runtime.device is {wanted}, which torch cannot find here. Use auto.")
+    if wanted != "cuda":
+        return torch.device(wanted)
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    if index >= torch.cuda.device_count():
+        raise InputError(f"there are more processes than GPUs ({torch.cuda.device_count()})")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def choose(runtime: RuntimeConfig, device: torch.device, local_ranks: int) -> Hardware:
+    cores = max(1, _cores() // local_ranks)
+    precision = runtime.precision
+    if precision == "auto":
+        precision = runtime.parallel.param_dtype or _fastest_precision(device)
+    workers, threads = runtime.workers, runtime.threads
+    if workers == "auto":
+        # On a CPU, a worker takes a core from the step itself, which only pays with many.
+        workers = min(4, cores // 8) if device.type == "cpu" else min(8, cores - 1)
+    if threads == "auto":
+        # torchrun sets one thread for every rank, so torch's own count only holds without it.
+        threads = cores if local_ranks > 1 else min(cores, torch.get_num_threads())
+    return Hardware(device, precision, workers, threads)
+
+
+def _fastest_precision(device: torch.device) -> Precision:
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    if device.type == "cpu":
+        # Without the instructions, or with oneDNN capped below them, bf16 is far slower than fp32.
+        cap = os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()
+        allowed = any(mark in cap for mark in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10"))
+        if allowed and {"avx512_bf16", "amx_bf16"} & set(_cpu_info("flags").split()):
+            return "bf16"
+    return "fp32"
+
+
+def _cpu_info(key: str) -> str:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith(key):
+                return line.partition(":")[2].strip()
+    return ""
+
+
+def _cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):  # a container's quota; "max" means none
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(cores or 1, -(-quota // period))
+    return cores or 1
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from unmapping each large tensor, which costs page faults at every step."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(m_mmap_max, 0)
+        mallopt(m_trim_threshold, 2**31 - 1)
+
+
+@contextmanager
+def tuned(hardware: Hardware, deterministic: bool) -> Iterator[None]:
+    """Set torch's global switches for the length of a run."""
+    threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    torch.set_num_threads(hardware.threads)
+    torch.backends.cudnn.benchmark = not deterministic
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if hardware.device.type == "cpu":
+        _keep_freed_memory()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.backends.cudnn.benchmark = benchmark
+        if deterministic:
+            torch.use_deterministic_algorithms(was_deterministic)

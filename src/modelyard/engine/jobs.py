@@ -1,0 +1,179 @@
+"""The engine's three jobs from start to end: train, check and evaluate."""
+
+import itertools
+import shutil
+import uuid
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from modelyard.config.dump import to_yaml
+from modelyard.console import log
+from modelyard.engine import resume
+from modelyard.engine.config import Config
+from modelyard.engine.hardware import Hardware
+from modelyard.engine.loop import Loop
+from modelyard.engine.parallel import Placed
+from modelyard.engine.passes import Passes
+from modelyard.engine.setup import Setup, machine, open_task
+from modelyard.engine.signals import Signals
+from modelyard.engine.task import Task
+from modelyard.errors import InputError, Stopped
+from modelyard.runs.files import megabytes, write_json, write_text
+from modelyard.runs.folder import RunFolder
+from modelyard.runs.table import write_csv
+from modelyard.runs.view import write_report
+from modelyard.runs.weights import Weights, load_strictly, read_checkpoint
+
+Scores = dict[str, dict[str, float]]
+
+
+def train(kind: type[Task], config: Config[Any], out: Path) -> Scores:
+    """Start the run, resume it, or do nothing if it is finished. Returns its final scores."""
+    run = RunFolder(out)
+    with machine(config) as (world, hardware), ExitStack() as lock:
+        world.on_main(lambda: lock.enter_context(run.owned()))
+        task = open_task(kind, config, world)
+        if not world.on_main(lambda: _is_finished(run, task)):
+            start = world.on_main(run.checkpoints.resume_point, patient=True)
+            setup = Setup(task, world, hardware, fresh=start is None)
+            _record_launch(run, setup, hardware, start)
+            with setup.signals.deferred():
+                _run(run, setup, start)
+        return world.on_main(lambda: run.info()["results"])
+
+
+def _is_finished(run: RunFolder, task: Task) -> bool:
+    if not resume.has_work(run):
+        return False
+    finished = run.info()["status"] == "finished" and run.weights.exists()
+    resume.require_same_run(run, task)
+    if finished:
+        log.info(f"{run.path} is already finished. Its report: {run.report}")
+    return finished
+
+
+def _record_launch(run: RunFolder, setup: Setup, hardware: Hardware, start: int | None) -> None:
+    world, task = setup.world, setup.task
+
+    def record() -> str:
+        _require_space(run.path, setup)
+        facts = resume.environment(setup.config, hardware, world)
+        if start is not None:
+            log.info(f"resuming {run.path} from step {start:,} of {setup.steps:,}")
+            resume.report_changes(run, facts)
+        facts |= {"status": "running", "launch": uuid.uuid4().hex, "workers": hardware.workers}
+        if resume.has_work(run):
+            run.update(**facts, error=None)
+        else:
+            run.start(**facts, steps=setup.steps, data=task.fingerprint(), recoveries={})
+            run.samples.unlink(missing_ok=True)
+            records = iter(task.records())
+            if first := next(records, None):
+                write_csv(run.samples, itertools.chain([first], records))
+        write_text(run.config, to_yaml(setup.config))
+        return facts["launch"]
+
+    launch = world.on_main(record)
+    if not all(world.gather(run.exists() and run.info()["launch"] == launch)):
+        raise InputError(f"{run.path} must be on a file system that all the machines share")
+    log.info(
+        f"{world.size} x {hardware.device.type}, {hardware.precision}, {hardware.threads} threads"
+        + (f": {setup.steps:,} steps of {setup.pace.batch_size} samples" if setup.steps else "")
+    )
+
+
+def _require_space(folder: Path, setup: Setup) -> None:
+    model, checkpoint = setup.learner.sizes()
+    config = setup.config.checkpoint
+    # One more than are kept, since the oldest goes only once the newest is whole.
+    needed = model + checkpoint * min(setup.steps + 1, config.keep + config.keep_best + 1)
+    held = sum(path.stat().st_size for path in folder.glob("checkpoints/step-*/*"))
+    needed = max(needed - held, model + checkpoint)
+    free = shutil.disk_usage(folder).free
+    if free < needed:
+        raise InputError(
+            f"the run needs up to {megabytes(needed)} in {folder}, and {megabytes(free)} are "
+            "free. Make room, choose another --out, or lower checkpoint.keep."
+        )
+
+
+def _run(run: RunFolder, setup: Setup, start: int | None) -> None:
+    loop = Loop(setup, run)
+    try:
+        loop.go_to(start)
+        setup.prepare(fresh=start is None)
+        loop.train()
+        _finish(run, setup, loop)
+    except Exception as error:
+        stopped = isinstance(error, Stopped)
+        if setup.world.is_main:
+            with suppress(OSError):  # a full disk must not hide the error itself
+                run.update(status="stopped" if stopped else "failed", error=str(error))
+                write_report([run], run.report)
+        if isinstance(error, Stopped):
+            saved = "" if loop.saved_step is None else f" Step {loop.saved_step:,} is saved."
+            message = f"{error}.{saved} The same command resumes." if setup.world.is_main else ""
+            raise Stopped(message, error.exit_status - 128) from None
+        raise
+
+
+def _finish(run: RunFolder, setup: Setup, loop: Loop) -> None:
+    """Choose the final weights, score the test sets on them, and write them with the report."""
+    progress, world = loop.progress, setup.world
+    if progress.step < setup.steps:
+        log.info(f"stopping early: {progress.stale} evaluations without a new best")
+    chosen = progress.evaluated or {"step": progress.step, "results": {}}
+    best = progress.best[0] if progress.best else None
+    if best and setup.config.evaluation.final == "best" and best["step"] != progress.step:
+        if damage := world.on_main(lambda: run.checkpoints.damage(best["step"]), patient=True):
+            log.warning(f"keeping the last weights, since the best are damaged: {damage}")
+        else:
+            log.info(f"keeping the weights of step {best['step']:,}, which scored best")
+            loop.load_weights(best["step"])
+            chosen = best
+    results = chosen["results"] | loop.score(test=True)
+
+    def write() -> None:
+        read_checkpoint(run, chosen["step"]).write(run.weights)
+        write_json(run.panels, setup.task.panels(results))
+        ending = {
+            "status": "finished",
+            "last_step": progress.step,
+            "final_step": chosen["step"],
+            "best_step": best and best["step"],
+            "results": {name: result["values"] for name, result in results.items()},
+            "unreadable": {name: len(bad) for name, bad in progress.unreadable.items()},
+        }
+        # The status comes last: a finished run has all its files.
+        write_report([run], run.report, ending)
+        run.update(**ending)
+        log.info(f"done. Weights: {run.weights}  Report: {run.report}")
+
+    world.on_main(write, patient=True)
+
+
+def check(kind: type[Task], config: Config[Any]) -> Config[Any]:
+    """All that training does before its first step. Returns the config with `auto` settled."""
+    with machine(config) as (world, hardware):
+        setup = Setup(open_task(kind, config, world), world, hardware, fresh=True)
+        _require_space(Path.cwd(), setup)
+        log.info(f"ready for {setup.steps:,} steps on {hardware.device.type}, {hardware.precision}")
+        return setup.config
+
+
+def evaluate(kind: type[Task], config: Config[Any], weights: Weights, test: bool) -> Scores:
+    with machine(config) as (world, hardware):
+        task = open_task(kind, config, world, weights.card)
+        placed = Placed(
+            task,
+            lambda: load_strictly(task.build(load=False), weights.tensors),
+            config.runtime,
+            hardware,
+            world,
+        )
+        passes = Passes(config, placed, Signals(world))
+        wanted = {name: each for name, each in task.evaluations().items() if test or not each.test}
+        if not wanted:
+            raise InputError("the run has no validation data. Name some, as in task.data.val=DIR.")
+        return {name: passes.evaluate(name, each)["values"] for name, each in wanted.items()}

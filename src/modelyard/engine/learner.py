@@ -1,0 +1,199 @@
+"""The model with its optimisers and average: one step of learning, and its state as tensors."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modelyard.data.loader import Loaded, seed_host
+from modelyard.data.order import derive_seed
+from modelyard.data.stream import Batch
+from modelyard.engine.config import Config
+from modelyard.engine.parallel import Placed
+from modelyard.engine.task import Losses, Task, Term, Update
+from modelyard.errors import InputError, ModelyardError, listing
+from modelyard.optim.average import Average
+from modelyard.optim.optimizer import Optimizer
+from modelyard.runs import shards
+
+Counts = Mapping[str | None, float]
+"""A term's counts by loss name, or under None if one holds for all its losses."""
+
+
+@dataclass
+class Outcome:
+    """What one step did on this rank. Tensors stay on the device until they are logged."""
+
+    sums: dict[str, Any] = field(default_factory=dict)
+    counts: dict[str, float] = field(default_factory=dict)
+    """Over all ranks."""
+    norms: dict[str, Any] = field(default_factory=dict)
+
+
+def _declared(term: Term, batch: Batch) -> Counts:
+    counts = term.count(batch)
+    if isinstance(counts, Mapping):
+        return {name: float(count) for name, count in counts.items()}
+    return {None: float(counts)}
+
+
+def _count(counts: Counts, name: str) -> float:
+    return counts[None] if None in counts else counts[name]
+
+
+class Learner:
+    def __init__(self, config: Config[Any], task: Task, placed: Placed) -> None:
+        self.config, self.placed, self.world = config, placed, placed.world
+        self.model = placed.model
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        owned = task.optimizers()
+        if unknown := config.optimizers.keys() - owned.keys():
+            raise InputError(f"optimizers names {sorted(unknown)}; the task has {[*owned]}")
+        self.optimizers = {
+            name: Optimizer(
+                config.optimizers.get(name, config.optimizer),
+                {names[parameter]: parameter for parameter in group if parameter.requires_grad},
+                scale_loss=placed.hardware.precision == "fp16",
+            )
+            for name, group in owned.items()
+        }
+        self.average = config.train.ema and Average(config.train.ema, self.model)
+        self._verified: set[str] = set()
+        self._apply: Callable[[Any, Batch], Losses] = lambda loss, batch: loss(batch)
+        if placed.compile:
+            self._apply = torch.compile(self._apply)
+
+    def step(
+        self,
+        step: int,
+        plan: Sequence[Update],
+        batches: Mapping[str, Sequence[Loaded]],
+        lr_share: float,
+    ) -> Outcome:
+        outcome = Outcome()
+        for number, update in enumerate(plan):
+            self._accumulate(update, batches, outcome, seed=(step, number))
+            optimizer = self.optimizers[update.optimizer]
+            norm = optimizer.step(lr_share, measure=self.config.train.recovery is not None)
+            # With loss scaling, an infinite norm is routine: the scaler skips that update.
+            if norm is not None and not optimizer.scaler.is_enabled():
+                outcome.norms[update.optimizer] = norm
+            self._drop_gradients()
+        if self.average:
+            self.average.update(step + 1)
+        return outcome
+
+    def trial(self, plan: Sequence[Update], batches: Mapping[str, Sequence[Loaded]]) -> None:
+        """Run the forward and backward passes of a step, and leave no trace of them."""
+        self.model.train()
+        buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        for number, update in enumerate(plan):
+            self._accumulate(update, batches, Outcome(), seed=(0, number))
+            self._drop_gradients()
+        for name, buffer in self.model.named_buffers():
+            buffer.copy_(buffers[name])
+
+    def _drop_gradients(self) -> None:
+        for optimizer in self.optimizers.values():
+            for parameter in optimizer.parameters.values():
+                parameter.grad = None
+
+    def _accumulate(
+        self,
+        update: Update,
+        batches: Mapping[str, Sequence[Loaded]],
+        outcome: Outcome,
+        seed: tuple[int, int],
+    ) -> None:
+        """Leave in `.grad` the gradient of the update's loss over the whole, global batch."""
+        optimizer = self.optimizers[update.optimizer]
+        parameters = [p for p in optimizer.parameters.values() if p.requires_grad]
+        # Naming the inputs spares a GAN the other network's weight gradients; FSDP's are hidden.
+        inputs = parameters if len(self.optimizers) > 1 and not self.placed.sharded else None
+        work = []
+        for term in update.terms:
+            counts = self._global_counts(term, batches[term.stream])
+            work += [
+                (term, counts, n == 0, part.batch) for n, part in enumerate(batches[term.stream])
+            ]
+        for number, (term, counts, first, batch) in enumerate(work, 1):
+            self._seed(derive_seed(self.config.seed, *seed, self.world.rank, number))
+            root, context = self.placed.for_update(
+                update.optimizer, parameters, number == len(work)
+            )
+            sums: dict[str, Tensor] = {}
+            with context:
+                with self.placed.hardware.autocast():
+                    loss = root(partial(self._loss, term, counts, batch, sums))
+                optimizer.scaler.scale(loss).backward(inputs=inputs)
+            for name, total in sums.items():
+                outcome.sums[name] = outcome.sums[name] + total if name in outcome.sums else total
+                outcome.counts[name] = outcome.counts.get(name, 0) + first * _count(counts, name)
+
+    def _global_counts(self, term: Term, parts: Sequence[Loaded]) -> Counts:
+        counts = [_declared(term, part.batch) for part in parts]
+        totals = self.world.sum([sum(each[name] for each in counts) for name in counts[0]])
+        return dict(zip(counts[0], totals, strict=True))
+
+    def _loss(self, term: Term, counts: Counts, batch: Batch, sums: dict[str, Tensor]) -> Tensor:
+        """This micro-batch's share of the step's loss. Its plain sums go into `sums`."""
+        shares = []
+        for name, (total, count) in self._apply(term.loss, self.placed.to_device(batch)).items():
+            if name not in self._verified:
+                self._verify(name, float(count), _count(_declared(term, batch), name))
+            sums[name] = total.detach().float()
+            # Times the ranks, because DDP and FSDP take the mean of their gradients.
+            shares.append(total * (term.weight * self.world.size / (_count(counts, name) or 1)))
+        return sum(shares[1:], shares[0])
+
+    def _verify(self, name: str, returned: float, declared: float) -> None:
+        if not math.isclose(returned, declared, rel_tol=1e-5):
+            raise ModelyardError(
+                f"the loss {name} counted {returned:g} things, but its Term's `count` "
+                f"announced {declared:g}. Give the Term a `count` that agrees."
+            )
+        self._verified.add(name)
+
+    def _seed(self, seed: int) -> None:
+        seed_host(seed)
+        if (kind := self.placed.hardware.device.type) != "cpu":
+            torch.get_device_module(kind).manual_seed(seed)
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Inside, the model has the weights that are evaluated and exported."""
+        return self.average.applied() if self.average else nullcontext()
+
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = shards.prefixed(self.model.state_dict(), "model")
+        if self.average:
+            tensors |= shards.prefixed(self.average.state(), "ema")
+        for name, optimizer in self.optimizers.items():
+            tensors |= shards.prefixed(optimizer.tensors(), f"optimizer.{name}")
+        return tensors
+
+    def counters(self) -> dict[str, Any]:
+        return {name: optimizer.counters() for name, optimizer in self.optimizers.items()}
+
+    def restore(self, folder: Path, counters: Mapping[str, Any]) -> None:
+        saved = shards.shapes(folder)
+        ours, theirs = self.model.state_dict().keys(), shards.section(saved, "model").keys()
+        if ours != theirs:
+            raise InputError(
+                f"{folder} holds other tensors than the model has now. Install the package "
+                f"versions in the run's run.json. These differ:{listing(sorted(ours ^ theirs))}"
+            )
+        for name, optimizer in self.optimizers.items():
+            optimizer.restore(shards.section(saved, f"optimizer.{name}"), counters[name])
+        shards.read_into(folder, self.tensors())
+
+    def sizes(self) -> tuple[int, int]:
+        """The bytes of the model, and at most those of a checkpoint."""
+        model = sum(t.numel() * t.element_size() for t in self.model.state_dict().values())
+        slots = sum(optimizer.state_bytes() for optimizer in self.optimizers.values())
+        return model, model * (2 if self.average else 1) + slots

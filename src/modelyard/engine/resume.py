@@ -1,0 +1,87 @@
+"""Decides whether a folder's run is the one that was asked for, and records each launch."""
+
+import platform
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import metadata
+from typing import Any
+
+from modelyard import __version__
+from modelyard.config.document import Document
+from modelyard.config.dump import differences, outside
+from modelyard.console import log
+from modelyard.engine.config import Config
+from modelyard.engine.hardware import Hardware
+from modelyard.engine.task import Task
+from modelyard.engine.world import World
+from modelyard.errors import InputError, listing
+from modelyard.runs.folder import RunFolder
+from modelyard.runs.table import read_csv
+
+_PACKAGES = ("torch", "torchvision", "timm", "transformers", "numpy", "pillow")
+_HARMLESS = ("runtime", "checkpoint", "train.log_every", "train.micro_batch_size", "train.recovery")
+
+
+def environment(config: Config[Any], hardware: Hardware, world: World) -> dict[str, Any]:
+    """All that must stay the same for a resume to be bit for bit."""
+    versions = {"python": platform.python_version(), "modelyard": __version__}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    parallel = config.runtime.parallel.model_dump(mode="json", exclude={"timeout"})
+    return {
+        "versions": versions,
+        "hardware": {**hardware.describe(), "processes": world.size},
+        "execution": {
+            "micro_batch_size": config.train.micro_batch_size,
+            "compile": config.runtime.compile is True,
+            "deterministic": config.runtime.deterministic,
+            "parallel": parallel,
+        },
+    }
+
+
+def has_work(run: RunFolder) -> bool:
+    """Whether the folder holds anything that a different run would destroy."""
+    return run.exists() and (run.weights.exists() or any(run.checkpoints.path.glob("*-*")))
+
+
+def require_same_run(run: RunFolder, task: Task) -> None:
+    config = task.config
+    saved = Document.load(run.config).build(type(config))
+    changed = differences(saved.model_dump(mode="json"), config.model_dump(mode="json"))
+    harmless = [*_HARMLESS, *(f"task.{key}" for key in config.task.data_keys)]
+    if saved.evaluation.final == "last" and not saved.evaluation.patience:
+        harmless.append("evaluation.every")
+    way_on = (
+        f"\nTo go on from its weights in a new run, add: init_from={run.path} --out NEW_FOLDER"
+        "\nTo start afresh, choose another --out."
+    )
+    if keys := outside(changed, harmless):
+        lines = _lines({key: changed[key] for key in keys})
+        raise InputError(f"{run.path} holds a run with another config:{listing(lines)}{way_on}")
+    if changed := differences(run.info()["data"], task.fingerprint()):
+        lines = _lines(changed) + _changed_samples(run, task)
+        raise InputError(f"{run.path} holds a run on other data:{listing(lines, 16)}{way_on}")
+
+
+def report_changes(run: RunFolder, now: Mapping[str, Any]) -> None:
+    info = run.info()
+    if changed := differences({key: info.get(key) for key in now}, now):
+        log.warning(
+            "the run goes on with the same samples, but not bit for bit, because these changed:"
+            + listing(_lines(changed))
+        )
+
+
+def _lines(changed: Mapping[str, tuple[Any, Any]]) -> list[str]:
+    return [f"{key}: {old} -> {new}" for key, (old, new) in changed.items()]
+
+
+def _changed_samples(run: RunFolder, task: Task) -> list[str]:
+    if not run.samples.exists():
+        return []
+    before = {tuple(row.values()) for row in read_csv(run.samples)}
+    now = {tuple(row.values()) for row in task.records()}
+    lines = [(row, "gone") for row in before - now] + [(row, "new") for row in now - before]
+    return [f"{mark}: {', '.join(row)}" for row, mark in sorted(lines)]

@@ -1,0 +1,163 @@
+"""Everything that a run needs before its first step, built and tried out."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from modelyard.config.interval import Pace
+from modelyard.console import log
+from modelyard.data.loader import seed_host
+from modelyard.data.order import derive_seed
+from modelyard.engine import hardware as hardware_module
+from modelyard.engine.config import Config
+from modelyard.engine.feed import Feed
+from modelyard.engine.hardware import Hardware
+from modelyard.engine.learner import Learner
+from modelyard.engine.parallel import Placed
+from modelyard.engine.passes import Passes
+from modelyard.engine.ranking import Ranking
+from modelyard.engine.signals import Signals
+from modelyard.engine.task import Task, Update
+from modelyard.engine.world import World, joined
+from modelyard.errors import InputError, ModelyardError, listing
+from modelyard.runs.weights import read_weights
+
+_TRIAL_SAMPLES = 2
+
+
+@contextmanager
+def machine(config: Config[Any]) -> Iterator[tuple[World, Hardware]]:
+    """Join the other ranks and agree on the hardware. Well-known failures get a clear message."""
+    runtime = config.runtime
+    device = hardware_module.choose_device(runtime.device)
+    with joined(device, runtime.parallel.timeout) as world:
+        hardware = hardware_module.choose(runtime, device, world.local_size)
+        precisions = set(world.gather(hardware.precision))
+        if len(precisions) > 1:
+            hardware = replace(hardware, precision="fp32" if "fp32" in precisions else "fp16")
+        try:
+            with hardware_module.tuned(hardware, runtime.deterministic):
+                yield world, hardware
+        except (RuntimeError, MemoryError, ValueError) as error:
+            if advice := _advice(error, config, world):
+                raise advice from error
+            raise
+
+
+def _advice(error: Exception, config: Config[Any], world: World) -> ModelyardError | None:
+    text = str(error)
+    size = config.train.micro_batch_size or -(-config.train.batch_size // world.size)
+    if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
+        return ModelyardError(
+            f"out of memory with {size} samples on a device. Lower train.micro_batch_size, say "
+            f"to {max(1, size // 2)}: the batch stays the same and is accumulated. "
+            "runtime.parallel.recompute=true saves memory too."
+        )
+    if text.startswith("DataLoader worker"):
+        return ModelyardError(
+            f"a loader process died: {text.strip()}\n"
+            "If memory or /dev/shm ran out, lower runtime.workers. The same command resumes."
+        )
+    if "more than 1 value per channel" in text:
+        return InputError(
+            "BatchNorm got a single value. Raise train.batch_size or train.micro_batch_size, "
+            "so that every device has at least two samples at a time."
+        )
+    return None
+
+
+def streams_of(plan: Sequence[Update]) -> list[str]:
+    return list(dict.fromkeys(term.stream for update in plan for term in update.terms))
+
+
+def open_task(
+    kind: type[Task], config: Config[Any], world: World, card: Mapping[str, Any] | None = None
+) -> Task:
+    """Make the task, and settle each `auto` of the recipe that it left open."""
+
+    def make() -> Task:
+        seed_host(derive_seed(config.seed, "open"))
+        return kind(config, card)
+
+    task = world.in_turn(make)
+    config = task.config
+    task.config = config.fill(
+        {"evaluation.final": "best" if config.evaluation.patience else "last"}
+        | ({"train.epochs": 1} if config.train.steps is None else {})
+    ).replace(
+        optimizer=config.optimizer.resolve(),
+        optimizers={name: each.resolve() for name, each in config.optimizers.items()},
+    )
+    return task
+
+
+class Setup:
+    """Builds the model, and runs one trial batch of training and of each evaluation."""
+
+    def __init__(self, task: Task, world: World, hardware: Hardware, fresh: bool) -> None:
+        self.task, self.world = task, world
+        self.config = config = task.config
+        self.signals = Signals(world)
+        self.feed = Feed(config, task.streams(), hardware, world)
+        first = next(iter(self.feed.orders.values()))
+        self.pace = Pace(first.batch_size, first.size)
+        self.steps = config.train.total_steps(self.pace)
+
+        placed = Placed(task, lambda: self._build(fresh), config.runtime, hardware, world)
+        self.card: Mapping[str, Any] = {**task.card(), "task": config.task.type}
+        self.learner = Learner(config, task, placed)
+        self.passes = Passes(config, placed, self.signals)
+        if self.steps:
+            plan = task.plan(0)
+            self.learner.trial(plan, self.feed.sample(streams_of(plan)))
+        trial = {
+            name: self.passes.evaluate(name, evaluation, limit=_TRIAL_SAMPLES)
+            for name, evaluation in task.evaluations().items()
+            if not evaluation.test
+        }
+        self.ranking = Ranking.choose(config.evaluation, trial)
+
+    def _build(self, fresh: bool) -> nn.Module:
+        seed_host(derive_seed(self.config.seed, "build"))
+        model = self.task.build(load=fresh and not self.config.init_from)
+        if fresh and self.config.init_from:
+            _start_from(Path(self.config.init_from), self.task, model)
+        return model
+
+    def prepare(self, fresh: bool) -> None:
+        seed_host(derive_seed(self.config.seed, "prepare"))
+        self.task.prepare(self.passes, fresh)
+        # The task may now serve other streams, such as cached features.
+        self.feed = Feed(self.config, self.task.streams(), self.feed.hardware, self.world)
+        if fresh and self.learner.average:
+            self.learner.average.reset()
+
+    def infinite_tensors(self) -> set[str]:
+        buffers = self.learner.model.named_buffers()
+        names = [name for name, buffer in buffers if torch.isinf(buffer).any()]
+        return {f"{part}.{name}" for name in names for part in ("model", "ema")}
+
+
+def _start_from(path: Path, task: Task, model: nn.Module) -> None:
+    weights = read_weights(path)
+    offered, own = task.adopt(weights.card, weights.tensors), model.state_dict()
+    fitting = {
+        name: tensor
+        for name, tensor in offered.items()
+        if name in own and own[name].shape == tensor.shape
+    }
+    if len(fitting) < len(own) / 2:
+        raise InputError(
+            f"init_from: only {len(fitting)} of the model's {len(own)} tensors are in {path}. "
+            "Configure the same model as the one trained there."
+        )
+    model.load_state_dict(fitting, strict=False)
+    if fresh := sorted(own.keys() - fitting.keys()):
+        log.warning(f"init_from does not supply these, which start anew:{listing(fresh)}")
+    if unused := sorted(offered.keys() - own.keys()):
+        log.warning(f"init_from has tensors that the model lacks:{listing(unused)}")

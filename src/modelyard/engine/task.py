@@ -1,0 +1,174 @@
+"""What a task gives the engine. The engine owns the loop; a task has none."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+from torch import Tensor, nn
+
+from modelyard.data.stream import Batch, Stream
+from modelyard.engine.config import Config, TaskConfig
+from modelyard.errors import InputError
+from modelyard.metrics.metric import Metric
+
+Losses = Mapping[str, tuple[Tensor, Tensor | float]]
+"""By name, a loss summed over a micro-batch and the number of things summed."""
+
+
+def _count_samples(batch: Batch) -> Tensor:
+    return batch["weight"].sum()
+
+
+@dataclass(frozen=True)
+class Term:
+    """Losses on one stream. Multiply each sample's loss by `batch["weight"]`, which is 1 or 0."""
+
+    stream: str
+    loss: Callable[[Batch], Losses]
+    weight: float = 1.0
+    count: Callable[[Batch], Tensor | float | Mapping[str, Tensor | float]] = _count_samples
+    """The counts that `loss` will return, known before the forward pass; one, or one a name."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """One step of one optimiser, on the weighted sum of its terms' means."""
+
+    optimizer: str
+    terms: Sequence[Term]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A held-out set, and how to score one batch of it."""
+
+    stream: Stream
+    score: Callable[[Batch], Metric | Losses]
+    test: bool = False
+    """Scored once, on the final weights, and never used to choose anything."""
+
+
+class Workbench(Protocol):
+    """What `Task.prepare` may ask of the engine."""
+
+    def encode(
+        self,
+        title: str,
+        stream: Stream,
+        encoder: Callable[[Batch], Mapping[str, Tensor]],
+        *,
+        module: str,
+        key: Callable[[int], str],
+    ) -> dict[str, Tensor]:
+        """The encoder's outputs, and `weight`, for a whole stream: shared among ranks and cached.
+
+        The outputs may depend only on the weights under `module`, and on what `key(index)` says.
+        """
+
+    def assign(self, tensors: Mapping[str, Tensor]) -> None:
+        """Overwrite some of the model's weights, by name, with rank 0's values."""
+
+
+class Predictor(ABC):
+    """A trained model, ready for inputs."""
+
+    @abstractmethod
+    def stream(self, inputs: Iterable[Any]) -> Iterator[dict[str, Any]]:
+        """One result for each input, as it is ready. An unreadable input's has an `error`."""
+
+    def predict(self, *inputs: Any) -> list[dict[str, Any]]:
+        """One result for each input. Raises InputError if one cannot be read."""
+        results = list(self.stream(inputs))
+        if errors := [result["error"] for result in results if "error" in result]:
+            raise InputError("\n".join(errors))
+        return results
+
+
+class Task(ABC):
+    """Subclass this, and register the subclass under the entry point group `modelyard.tasks`."""
+
+    Config: ClassVar[type[TaskConfig]] = TaskConfig
+    """The class of the config's `task` section."""
+
+    model: Any
+    """What `build` returned. The engine sets it, and may move or shard it."""
+
+    def __init__(self, config: "Config[Any]", card: Mapping[str, Any] | None = None) -> None:
+        """Open the data. A task may replace `self.config` to settle each `auto`.
+
+        With a `card`, trained weights are about to be evaluated, and no training follows.
+        """
+        self.config = config
+
+    @abstractmethod
+    def build(self, load: bool) -> nn.Module:
+        """All modules, under one parent. Without `load`, the weights will be overwritten."""
+
+    @abstractmethod
+    def streams(self) -> Mapping[str, Stream]:
+        """The training data by name. An epoch is one pass over the first."""
+
+    @abstractmethod
+    def plan(self, step: int) -> Sequence[Update]:
+        """The updates that follow `step` finished steps. It must depend on nothing else.
+
+        Each stream that the plan names gives one batch, which all its terms share.
+        """
+
+    def optimizers(self) -> Mapping[str, Iterable[nn.Parameter]]:
+        """The parameters of each optimiser, by name."""
+        return {"main": self.model.parameters()}
+
+    def evaluations(self) -> Mapping[str, Evaluation]:
+        return {}
+
+    def prepare(self, bench: Workbench, fresh: bool) -> None:  # noqa: B027
+        """Work with the model before the loop. If `fresh` is false, a checkpoint is loaded."""
+
+    def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The part of `init_from`'s weights that applies here."""
+        return tensors
+
+    def shard_units(self) -> list[str]:
+        """The names of the model's repeated blocks: by default, of the outermost in a list."""
+        units: list[str] = []
+        for name, module in self.model.named_modules():
+            if isinstance(module, nn.ModuleList | nn.Sequential) and not any(
+                f"{name}.".startswith(f"{unit}.") for unit in units
+            ):
+                units += [
+                    f"{name}.{index}".lstrip(".")
+                    for index, block in module.named_children()
+                    if any(block.children()) and not isinstance(block, nn.ModuleList)
+                ]
+        return units
+
+    def fingerprint(self) -> dict[str, Any]:
+        """JSON that differs whenever the data does. A run refuses to resume on other data."""
+        return {name: {"count": len(stream)} for name, stream in self.streams().items()}
+
+    def records(self) -> Iterable[Mapping[str, str]]:
+        """Rows for the run's data.csv, which also lets a refusal name the samples that changed."""
+        return ()
+
+    def card(self) -> dict[str, Any]:
+        """JSON that is stored with the weights: all that `predictor` needs besides them."""
+        return {}
+
+    def panels(self, results: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Views for the report, from each set's final `values` and `details`."""
+        return []
+
+    @classmethod
+    def predictor(cls, card: Mapping[str, Any], weights: dict[str, Tensor] | Path) -> Predictor:
+        """`weights` is a path for an export in a format of the task's own."""
+        raise InputError(f"the task {card['task']} makes no predictions")
+
+    @classmethod
+    def export(
+        cls, card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Path, format: str
+    ) -> None:
+        """Write the model in a format other than plain safetensors."""
+        raise InputError(f"the task {card['task']} can be exported as safetensors only")

@@ -1,0 +1,36 @@
+"""The state of a metric over some samples. States add up; division comes last."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Self, SupportsFloat
+
+
+class Metric(ABC):
+    """Must be picklable, to travel between ranks."""
+
+    @abstractmethod
+    def merge(self, other: Self) -> None:
+        """Add the samples of `other` to this state."""
+
+    @abstractmethod
+    def values(self) -> dict[str, float]:
+        """The scores. Names with a slash, such as `recall/cat`, stay out of the metric log."""
+
+    def details(self) -> dict[str, Any]:
+        """JSON for the task's panels in the report."""
+        return {}
+
+
+class Means(Metric):
+    """Named (sum, count) pairs."""
+
+    def __init__(self, pairs: Mapping[str, tuple[SupportsFloat, SupportsFloat]]) -> None:
+        self.pairs = {name: (float(total), float(count)) for name, (total, count) in pairs.items()}
+
+    def merge(self, other: Self) -> None:
+        for name, (total, count) in other.pairs.items():
+            before = self.pairs.get(name, (0, 0))
+            self.pairs[name] = (before[0] + total, before[1] + count)
+
+    def values(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.pairs.items() if count}

@@ -1,0 +1,78 @@
+"""The run folder's files, and the lock that gives it one owner."""
+
+import fcntl
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from modelyard.errors import InputError
+from modelyard.runs.checkpoints import Checkpoints
+from modelyard.runs.files import PARTIAL, read_json, require_version, write_json
+from modelyard.runs.log import MetricLog
+
+FORMAT = 1
+WEIGHTS = "model.safetensors"
+
+_locked_here: set[Path] = set()
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.weights = path / WEIGHTS
+        self.samples = path / "data.csv"
+        self.panels = path / "panels.json"
+        self.report = path / "report.html"
+        self.metrics = MetricLog(path / "metrics.jsonl")
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self._info = path / "run.json"
+
+    def exists(self) -> bool:
+        return self._info.is_file()
+
+    def info(self) -> dict[str, Any]:
+        """The contents of run.json."""
+        if not self.exists():
+            raise InputError(
+                f"{self.path} is not a run: it has no run.json. "
+                "Give the folder that `modelyard train --out` wrote."
+            )
+        info = read_json(self._info)
+        require_version(info.get("format"), FORMAT, self._info)
+        return info
+
+    def start(self, **info: Any) -> None:
+        write_json(self._info, {"format": FORMAT, **info})
+
+    def update(self, **changes: Any) -> None:
+        write_json(self._info, self.info() | changes)
+
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        """Make the folder if need be, hold its lock, and clear away what a crash left."""
+        if self.path.exists() and not self.exists() and not self._is_empty():
+            raise InputError(f"{self.path} exists and is not a run. Choose another --out.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        busy = InputError(f"{self.path} is being trained right now. Wait, or choose another --out.")
+        key = self.path.resolve()
+        if key in _locked_here:  # a process never conflicts with its own lockf
+            raise busy
+        # lockf, not flock: forked loader workers must not keep it after their parent is killed.
+        with (self.path / ".lock").open("w") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise busy from None
+            _locked_here.add(key)
+            try:
+                for partial in self.checkpoints.path.glob(f".*{PARTIAL}"):
+                    shutil.rmtree(partial)
+                yield
+            finally:
+                _locked_here.remove(key)
+
+    def _is_empty(self) -> bool:
+        return self.path.is_dir() and all(p.name.startswith(".") for p in self.path.iterdir())

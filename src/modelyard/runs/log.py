@@ -1,0 +1,40 @@
+"""metrics.jsonl. It holds no time or rate, so a resumed run's equals an unbroken run's."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from modelyard.console import log
+
+
+class MetricLog:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def size(self) -> int:
+        return self.path.stat().st_size if self.path.exists() else 0
+
+    def append(self, step: int, values: Mapping[str, Any]) -> None:
+        # JSON has no NaN.
+        line = {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value
+            for key, value in {"step": step, **values}.items()
+        }
+        with self.path.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def roll_back(self, size: int) -> None:
+        """Drop what was written after the log had `size` bytes."""
+        with self.path.open("a+b") as file:
+            if file.tell() < size:
+                log.warning(f"{self.path} has lost lines; the report will lack those steps")
+                file.seek(0)
+                size = file.read().rfind(b"\n") + 1
+            file.truncate(size)
+
+    def read(self) -> list[dict[str, Any]]:
+        """The whole lines: a live run may be in the middle of the last."""
+        text = self.path.read_bytes() if self.path.exists() else b""
+        return [json.loads(line) for line in text.split(b"\n")[:-1]]

@@ -1,0 +1,67 @@
+"""The classifier: a backbone and a linear head."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from modelyard.errors import InputError
+from modelyard.tasks.classify import backbone
+
+
+class Classifier(nn.Module):
+    def __init__(self, card: Mapping[str, Any], source: str | None = None, dropout: float = 0):
+        super().__init__()
+        self.backbone, width = backbone.build(card["backbone"], source)
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Linear(width, len(card["classes"]))
+        mean, std = (torch.tensor(card["input"][key]).view(3, 1, 1) for key in ("mean", "std"))
+        self.scale: Tensor
+        self.shift: Tensor
+        self.register_buffer("scale", 1 / (255 * std), persistent=False)
+        self.register_buffer("shift", -mean / std, persistent=False)
+        self._frozen: list[nn.Module] = []
+
+    def normalise(self, images: Tensor) -> Tensor:
+        """From uint8 NHWC to float NCHW. The bytes keep their order, which is channels-last."""
+        pixels = images.permute(0, 3, 1, 2).float()
+        if pixels.device.type == "mps":  # its backward kernels mishandle channels-last
+            pixels = pixels.contiguous()
+        return pixels.mul_(self.scale).add_(self.shift)
+
+    def classify(self, features: Tensor) -> Tensor:
+        # In fp32 whatever the backbone ran in: a solved head's weights can be large.
+        with torch.autocast(features.device.type, enabled=False):
+            features = self.dropout(features.float())
+            return nn.functional.linear(features, self.head.weight.float(), self.head.bias.float())
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.classify(self.backbone(pixels))
+
+    def freeze(self, tune: str) -> None:
+        """Leave trainable only the head and, for `last:N`, the backbone's last N stages."""
+        if tune == "full":
+            return
+        stages = backbone.stages(self.backbone)
+        count = 0 if tune == "head" else int(tune.removeprefix("last:"))
+        if count >= len(stages):
+            raise InputError(
+                f"task.tune={tune}: the backbone has {len(stages) - 1} stages after its stem. "
+                "Use fewer, or full."
+            )
+        for stage in stages[: len(stages) - count]:
+            for name in stage:
+                self.backbone.get_parameter(name).requires_grad_(False)
+        self._frozen = [
+            module
+            for module in self.backbone.modules()
+            if (trainable := [p.requires_grad for p in module.parameters()]) and not any(trainable)
+        ]
+
+    def train(self, mode: bool = True) -> Self:
+        """Frozen parts stay in evaluation mode, so that their BatchNorm statistics stay too."""
+        super().train(mode)
+        for module in self._frozen:
+            module.eval()
+        return self

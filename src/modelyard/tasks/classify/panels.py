@@ -1,0 +1,64 @@
+"""A classifier's part of the report: per-class scores, the confusion matrix, mistakes."""
+
+import base64
+import io
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from PIL import Image
+
+from modelyard.data.imageset import ImageSet
+from modelyard.errors import SampleError
+
+_THUMBNAIL = (240, 180)
+
+
+def panels(
+    name: str, result: Mapping[str, Any], classes: Sequence[str], images: ImageSet
+) -> list[dict[str, Any]]:
+    values, details = result["values"], result["details"]
+    counts: Counter[int] = Counter()
+    for label, _, count in details["confusion"]:
+        counts[label] += count
+    table = {
+        "type": "table",
+        "title": f"Classes ({name})",
+        "columns": ["class", "images", "precision", "recall"],
+        "rows": [
+            [each, counts[label], values.get(f"precision/{each}"), values.get(f"recall/{each}")]
+            for label, each in enumerate(classes)
+        ],
+    }
+    matrix = {
+        "type": "matrix",
+        "title": f"Confusion matrix ({name})",
+        "rows": "true class",
+        "columns": "predicted class",
+        "labels": list(classes),
+        "cells": details["confusion"],
+    }
+    items = [
+        {
+            "jpeg": _thumbnail(images, index),
+            "caption": [
+                f"{classes[guess]} ({confidence:.0%})",
+                f"labelled {classes[label]}",
+                images.name(index),
+            ],
+        }
+        for confidence, index, label, guess in details["mistakes"]
+    ]
+    gallery = {"type": "gallery", "title": f"Most confident mistakes ({name})", "items": items}
+    return [table, matrix, gallery] if items else [table, matrix]
+
+
+def _thumbnail(images: ImageSet, index: int) -> str:
+    try:
+        image = Image.fromarray(images.load(index))
+    except SampleError:  # damaged since it was scored; the caption still names it
+        image = Image.new("RGB", _THUMBNAIL, "grey")
+    image.thumbnail(_THUMBNAIL)
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=80)
+    return base64.b64encode(buffer.getvalue()).decode()

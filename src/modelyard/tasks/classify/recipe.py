@@ -1,0 +1,100 @@
+"""Settles a classifier's `auto` values from the config and the data, never from the hardware."""
+
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+from modelyard.config.dump import differences, outside
+from modelyard.console import log
+from modelyard.data.imageset import ImageSet
+from modelyard.engine.config import Config
+from modelyard.errors import InputError, SampleError, listing
+from modelyard.tasks.classify.config import ClassifyConfig
+
+ClassifyRun = Config[ClassifyConfig]
+
+HEAD_BELOW = 10_000
+_SOLVE_BELOW = 100_000
+# What only gradient steps read.
+_STEP_KEYS = (
+    *("optimizer", "optimizers", "schedule", "task.augment", "task.model.dropout"),
+    *("train.ema", "train.recovery", "evaluation.patience"),
+)
+
+
+def decode_size(task: ClassifyConfig, size: int) -> int:
+    if task.decode_size != "auto":
+        return task.decode_size
+    return max(round(size * 8 / 7), round(size / task.eval_crop))
+
+
+def typical_side(images: ImageSet) -> int:
+    """The median short side of some images, spread over the set."""
+    sides = []
+    for index in range(0, len(images), len(images) // 32 + 1):
+        try:
+            sides.append(min(images.load(index).shape[:2]))
+        except SampleError:
+            continue  # the run itself reports it
+    return statistics.median_low(sides or [images.side])
+
+
+def settle(config: ClassifyRun, count: int, has_head: bool) -> ClassifyRun:
+    """Choose what to train, and for how long, on `count` images."""
+    task, train = config.task, config.train
+    pretrained = task.model.pretrained or config.init_from is not None
+    step_keys = _step_keys(config)
+    length = train.epochs or train.steps
+
+    tune = task.tune
+    if tune == "auto":
+        if not pretrained:
+            tune, reason = "full", "the model starts from scratch"
+        elif length or step_keys:
+            key = step_keys[0] if step_keys else "train.epochs" if train.epochs else "train.steps"
+            tune, reason = "full", f"{key} asks for gradient steps"
+        elif count < HEAD_BELOW:
+            tune, reason = "head", f"{count:,} images are too few for fine-tuning to pay"
+        else:
+            tune, reason = "full", f"{count:,} images are enough to fine-tune on"
+        log.info(f"tune: {tune}, since {reason}")
+
+    stepless = train.steps == 0 or (tune == "head" and not length)
+    if stepless and step_keys:
+        raise InputError(
+            "this run takes no gradient steps, so these keys would do nothing. Remove them, or "
+            f"set train.epochs:{listing(step_keys)}"
+        )
+    solve = task.solve_head
+    if solve == "auto":
+        solve = stepless or (pretrained and not has_head and count <= _SOLVE_BELOW)
+    if stepless and not solve and not has_head:
+        raise InputError("with task.solve_head off and no train.epochs, nothing would be trained")
+    if not solve and task.head_l2 != ClassifyConfig.model_fields["head_l2"].default:
+        raise InputError("task.head_l2 is for a solved head: remove it, or set task.solve_head")
+
+    defaults: dict[str, Any] = {"task.tune": tune, "task.solve_head": solve}
+    if stepless:
+        defaults["train.steps"] = 0
+    elif not length:
+        defaults["train.epochs"] = 5 if pretrained else 30
+    return config.fill(defaults)
+
+
+def _step_keys(config: ClassifyRun) -> list[str]:
+    """The keys that only gradient steps read, and that have another value than their default."""
+    plain = type(config)(task=ClassifyConfig(data=config.task.data))
+    # A saved config has the optimiser's defaults spelled out.
+    if config.optimizer == plain.optimizer.resolve():
+        plain = plain.replace(optimizer=config.optimizer)
+    changed = differences(plain.model_dump(mode="json"), config.model_dump(mode="json"))
+    return sorted(set(changed) - set(outside(changed, _STEP_KEYS)))
+
+
+def lr_factor(config: ClassifyRun, backbone: Mapping[str, Any]) -> float:
+    """The share of the optimiser's usual rate that pretrained weights can bear."""
+    if config.task.tune == "head" or not (config.task.model.pretrained or config.init_from):
+        return 1
+    # Residual networks with BatchNorm tolerate far larger steps than transformers.
+    sturdy = ("resne", "efficientnet", "mobilenet", "regnet", "densenet")
+    return 0.3 if any(family in backbone["architecture"] for family in sturdy) else 0.02

@@ -1,0 +1,116 @@
+"""Square uint8 views of an image: the centre for evaluation, a random one for training."""
+
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from timm.data import RandomResizedCropAndInterpolation, rand_augment_transform
+from timm.data.mixup import cutmix_bbox_and_lam
+from torch import Tensor
+
+from modelyard.data.imageset import ImageSet
+from modelyard.data.stream import Batch, Stream
+from modelyard.tasks.classify.config import AugmentConfig
+
+_SIZE_STAGES = 4
+
+
+def _resize(pixels: np.ndarray, top: int, left: int, height: int, width: int, size: int) -> Tensor:
+    """HWC in and out. torch's uint8 kernel gives Pillow's bicubic result several times faster."""
+    crop = torch.from_numpy(np.ascontiguousarray(pixels[top : top + height, left : left + width]))
+    if height == width == size:
+        return crop
+    # Unsqueezed first, so that the strides say channels-last, which the fast kernel needs.
+    batch = crop[None].permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(batch, (size, size), mode="bicubic", antialias=True)
+    return resized[0].permute(1, 2, 0)
+
+
+def centre(pixels: np.ndarray, size: int, crop: float) -> Tensor:
+    height, width, _ = pixels.shape
+    side = max(1, round(min(height, width) * crop))
+    return _resize(pixels, (height - side) // 2, (width - side) // 2, side, side, size)
+
+
+class Centres(Stream):
+    def __init__(self, images: ImageSet, size: int, crop: float, skip_errors: bool) -> None:
+        self.images, self.size, self.crop, self.skip_errors = images, size, crop, skip_errors
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def load(self, index: int, draw: int) -> Mapping[str, Any]:
+        image = centre(self.images.load(index), self.size, self.crop)
+        return {"image": image, "label": int(self.images.labels[index]), "index": index}
+
+
+class Augmented(Centres):
+    def __init__(self, centres: Centres, config: AugmentConfig, steps: int, patch: int) -> None:
+        super().__init__(centres.images, centres.size, centres.crop, centres.skip_errors)
+        self.config, self.steps, self.patch = config, steps, patch
+        self.group = 2 if config.mixup or config.cutmix else 1
+        self.randaugment = None
+        if rand := config.randaugment:
+            policy = f"rand-m{rand.magnitude}-n{rand.operations}-mstd0.5-inc1"
+            self.randaugment = rand_augment_transform(policy, {})
+
+    def size_at(self, draw: int) -> int:
+        """With progressive resizing, each quarter of the run has one size, in whole patches."""
+        start, last = self.config.start_size, _SIZE_STAGES - 1
+        stage = draw * _SIZE_STAGES // max(1, self.steps)
+        if start is None or stage >= last:
+            return self.size
+        return max(1, round((start + (self.size - start) * stage / last) / self.patch)) * self.patch
+
+    def load(self, index: int, draw: int) -> Mapping[str, Any]:
+        config, pixels, size = self.config, self.images.load(index), self.size_at(draw)
+        if config.crop_scale:
+            top, left, height, width = RandomResizedCropAndInterpolation.get_params(
+                torch.from_numpy(pixels).permute(2, 0, 1), config.crop_scale, config.crop_ratio
+            )
+            view = _resize(pixels, top, left, max(1, height), max(1, width), size).numpy()
+        else:
+            view = centre(pixels, size, self.crop).numpy()
+        if random.random() < config.hflip:
+            view = _mirrored(view)
+        if random.random() < config.vflip:
+            view = view[::-1]
+        if config.rotate90:
+            view = np.rot90(view, random.randrange(4))
+        if self.randaugment:
+            view = np.array(self.randaugment(Image.fromarray(view)))
+        image = torch.from_numpy(np.ascontiguousarray(view))
+        sample = {"image": image, "label": int(self.images.labels[index])}
+        return sample | self._draw_mix(size) if self.group == 2 else sample
+
+    def _draw_mix(self, size: int) -> dict[str, Any]:
+        """How much of the sample stays its own: a blend ratio, or all but a box."""
+        mixup, cutmix = self.config.mixup, self.config.cutmix
+        if mixup and (not cutmix or random.random() < 0.5):
+            box, blend = (0, 0, 0, 0), np.random.beta(mixup, mixup)
+        else:
+            assert cutmix
+            box, blend = cutmix_bbox_and_lam((size, size), np.random.beta(cutmix, cutmix))[0], 1
+        return {"box": torch.tensor(list(map(int, box))), "blend": torch.tensor(float(blend))}
+
+
+def _mirrored(view: np.ndarray) -> np.ndarray:
+    # Whole pixels as single items: NumPy copies a reversed axis of triples far more slowly.
+    pixels = np.ascontiguousarray(view).view("V3")
+    return np.ascontiguousarray(pixels[:, ::-1]).view(np.uint8)
+
+
+def mix(pixels: Tensor, targets: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Mixup and CutMix between neighbours 2i and 2i + 1, which no micro-batch separates."""
+    partner = torch.arange(len(pixels), device=pixels.device) ^ 1
+    places = torch.arange(pixels.shape[-1], device=pixels.device)
+    top, bottom, left, right = batch["box"].T[:, :, None]
+    rows, columns = (places >= top) & (places < bottom), (places >= left) & (places < right)
+    inside = (rows[:, :, None] & columns[:, None, :]).float()
+    # The partner's share of each pixel; none from a stand-in for an unreadable image.
+    share = (inside + 1 - batch["blend"][:, None, None]) * batch["weight"][partner, None, None]
+    mixed = torch.lerp(pixels, pixels[partner], share[:, None])
+    return mixed, torch.lerp(targets, targets[partner], share.mean((1, 2))[:, None])

@@ -1,0 +1,33 @@
+"""Finds a task by its name: a built-in one, or one that an installed package registers."""
+
+from importlib import import_module, metadata
+from typing import TYPE_CHECKING
+
+from modelyard.engine.config import TaskConfig
+from modelyard.errors import InputError
+
+if TYPE_CHECKING:
+    from modelyard.engine.task import Task
+
+ENTRY_POINTS = "modelyard.tasks"
+
+# The package, its config class and its task class. Configs load alone, and so without torch.
+BUILT_IN = {"classify": ("modelyard.tasks.classify", "ClassifyConfig", "Classify")}
+
+
+def task_class(name: str) -> "type[Task]":
+    if name in BUILT_IN:
+        package, _, task = BUILT_IN[name]
+        return getattr(import_module(f"{package}.task"), task)
+    registered = metadata.entry_points(group=ENTRY_POINTS)
+    if name not in registered.names:
+        known = ", ".join([*BUILT_IN, *sorted(registered.names)])
+        raise InputError(f"there is no task {name!r}. Choose from: {known}.")
+    return registered[name].load()
+
+
+def config_class(name: str) -> type[TaskConfig]:
+    if name in BUILT_IN:
+        package, config, _ = BUILT_IN[name]
+        return getattr(import_module(f"{package}.config"), config)
+    return task_class(name).Config

@@ -1,0 +1,17 @@
+import pytest
+from hypothesis import settings
+
+from modelyard.console import log
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("MODELYARD_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def _visible_log(monkeypatch):
+    monkeypatch.setattr(log, "propagate", True)
