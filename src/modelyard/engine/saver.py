@@ -36,7 +36,7 @@ class Saver:
         self.snapshot.take(tensors)
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
         arguments = (step, json.loads(json.dumps(state)), set(protect), size)
-        self._thread = threading.Thread(target=self._work, args=arguments, daemon=True)
+        self._thread = threading.Thread(None, self._work, "checkpoint", arguments, daemon=True)
         self._thread.start()
 
     def check(self) -> None:

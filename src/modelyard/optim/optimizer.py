@@ -104,7 +104,7 @@ class Optimizer:
                 del state[slot]
         if self.config.type == "lamb":  # the one rule that counts steps by group
             for group, step in zip(self.rule.param_groups, counters["group_steps"], strict=True):
-                group["step"] = int(step)
+                group["step"] = torch.tensor(step)
         if counters["scaler"]:
             self.scaler.load_state_dict(counters["scaler"])
 

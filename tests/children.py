@@ -1,0 +1,166 @@
+"""Runs the real command in child processes, forked from a server that has torch imported."""
+
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["modelyard.cli.main", "modelyard.engine.jobs", "modelyard.tasks.classify.task"]
+)
+
+
+@dataclass
+class Ended:
+    statuses: list
+    out: str
+    errors: list
+
+    @property
+    def err(self):
+        return "".join(self.errors)
+
+    @property
+    def status(self):
+        (status,) = set(self.statuses)
+        return status
+
+    def ok(self):
+        assert set(self.statuses) == {0}, self.err
+        return self
+
+
+def _main(environment, cwd, log, hooks, arguments):
+    from modelyard.cli.main import main
+
+    os.setsid()
+    multiprocessing.set_start_method("fork", force=True)  # as for a command started from a shell
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(cwd)
+    for stream, suffix in ((sys.stdout, "out"), (sys.stderr, "err")):
+        os.dup2(os.open(f"{log}.{suffix}", os.O_WRONLY | os.O_CREAT), stream.fileno())
+    for hook in hooks:
+        hook()
+    main(arguments)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Command:
+    """`hooks` run in each child first. With several ranks, there is no launcher to end them."""
+
+    def __init__(self, *arguments, ranks=1, hooks=()):
+        self.logs = tempfile.TemporaryDirectory()
+        environment = dict(os.environ)
+        if ranks > 1:
+            environment |= {
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": str(free_port()),
+                "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+                "WORLD_SIZE": str(ranks),
+                "LOCAL_WORLD_SIZE": str(ranks),
+            }
+        self.children = []
+        for rank in range(ranks):
+            own = environment | ({"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {})
+            log = f"{self.logs.name}/{rank}"
+            setting = (own, Path.cwd(), log, hooks, list(map(str, arguments)))
+            self.children.append(_context.Process(target=_main, args=setting))
+            self.children[-1].start()
+
+    def wait(self, timeout=180):
+        try:
+            for child in self.children:
+                child.join(timeout)
+                assert child.exitcode is not None, f"a rank hangs: {self._read('err')}"
+        finally:
+            self.kill()
+        return Ended(
+            [c.exitcode for c in self.children], "".join(self._read("out")), self._read("err")
+        )
+
+    def kill(self):
+        for child in self.children:
+            if child.is_alive():
+                child.kill()
+                child.join()
+
+    def _read(self, suffix):
+        return [path.read_text() for path in sorted(Path(self.logs.name).glob(f"*.{suffix}"))]
+
+
+def run(*arguments, **options):
+    return Command(*arguments, **options).wait()
+
+
+def _patch(target, call, action, rank):
+    owner, _, name = target.rpartition(".")
+    owner = resolve_name(owner)
+    original, calls = getattr(owner, name), iter(range(1, 10**9))
+
+    def patched(*args, **kwargs):
+        if next(calls) == call:
+            action()
+        return original(*args, **kwargs)
+
+    if rank is None or os.environ.get("RANK", "0") == str(rank):
+        setattr(owner, name, patched)
+
+
+def before(target, call, action, rank=None):
+    """A hook that does something just before a function's nth call."""
+    return partial(_patch, target, call, action, rank)
+
+
+def send(number):
+    """To the child and its loader workers, as a terminal or a scheduler would."""
+    return partial(os.killpg, 0, number)
+
+
+def _die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _raise(error):
+    raise error
+
+
+def fail(error):
+    return partial(_raise, error)
+
+
+def _await_save():
+    for thread in threading.enumerate():
+        if thread.name == "checkpoint":
+            thread.join()
+
+
+def print_encoded_samples():
+    from modelyard.tasks.classify.task import Classify
+
+    original = Classify._features
+
+    def features(self, batch):
+        if "image" in batch:
+            print(json.dumps(batch["index"][batch["weight"] > 0].tolist()), flush=True)
+        return original(self, batch)
+
+    Classify._features = features
+
+
+DIE, AWAIT_SAVE = _die, _await_save
+STEP = "modelyard.engine.learner.Learner.step"

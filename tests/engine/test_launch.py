@@ -1,0 +1,142 @@
+"""Real launchers, two hosts, and ranks that die."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from children import DIE, STEP, before, fail, run
+from runs_helpers import assert_close, info, lines, toy
+
+import modelyard
+
+pytestmark = pytest.mark.usefixtures("here")
+ENDLESS = ["train.steps=1000000", "evaluation.every=1000000"]
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Starts commands that can import the toy tasks, and ends whatever is left of them."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "plugin"))
+    started = []
+
+    def popen(*command):
+        started.append(subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True))
+        return started[-1]
+
+    yield popen
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def await_steps(run_folder, process):
+    while not (Path(run_folder, "metrics.jsonl").exists() and len(lines(run_folder)) > 1):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.1)
+
+
+def test_nproc_saves_on_sigterm_and_names_a_killed_rank(start):
+    command = [sys.executable, "-m", "modelyard", "train", toy(), *ENDLESS, "--nproc", 2]
+    launcher = start(*command, "--out", "run")
+    await_steps("run", launcher)
+    launcher.terminate()
+    errors = launcher.communicate(timeout=60)[1]
+    assert launcher.returncode == 128 + signal.SIGTERM
+    assert "is saved" in errors
+    assert info("run")["hardware"]["processes"] == 2
+
+    launcher = start(*command, "--out", "run")
+    while "2 x cpu" not in launcher.stderr.readline():
+        assert launcher.poll() is None
+    children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()
+    os.kill(int(children[-1]), signal.SIGKILL)
+    errors = launcher.communicate(timeout=60)[1]
+    assert launcher.returncode == 1
+    assert "rank 1 was killed by SIGKILL" in errors
+    assert "Traceback" not in errors
+
+
+def test_a_rank_that_fails_ends_all_with_its_cause():
+    ended = run("train", toy(), ranks=3, hooks=[before(STEP, 3, fail(KeyError("oops")), rank=2)])
+    assert ended.status == 1
+    assert ended.err.count("error:") == 1
+    assert "rank 2 on" in ended.err
+    assert "oops" in ended.err
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_dies_ends_the_other(rank):
+    ended = run("train", toy(), ranks=2, hooks=[before(STEP, 3, DIE, rank=rank)])
+    assert (ended.statuses[rank], ended.statuses[1 - rank]) == (-signal.SIGKILL, 1)
+    assert "another rank died" in ended.err
+
+
+def test_a_loader_worker_that_dies_ends_all_ranks():
+    hooks = [before("toys.Tokens.load", 12, DIE, rank=1)]
+    ended = run("train", toy(), *ENDLESS, "runtime.workers=1", ranks=2, hooks=hooks)
+    assert ended.status == 1
+    assert "a loader process died" in ended.err
+
+
+def ip(*arguments):
+    return subprocess.run(["ip", *arguments], capture_output=True, text=True, check=True)
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces, joined by a virtual cable."""
+    if not shutil.which("ip"):
+        pytest.skip("making test hosts needs iproute2")
+    names = [f"modelyard-{os.getpid()}-{number}" for number in (0, 1)]
+    try:
+        for name in names:
+            ip("netns", "add", name)
+        ip("-n", names[0], "link", "add", "wire", "type", "veth", "peer", "wire", "netns", names[1])
+        for number, name in enumerate(names, 1):
+            ip("-n", name, "address", "add", f"10.77.0.{number}/24", "dev", "wire")
+            for link in ("lo", "wire"):
+                ip("-n", name, "link", "set", link, "up")
+    except subprocess.CalledProcessError as error:
+        pytest.skip(f"this user may not make network namespaces: {error.stderr.strip()}")
+    else:
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+def torchrun(start, hosts, *arguments):
+    return [
+        start(
+            *("ip", "netns", "exec", host, "env", "GLOO_SOCKET_IFNAME=wire", sys.executable),
+            *("-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={number}"),
+            *("--master-addr=10.77.0.1", "-m", "modelyard", "train", *arguments),
+        )
+        for number, host in enumerate(hosts)
+    ]
+
+
+def test_two_hosts_train_as_one_process_does(start, hosts):
+    config = toy(optimizer="sgd", runtime={"parallel": "fsdp"})
+    launchers = torchrun(start, hosts, config, "--out", "run")
+    modelyard.train(config, "one")
+    for launcher in launchers:
+        errors = launcher.communicate(timeout=180)[1]
+        assert launcher.returncode == 0, errors
+    assert_close("run", "one")
+
+
+def test_a_cut_cable_ends_both_hosts_with_the_cause(start, hosts):
+    launchers = torchrun(
+        start, hosts, toy(), *ENDLESS, "runtime.parallel.timeout=4", "--out", "run"
+    )
+    await_steps("run", launchers[0])
+    ip("-n", hosts[1], "link", "set", "wire", "down")
+    for launcher in launchers:
+        assert "has been silent for 4 s" in launcher.communicate(timeout=120)[1]
+        assert launcher.returncode != 0
