@@ -31,8 +31,8 @@ class Ended:
 
     @property
     def status(self):
-        (status,) = set(self.statuses)
-        return status
+        assert len(set(self.statuses)) == 1, (self.statuses, self.errors)
+        return self.statuses[0]
 
     def ok(self):
         assert set(self.statuses) == {0}, self.err

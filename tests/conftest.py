@@ -1,7 +1,12 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from modelyard.console import log
+
+# Tests run side by side, and OpenMP crawls when its threads outnumber the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -15,7 +15,7 @@ task:
   model: {name: test_resnet, pretrained: false}
   image_size: 48
   augment: {crop_scale: [0.8, 1.0], hflip: 0}
-train: {epochs: 8, batch_size: 32}
+train: {epochs: 5, batch_size: 32}
 optimizer: {type: adamw, lr: 5e-3}
 """
 

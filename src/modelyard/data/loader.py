@@ -1,7 +1,10 @@
 """Loads requested micro-batches ahead of time. No result depends on the number of workers."""
 
+import multiprocessing
+import os
 import random
 import signal
+import threading
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -78,10 +81,18 @@ class _Batches(Dataset[Loaded | ModelyardError]):
         raise InputError(f"{error}\nThe samples after it cannot be read either. Check the data.")
 
 
-def _leave_signals_to_parent(_worker: int) -> None:
+def _live_with_parent(_worker: int) -> None:
     # Terminals and schedulers signal every process; the parent needs its workers until it saves.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    # torch's own check misses a parent that is killed while the worker starts.
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _unchanged(item: Any) -> Any:
@@ -99,7 +110,7 @@ def load(
         collate_fn=_unchanged,
         num_workers=0 if stream.in_memory else workers,
         pin_memory=pin,
-        worker_init_fn=_leave_signals_to_parent,
+        worker_init_fn=_live_with_parent,
     )
     for item in loader:
         if isinstance(item, ModelyardError):

@@ -195,8 +195,10 @@ class Placed:
     def _copy(self, parameters: Iterable[nn.Parameter]) -> DistributedDataParallel:
         # Looking for unused parameters lets a plan leave some out. It also stops DDP from
         # reordering its buckets after the first step, which would make a resume round differently.
+        # The spare one is never used, or DDP would warn that it looks in vain.
+        spare = nn.Parameter(torch.zeros(1, device=self.hardware.device))
         copy = DistributedDataParallel(
-            _Root(nn.ParameterList(parameters)),
+            _Root(nn.ParameterList([*parameters, spare])),
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
         )

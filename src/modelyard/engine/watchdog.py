@@ -9,6 +9,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
 from datetime import timedelta
 from types import TracebackType
@@ -18,6 +19,7 @@ import torch.distributed as dist
 
 from modelyard.errors import ModelyardError, Stopped
 
+_BEAT = 0.5  # seconds
 _GRACE = 5  # seconds for a rank to end by itself, once the cause is known
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "NCCL")
 
@@ -53,6 +55,8 @@ class Watchdog:
                 text = f"another rank died or cannot be reached ({text.splitlines()[0]})"
             cause = self._post(text, getattr(error, "exit_status", 1))
         self.done.set()
+        if cause and cause["rank"] == self.rank:
+            time.sleep(3 * _BEAT)  # the store may end with this rank, and others must read it first
         for thread in self.threads:
             thread.join(1)
         if cause:
@@ -79,7 +83,7 @@ class Watchdog:
     def _beat(self) -> None:
         seen = 0
         with suppress(RuntimeError):  # the store is gone: `_judge` notices the silence
-            while not self.done.wait(0.5):
+            while not self.done.wait(_BEAT):
                 self.store.add(f"beat/{self.rank}", 1)
                 if seen != (seen := self.store.add(f"beat/{self.neighbour}", 0)):
                     self.silent = 0

@@ -1,9 +1,10 @@
 """The run folder's files, and the lock that gives it one owner."""
 
 import fcntl
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,17 +56,21 @@ class RunFolder:
         """Make the folder if need be, hold its lock, and clear away what a crash left."""
         if self.path.exists() and not self.exists() and not self._is_empty():
             raise InputError(f"{self.path} exists and is not a run. Choose another --out.")
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         busy = InputError(f"{self.path} is being trained right now. Wait, or choose another --out.")
         key = self.path.resolve()
         if key in _locked_here:  # a process never conflicts with its own lockf
             raise busy
         # lockf, not flock: forked loader workers must not keep it after their parent is killed.
-        with (self.path / ".lock").open("w") as file:
+        lock = self.path / ".lock"
+        with lock.open("w") as file:
             try:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
                 raise busy from None
+            if not os.fstat(file.fileno()).st_nlink:  # its last owner has just removed it
+                raise busy
             _locked_here.add(key)
             try:
                 for partial in self.checkpoints.path.glob(f".*{PARTIAL}"):
@@ -73,6 +78,11 @@ class RunFolder:
                 yield
             finally:
                 _locked_here.remove(key)
+                if not self.exists():  # refused before it began, so leave nothing behind
+                    with suppress(OSError):
+                        lock.unlink()
+                        for folder in made:
+                            folder.rmdir()
 
     def _is_empty(self) -> bool:
         return self.path.is_dir() and all(p.name.startswith(".") for p in self.path.iterdir())
