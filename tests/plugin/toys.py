@@ -55,7 +55,7 @@ class Block(nn.Module):
 class Sequences(modelyard.Task):
     """Regression on tokens. Samples have different numbers of labelled ones."""
 
-    Config = SequencesConfig
+    config_class = SequencesConfig
 
     def build(self, load):
         task = self.config.task
@@ -140,7 +140,7 @@ class TwoStreamsConfig(modelyard.TaskConfig):
 
 
 class TwoStreams(modelyard.Task):
-    Config = TwoStreamsConfig
+    config_class = TwoStreamsConfig
 
     def build(self, load):
         return nn.ModuleDict({"trunk": nn.Linear(3, 5), "a": nn.Linear(5, 1), "b": nn.Linear(5, 1)})

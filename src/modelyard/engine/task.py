@@ -89,13 +89,13 @@ class Predictor(ABC):
 class Task(ABC):
     """Subclass this, and register the subclass under the entry point group `modelyard.tasks`."""
 
-    Config: ClassVar[type[TaskConfig]] = TaskConfig
+    config_class: ClassVar[type[TaskConfig]] = TaskConfig
     """The class of the config's `task` section."""
 
     model: Any
     """What `build` returned. The engine sets it, and may move or shard it."""
 
-    def __init__(self, config: "Config[Any]", card: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, config: Config[Any], card: Mapping[str, Any] | None = None) -> None:
         """Open the data. A task may replace `self.config` to settle each `auto`.
 
         With a `card`, trained weights are about to be evaluated, and no training follows.

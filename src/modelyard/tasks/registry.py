@@ -30,4 +30,4 @@ def config_class(name: str) -> type[TaskConfig]:
     if name in BUILT_IN:
         package, config, _ = BUILT_IN[name]
         return getattr(import_module(f"{package}.config"), config)
-    return task_class(name).Config
+    return task_class(name).config_class

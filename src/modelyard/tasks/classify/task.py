@@ -26,7 +26,7 @@ from modelyard.tasks.classify.predict import open_predictor
 
 
 class Classify(Task):
-    Config = ClassifyConfig
+    config_class = ClassifyConfig
     config: recipe.ClassifyRun
     model: Classifier
 
