@@ -27,7 +27,7 @@ class Loop:
         self.schedule = Schedule(config.schedule, setup.steps, setup.pace)
         sizes = {name: order.size for name, order in setup.feed.orders.items()}
         recovery = config.train.recovery
-        self.journal = Journal(run.metrics, self.world, sizes, recovery and recovery.spike)
+        self.journal = Journal(run.metrics, self.world, sizes, recovery.spike if recovery else None)
         self.saver = Saver(run, self.world, config.checkpoint.keep, setup.infinite_tensors())
         self.progress = Progress()
         self.saved_step: int | None = None

@@ -32,16 +32,12 @@ class Weights:
     tensors: dict[str, Tensor]
 
     def write(self, path: Path) -> None:
-        # Cloned, since safetensors refuses tied weights. One header key, since it writes several
-        # in random order and the file must be reproducible.
-        tensors = {
-            name: tensor.clone(memory_format=torch.contiguous_format)
-            for name, tensor in self.tensors.items()
-        }
+        tensors = {name: tensor.contiguous() for name, tensor in self.tensors.items()}
         with replacing(path) as partial:
             partial.touch()
             mode = partial.stat().st_mode  # safetensors makes files that only their owner can read
             try:
+                # One key: several are written in random order, and the file must repeat.
                 save_file(tensors, partial, {CARD_KEY: encode_card(self.card)})
             except SafetensorError as error:
                 raise OSError(f"{path} could not be written: {error}") from error
