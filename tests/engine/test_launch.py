@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from children import DIE, STEP, before, fail, run
+from children import DIE, STEP, before, fail, run, send
 from runs_helpers import assert_close, info, lines, toy
 
 import modelyard
@@ -140,3 +140,17 @@ def test_a_cut_cable_ends_both_hosts_with_the_cause(start, hosts):
     for launcher in launchers:
         assert "has been silent for 4 s" in launcher.communicate(timeout=120)[1]
         assert launcher.returncode != 0
+
+
+def test_an_error_in_a_loader_worker_ends_the_process(start):
+    # The trial batch passes; the stream then fails to read a number, inside a worker.
+    config = toy(task={"poison": {"3": "no number"}}, runtime={"workers": 2})
+    code = f"import modelyard; modelyard.train('{config}', 'run')"
+    process = start(sys.executable, "-c", code)
+    assert "no number" in process.communicate(timeout=90)[1]
+    assert process.returncode == 1
+
+
+def test_a_signal_before_the_loop_is_no_failure():
+    hooks = [before("toys.Sequences.build", 1, send(signal.SIGTERM), rank=1)]
+    assert run("train", toy(), ranks=2, hooks=hooks).status == 128 + signal.SIGTERM

@@ -1,6 +1,7 @@
 """Other kinds of task on the one loop, against plain PyTorch loops."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -144,3 +145,46 @@ def test_low_precision_is_used_and_learns(precision):
     low = modelyard.train(config, "low", [f"runtime.precision={precision}"])["val"]["loss"]
     assert low != full
     assert low < 1  # from 4.4; fp16 skips some steps while its loss scale settles
+
+
+@pytest.mark.parametrize("batchnorm", [False, True])
+def test_compiling_with_recomputation_changes_nothing(batchnorm, monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):  # the real one needs a C++ compiler and a minute
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    config = toy(task={"batchnorm": batchnorm}, optimizer=SGD)
+    modelyard.train(config, "plain")
+    assert not graphs
+    modelyard.train(config, "run", ["runtime={compile: true, parallel: {recompute: true}}"])
+    assert graphs
+    assert_close("run", "plain")
+
+
+def test_thawing_a_parameter_that_no_optimiser_holds_is_an_error(monkeypatch):
+    build = toys.TwoStreams.build
+
+    def with_frozen_trunk(self, load):
+        model = build(self, load)
+        model.trunk.requires_grad_(False)
+        return model
+
+    monkeypatch.setattr(toys.TwoStreams, "build", with_frozen_trunk)
+    with pytest.raises(modelyard.ModelyardError, match=r"trunk\.weight"):
+        modelyard.train(toy("two", task={"frozen_steps": [0, 1]}), "run")
+
+
+def test_settings_that_never_take_effect_are_reported(caplog):
+    with pytest.raises(modelyard.InputError, match="optimizer is not used"):
+        modelyard.train(toy(), "run", ["optimizer.lr=0.5", "optimizers.main=sgd"])
+    modelyard.train(toy(), "run", ["schedule={type: step, warmup: 500, milestones: [3, 9]}"])
+    assert "inside the warm-up of 500" in caplog.text
+    assert "before the milestones [9]" in caplog.text
+
+
+def test_the_metric_is_found_when_the_first_samples_have_no_label():
+    config = toy(task={"lengths": [0, 0, 5, 5]}, evaluation={"patience": 2})
+    assert modelyard.train(config, "run")["val"]["loss"] > 0

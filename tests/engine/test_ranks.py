@@ -41,7 +41,8 @@ def test_gradients_and_scores_equal_one_process(ranks, parallel):
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 @pytest.mark.parametrize(
-    ("kind", "task"), [("gan", {}), ("two", {"turns": "ab"}), ("two", {"turns": "a,a,b"})]
+    ("kind", "task"),
+    [("gan", {}), ("two", {"turns": "ab"}), ("two", {"turns": "a,a,b", "frozen_steps": [0, 3]})],
 )
 def test_other_tasks_equal_one_process(kind, task, parallel):
     config = toy(kind, task=task, train={"batch_size": 6, "micro_batch_size": 2}, optimizer=SGD)

@@ -236,3 +236,15 @@ def test_a_newer_format_is_refused(here):
     path.write_text(path.read_text().replace('"format": 1', '"format": 2'))
     with pytest.raises(modelyard.InputError, match="Upgrade modelyard"):
         modelyard.train(toy(), "run")
+
+
+@pytest.mark.parametrize("source", ["first", "moved"])
+def test_a_run_outlives_the_weights_it_started_from(source, here):
+    photos(here / "data", 15)
+    modelyard.train("data", "first", [*TINY, "train.steps=1"])
+    options = [TINY[0], "train.steps=4", "init_from=first"]  # the size comes from the source
+    modelyard.train("data", "unbroken", options)
+    stop_before(2, "data", *options)
+    shutil.move("first", "moved")
+    modelyard.train("data", "run", [*options, f"init_from={source}"])
+    assert_identical("run", "unbroken")

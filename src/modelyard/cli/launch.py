@@ -1,6 +1,7 @@
 """`--nproc`: the same command on several ranks, started by torchrun's own launcher."""
 
 import logging
+import os
 import signal
 import sys
 import uuid
@@ -16,6 +17,8 @@ def launch(arguments: list[str], ranks: int) -> int:
     """Returns the exit status of the rank that ended first."""
     # The ranks say what went wrong themselves; the launcher would add pages.
     logging.disable(logging.ERROR)
+    # Seconds that ranks get to save after a signal; the default of 30 is short for a large model.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,

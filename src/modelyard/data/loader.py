@@ -112,7 +112,16 @@ def load(
         pin_memory=pin,
         worker_init_fn=_live_with_parent,
     )
-    for item in loader:
-        if isinstance(item, ModelyardError):
-            raise item
-        yield item
+    items: Any = iter(loader)
+    try:
+        for item in items:
+            if isinstance(item, ModelyardError):
+                raise item
+            yield item
+    finally:
+        # A traceback can keep the iterator alive, and at exit Python would then wait for ever
+        # on workers that ignore SIGTERM.
+        if loader.num_workers:
+            items._shutdown_workers()
+            for worker in items._workers:
+                worker.kill()

@@ -33,7 +33,7 @@ def train(kind: type[Task], config: Config[Any], out: Path) -> Scores:
     run = RunFolder(out)
     with machine(config) as (world, hardware), ExitStack() as lock:
         world.on_main(lambda: lock.enter_context(run.owned()))
-        task = open_task(kind, config, world)
+        task = open_task(kind, resume.without_source(run, config), world)
         if not world.on_main(lambda: _is_finished(run, task)):
             start = world.on_main(run.checkpoints.resume_point, patient=True)
             setup = Setup(task, world, hardware, fresh=start is None)

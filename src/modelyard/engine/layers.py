@@ -32,12 +32,11 @@ def recompute(module: nn.Module) -> None:
             for owner, name, buffer in held:
                 setattr(owner, name, buffer)
 
-    module.forward = partial(
-        checkpoint,
-        module.forward,
-        use_reentrant=False,
-        context_fn=lambda: (nullcontext(), on_scratch_buffers()),
-    )
+    forward: Any = partial(checkpoint, module.forward, use_reentrant=False)
+    if next(module.buffers(), None) is not None:
+        forward = partial(forward, context_fn=lambda: (nullcontext(), on_scratch_buffers()))
+        forward = torch.compiler.disable(forward)  # the compiler cannot trace such a context
+    module.forward = forward
 
 
 class _SumOverRanks(torch.autograd.Function):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modelyard.data.loader import Loaded, seed_host
+from modelyard.data.loader import Loaded
 from modelyard.data.order import derive_seed
 from modelyard.data.stream import Batch
 from modelyard.engine.config import Config
@@ -19,8 +19,11 @@ from modelyard.engine.parallel import Placed
 from modelyard.engine.task import Losses, Task, Term, Update
 from modelyard.errors import InputError, ModelyardError, listing
 from modelyard.optim.average import Average
+from modelyard.optim.config import OptimizerConfig
 from modelyard.optim.optimizer import Optimizer
 from modelyard.runs import shards
+
+_DEFAULT_OPTIMIZER = OptimizerConfig().resolve()
 
 Counts = Mapping[str | None, float]
 """A term's counts by loss name, or under None if one holds for all its losses."""
@@ -55,6 +58,9 @@ class Learner:
         owned = task.optimizers()
         if unknown := config.optimizers.keys() - owned.keys():
             raise InputError(f"optimizers names {sorted(unknown)}; the task has {[*owned]}")
+        if owned.keys() <= config.optimizers.keys() and config.optimizer != _DEFAULT_OPTIMIZER:
+            raise InputError("optimizer is not used, since optimizers has a section for each")
+        self._frozen = {name: p for p, name in names.items() if not p.requires_grad}
         self.optimizers = {
             name: Optimizer(
                 config.optimizers.get(name, config.optimizer),
@@ -76,6 +82,11 @@ class Learner:
         batches: Mapping[str, Sequence[Loaded]],
         lr_share: float,
     ) -> Outcome:
+        if thawed := [name for name, p in self._frozen.items() if p.requires_grad]:
+            raise ModelyardError(
+                "no optimiser holds these, since they were frozen when the model was built. To "
+                f"thaw parameters later, freeze them in `plan`:{listing(thawed, 3)}"
+            )
         outcome = Outcome()
         for number, update in enumerate(plan):
             self._accumulate(update, batches, outcome, seed=(step, number))
@@ -123,9 +134,9 @@ class Learner:
                 (term, counts, n == 0, part.batch) for n, part in enumerate(batches[term.stream])
             ]
         for number, (term, counts, first, batch) in enumerate(work, 1):
-            self._seed(derive_seed(self.config.seed, *seed, self.world.rank, number))
+            self.placed.seed(derive_seed(self.config.seed, *seed, self.world.rank, number))
             root, context = self.placed.for_update(
-                update.optimizer, parameters, number == len(work)
+                update.optimizer, optimizer.parameters.values(), number == len(work)
             )
             sums: dict[str, Tensor] = {}
             with context:
@@ -159,11 +170,6 @@ class Learner:
                 f"announced {declared:g}. Give the Term a `count` that agrees."
             )
         self._verified.add(name)
-
-    def _seed(self, seed: int) -> None:
-        seed_host(seed)
-        if (kind := self.placed.hardware.device.type) != "cpu":
-            torch.get_device_module(kind).manual_seed(seed)
 
     def averaged(self) -> AbstractContextManager[None]:
         """Inside, the model has the weights that are evaluated and exported."""

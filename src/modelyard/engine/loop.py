@@ -15,7 +15,6 @@ from modelyard.engine.ranking import headline
 from modelyard.engine.saver import Saver
 from modelyard.engine.setup import Setup, streams_of
 from modelyard.errors import ModelyardError, Stopped
-from modelyard.optim.schedule import Schedule
 from modelyard.runs.folder import RunFolder
 
 
@@ -24,7 +23,6 @@ class Loop:
         self.setup, self.run = setup, run
         self.config = config = setup.config
         self.world, self.learner = setup.world, setup.learner
-        self.schedule = Schedule(config.schedule, setup.steps, setup.pace)
         sizes = {name: order.size for name, order in setup.feed.orders.items()}
         recovery = config.train.recovery
         self.journal = Journal(run.metrics, self.world, sizes, recovery.spike if recovery else None)
@@ -70,7 +68,7 @@ class Loop:
         setup, step = self.setup, self.progress.step
         plan = setup.task.plan(step)
         batches = setup.feed.take(streams_of(plan), self.progress.draws)
-        share = self.schedule(step)
+        share = setup.schedule(step)
         if reason := self.recoveries.get(str(step + 1)):
             outcome, event = Outcome(), f"went past this batch, because {reason}"
         else:

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from modelyard.config.patterns import select
 from modelyard.console import log
+from modelyard.data.loader import seed_host
 from modelyard.data.stream import Batch
 from modelyard.engine import layers
 from modelyard.engine.config import RuntimeConfig
@@ -59,6 +60,7 @@ class Placed:
         whole = None
         if from_meta:
             whole = build() if world.is_main else None
+            world.gather(None, patient=True)  # a download can outlast NCCL's timeout
             with torch.device("meta"):
                 self.model = task.model = task.build(load=False)
         else:
@@ -158,6 +160,11 @@ class Placed:
             for buffer in self.model.buffers():
                 self._fill(buffer, buffer)
 
+    def seed(self, seed: int) -> None:
+        seed_host(seed)
+        if (kind := self.hardware.device.type) != "cpu":
+            torch.get_device_module(kind).manual_seed(seed)
+
     def to_device(self, batch: Batch) -> Batch:
         device = self.hardware.device
         return {
@@ -197,11 +204,13 @@ class Placed:
         # reordering its buckets after the first step, which would make a resume round differently.
         # The spare one is never used, or DDP would warn that it looks in vain.
         spare = nn.Parameter(torch.zeros(1, device=self.hardware.device))
+        held = nn.ParameterList([*parameters, spare])
+        # DDP never reduces a parameter that is frozen as it starts, though a plan may thaw it.
+        frozen = nn.ParameterList(p for p in held if not p.requires_grad).requires_grad_(True)
         copy = DistributedDataParallel(
-            _Root(nn.ParameterList([*parameters, spare])),
-            find_unused_parameters=True,
-            gradient_as_bucket_view=True,
+            _Root(held), find_unused_parameters=True, gradient_as_bucket_view=True
         )
+        frozen.requires_grad_(False)
         hooks = {"bf16": default_hooks.bf16_compress_hook, "fp16": default_hooks.fp16_compress_hook}
         if hook := hooks.get(self.config.reduce_dtype):
             copy.register_comm_hook(None, hook)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from modelyard.console import log, progress
 from modelyard.data.cache import Cache
 from modelyard.data.config import MAX_BAD_SHARE
-from modelyard.data.loader import Loaded, load, seed_host
+from modelyard.data.loader import Loaded, load
 from modelyard.data.order import Request, Slot, chunks, derive_seed, padding
 from modelyard.data.stream import Batch, Stream
 from modelyard.engine.config import Config
@@ -55,7 +55,9 @@ class Passes:
     ) -> Iterator[tuple[range, Loaded, T]]:
         """Apply a function to this rank's chunks. Empty ones run on padding and yield nothing."""
         requests = [
-            Request([Slot(i, derive_seed(self.seed, "pass", i)) for i in chunk] or padding(1))
+            Request(
+                [Slot(i, derive_seed(self.seed, "pass", i)) for i in chunk] or padding(stream.group)
+            )
             for chunk in work
         ]
         workers = self.hardware.workers if len(work) > 1 else 0
@@ -67,7 +69,7 @@ class Passes:
             with closing(batches), progress(title, len(work), "batches") as advance:
                 for chunk, loaded in zip(work, batches, strict=True):
                     self.signals.poll()
-                    seed_host(derive_seed(self.seed, "pass", "chunk", chunk.start))
+                    self.placed.seed(derive_seed(self.seed, "pass", "chunk", chunk.start))
                     result = self.placed.infer(function, loaded.batch)
                     faults |= loaded.faults
                     if chunk:

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from modelyard import __version__
@@ -46,6 +47,15 @@ def has_work(run: RunFolder) -> bool:
     return run.exists() and (run.weights.exists() or any(run.checkpoints.path.glob("*-*")))
 
 
+def without_source(run: RunFolder, config: Config[Any]) -> Config[Any]:
+    """If `init_from` is gone, take what was settled from it out of the run, which outlives it."""
+    if not (config.init_from and not Path(config.init_from).exists() and has_work(run)):
+        return config
+    saved = Document.load(run.config).build(type(config))
+    changed = differences(saved.model_dump(mode="json"), config.model_dump(mode="json"))
+    return config.fill({key: old for key, (old, new) in changed.items() if new == "auto"})
+
+
 def require_same_run(run: RunFolder, task: Task) -> None:
     config = task.config
     saved = Document.load(run.config).build(type(config))
@@ -53,6 +63,8 @@ def require_same_run(run: RunFolder, task: Task) -> None:
     harmless = [*_HARMLESS, *(f"task.{key}" for key in config.task.data_keys)]
     if saved.evaluation.final == "last" and not saved.evaluation.patience:
         harmless.append("evaluation.every")
+    if saved.init_from and config.init_from and not Path(saved.init_from).exists():
+        harmless.append("init_from")  # it has moved
     way_on = (
         f"\nTo go on from its weights in a new run, add: init_from={run.path} --out NEW_FOLDER"
         "\nTo start afresh, choose another --out."

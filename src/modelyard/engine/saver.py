@@ -9,6 +9,7 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
+from modelyard.console import log
 from modelyard.engine.world import World
 from modelyard.errors import ModelyardError, listing
 from modelyard.runs.files import checksum, megabytes, sync
@@ -104,4 +105,7 @@ class Saver:
                 f"A checkpoint needs {megabytes(size)}, and {megabytes(free)} are free. "
                 "Earlier checkpoints are intact: make room and repeat the command."
             ) from error
-        checkpoints.prune(self.keep, protect)
+        try:
+            checkpoints.prune(self.keep, protect)
+        except OSError as error:  # on NFS, a file that another process has open
+            log.warning(f"an old checkpoint could not be removed: {error}")

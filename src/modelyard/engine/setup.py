@@ -22,12 +22,11 @@ from modelyard.engine.parallel import Placed
 from modelyard.engine.passes import Passes
 from modelyard.engine.ranking import Ranking
 from modelyard.engine.signals import Signals
-from modelyard.engine.task import Task, Update
+from modelyard.engine.task import Evaluation, Task, Update
 from modelyard.engine.world import World, joined
 from modelyard.errors import InputError, ModelyardError, listing
+from modelyard.optim.schedule import Schedule
 from modelyard.runs.weights import read_weights
-
-_TRIAL_SAMPLES = 2
 
 
 @contextmanager
@@ -107,6 +106,7 @@ class Setup:
         first = next(iter(self.feed.orders.values()))
         self.pace = Pace(first.batch_size, first.size)
         self.steps = config.train.total_steps(self.pace)
+        self.schedule = Schedule(config.schedule, self.steps, self.pace)
 
         placed = Placed(task, lambda: self._build(fresh), config.runtime, hardware, world)
         self.card: Mapping[str, Any] = {**task.card(), "task": config.task.type}
@@ -116,11 +116,20 @@ class Setup:
             plan = task.plan(0)
             self.learner.trial(plan, self.feed.sample(streams_of(plan)))
         trial = {
-            name: self.passes.evaluate(name, evaluation, limit=_TRIAL_SAMPLES)
+            name: self._try_out(name, evaluation)
             for name, evaluation in task.evaluations().items()
             if not evaluation.test
         }
         self.ranking = Ranking.choose(config.evaluation, trial)
+
+    def _try_out(self, name: str, evaluation: Evaluation) -> dict[str, Any]:
+        """Score as few samples as it takes to learn the names of the metrics."""
+        limit = 2 * evaluation.stream.group
+        while True:
+            result = self.passes.evaluate(name, evaluation, limit)
+            if len(result["values"]) > 1 or limit >= len(evaluation.stream):
+                return result
+            limit *= 8
 
     def _build(self, fresh: bool) -> nn.Module:
         seed_host(derive_seed(self.config.seed, "build"))

@@ -6,6 +6,7 @@ wait for half an hour. So each rank counts up in the launcher's store and watche
 
 import json
 import os
+import signal
 import socket
 import sys
 import threading
@@ -48,7 +49,10 @@ class Watchdog:
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         cause = None
-        if error and not isinstance(error, Stopped):  # all ranks stop together
+        if isinstance(error, KeyboardInterrupt | SystemExit):  # a signal outside the loop
+            status = getattr(error, "code", 128 + signal.SIGINT)
+            cause = self._post("stopped by a signal", status if isinstance(status, int) else 1)
+        elif error and not isinstance(error, Stopped):  # in the loop, all ranks stop together
             known = isinstance(error, ModelyardError)
             text = str(error) if known else f"{type(error).__name__}: {error}"
             if not known and any(sign in text for sign in _LOST_PEER):

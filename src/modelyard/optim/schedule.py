@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 
 from modelyard.config.interval import Pace
+from modelyard.console import log
 from modelyard.optim.config import ScheduleConfig
 
 
@@ -18,6 +19,10 @@ class Schedule:
         self.total = total
         self.warmup = steps(config.warmup)
         self.milestones = sorted(map(steps, config.milestones))
+        if total and self.warmup >= total:
+            log.warning(f"the run's {total:,} steps end inside the warm-up of {self.warmup:,}")
+        if late := [step for step in self.milestones if step >= total]:
+            log.warning(f"the run's {total:,} steps end before the milestones {late}")
 
     def __call__(self, step: int) -> float:
         """The share of the peak rate for the update that follows `step` finished ones."""

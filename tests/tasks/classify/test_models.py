@@ -82,9 +82,18 @@ def test_a_model_that_needs_its_own_code_is_refused(here):
         backbone.look_up(ModelConfig(name="model"))
 
 
-def test_a_card_cannot_make_timm_open_other_files(trained, here):
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"options": {"checkpoint_path": "other.pth"}},
+        {"options": {"model_args": {"checkpoint_path": "other.pth"}}},
+        {"architecture": "local-dir:other"},
+        {"library": "transformers", "architecture": "timm_wrapper"},
+    ],
+)
+def test_a_card_cannot_make_a_library_open_other_files(trained, here, change):
     stored = read_weights(here / "run")
-    stored.card["backbone"]["options"] = {"checkpoint_path": "other.pth"}
+    stored.card["backbone"] |= change
     Weights(stored.card, stored.tensors).write(here / "altered.safetensors")
     with pytest.raises(modelyard.InputError, match="refused"):
         modelyard.load("altered.safetensors")

@@ -79,6 +79,17 @@ def _is_refused(key: str) -> bool:
     return any(word in key for word in _REFUSED_OPTIONS) and key != "pretrained_window_sizes"
 
 
+def _names_more(value: Any) -> bool:
+    """Whether a model's description, at any depth, points at other files, code or models."""
+    if isinstance(value, Mapping):
+        return any(map(_is_refused, value)) or _names_more(list(value.values()))
+    if isinstance(value, list):
+        return any(map(_names_more, value))
+    return isinstance(value, str) and value.startswith(
+        ("hf-hub:", "hf_hub:", "local-dir:", "timm_")
+    )
+
+
 def _timm(name: str, options: dict[str, Any], source: str, cfg: Mapping[str, Any]) -> Blueprint:
     return Blueprint(
         "timm",
@@ -144,7 +155,7 @@ def _unavailable(source: str, error: Exception) -> InputError:
 def build(spec: Mapping[str, Any], source: str | None) -> tuple[nn.Module, int]:
     """A module from images to pooled features, and their width; pretrained from `source`."""
     architecture, options = spec["architecture"], spec["options"]
-    if any(map(_is_refused, options)) or ":" in architecture:
+    if _names_more({"architecture": architecture, **options}):
         raise InputError("the model's description names other files or code, which is refused")
     try:
         if spec["library"] == "transformers":

@@ -50,7 +50,9 @@ class Classify(Task):
         config, task = self.config, self.config.task
         blueprint = backbone.look_up(task.model)
         self.source = blueprint.source if task.model.pretrained else None
-        earlier = read_card(Path(config.init_from)) if config.init_from else {}
+        # A missing source is the engine's to report: a run that resumes no longer needs it.
+        source = Path(config.init_from) if config.init_from else None
+        earlier = read_card(source) if source and source.exists() else {}
         size = task.image_size
         if size == "auto":
             size = earlier.get("input", {}).get("size", blueprint.size)
@@ -70,6 +72,8 @@ class Classify(Task):
         config = config.fill({"task.image_size": size, "task.decode_size": decode})
         if config.task.solve_head and "val" in splits.sets:
             config = config.fill({"evaluation.final": "best"})  # fine-tuning must earn its place
+        if config.optimizers:
+            raise InputError("a classifier has one optimiser: use optimizer, not optimizers")
         optimizer = config.optimizer.resolve(recipe.lr_factor(config, spec))
         self.config = config.replace(optimizer=optimizer)
         self.class_weights = _class_weights(task, classes, train.labels)
@@ -118,7 +122,7 @@ class Classify(Task):
                 rows["features"],
                 rows["label"],
                 rows["weight"],
-                self.class_weights,
+                self.class_weights.cpu(),
                 task.head_l2,
                 task.label_smoothing,
             )
