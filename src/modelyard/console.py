@@ -5,8 +5,13 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _LINE_SECONDS = 10
 
@@ -29,49 +34,59 @@ def _is_main() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+_live: "Progress | None" = None
+
+
 @contextmanager
-def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Show how far a piece of work is. Call the yielded function with each amount finished."""
+def _bar(title: str, total: int) -> Iterator[Callable[..., None]]:
+    """A row of the live display, which work that is nested in other work shares."""
+    global _live
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    outer = _live
+    # No refresh thread: loader workers are forked while the bar is up.
+    _live = live = outer or Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.fields[status]}", markup=False),
+        console=Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+    )
+    live.start()
+    row = live.add_task(title, total=total, status="")
+    try:
+        yield partial(live.update, row, refresh=True)
+    finally:
+        live.remove_task(row)
+        live.refresh()
+        _live = outer
+        if not outer:
+            live.stop()
+
+
+@contextmanager
+def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Show how far some work is. Call the yielded function with each amount, and perhaps a note."""
     began = shown = time.monotonic()
     first = done
 
-    def status() -> str:
-        rate = (done - first) / max(time.monotonic() - began, 1e-9)
-        left = timedelta(seconds=round((total - done) / rate)) if rate else "?"
-        return f"{done:,}/{total:,} {unit}, {rate:,.1f}/s, {left} left"
-
-    bar = None
-    if _is_main() and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, TextColumn
-
-        text = [TextColumn(form, markup=False) for form in (title, "{task.description}")]
-        # No refresh thread: loader workers are forked while the bar is up.
-        bar = Progress(
-            text[0],
-            BarColumn(),
-            text[1],
-            console=Console(stderr=True),
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-        )
-        row = bar.add_task(status(), total=total, completed=done)
-        bar.start()
-
-    def advance(amount: int) -> None:
+    def advance(amount: int, note: str = "") -> None:
         nonlocal done, shown
         done += amount
-        if time.monotonic() - shown < (0.1 if bar else _LINE_SECONDS):
+        now = time.monotonic()
+        if now - shown < (0.1 if update else _LINE_SECONDS):
             return
-        shown = time.monotonic()
-        if bar:
-            bar.update(row, completed=done, description=status(), refresh=True)
+        shown, rate = now, (done - first) / (now - began)
+        left = timedelta(seconds=round((total - done) / rate)) if rate else "?"
+        status = f"{done:,}/{total:,} {unit}, {rate:,.1f}/s, {left} left{note and ', '}{note}"
+        if update:
+            update(completed=done, status=status)
         else:
-            log.info(f"{title}: {status()}")
+            log.info(f"{title}: {status}")
 
-    try:
+    live = _is_main() and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+    with _bar(title, total) if live else nullcontext() as update:
         yield advance
-    finally:
-        if bar:
-            bar.stop()

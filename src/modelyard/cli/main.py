@@ -11,6 +11,8 @@ import click
 from modelyard.cli.commands import modelyard
 from modelyard.errors import ModelyardError, Stopped
 
+_BAD_PATH = FileNotFoundError | FileExistsError | NotADirectoryError | IsADirectoryError
+
 
 def _stop(number: int, _frame: object) -> NoReturn:
     raise SystemExit(128 + number)
@@ -30,6 +32,12 @@ def _run(arguments: list[str]) -> int:
         return modelyard.main(arguments, "modelyard", standalone_mode=False, obj=arguments) or 0
     except click.ClickException as error:
         error.show()
+        if (
+            isinstance(error, click.NoSuchOption)
+            and error.ctx
+            and "overrides" in {parameter.name for parameter in error.ctx.command.params}
+        ):
+            print("Config keys are set as KEY=VALUE, such as train.epochs=3.", file=sys.stderr)
         return error.exit_code
     except click.Abort:  # how click passes on Ctrl-C
         return 128 + signal.SIGINT
@@ -40,6 +48,9 @@ def _run(arguments: list[str]) -> int:
             if str(error):  # empty where another rank speaks
                 print(error if isinstance(error, Stopped) else f"error: {error}", file=sys.stderr)
             return error.exit_status
+        if isinstance(error, _BAD_PATH) and error.filename:
+            print(f"error: {error.filename}: {error.strerror}", file=sys.stderr)
+            return 2
         hint = "" if isinstance(error, OSError) else "\nAdd --debug for the traceback."
         print(f"error: {type(error).__name__}: {error}{hint}", file=sys.stderr)
         return 1

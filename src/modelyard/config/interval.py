@@ -15,7 +15,10 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600}
 def _parse(value: int | str) -> tuple[Fraction, str]:
     match = _FORM.fullmatch(str(value).strip())
     if not match or not Fraction(match[1]):
-        raise ValueError("give a positive amount, such as 500 (steps), 2 epochs or 1000 samples")
+        raise ValueError(
+            "give a positive amount, such as 500 (steps), 2 epochs or 1000 samples; "
+            "for checkpoints also a time, such as 30s, 10m or 2h"
+        )
     return Fraction(match[1]), match[2] or "steps"
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from modelyard.console import log, progress
 from modelyard.data.config import MAX_BAD_SHARE, DataConfig
@@ -118,7 +118,7 @@ def _samples(
     if encoded.any():
         log.info(
             f"Encoded {encoded.sum():,} of {len(source):,} {split} images anew, for their size, "
-            "orientation, colour profile, transparency or format."
+            "orientation, colour mode, transparency or format."
         )
     if bad:
         log.warning(
@@ -139,7 +139,10 @@ def _portable(data: bytes, name: str, max_side: int | None) -> tuple[str, bytes]
     # What the webdataset library does. Whatever stops it here is a reason to encode anew.
     with suppress(Exception), Image.open(io.BytesIO(data), formats=list(_SUFFIXES)) as image:
         same_size = (image.height, image.width) == pixels.shape[:2]
-        if same_size and np.array_equal(np.asarray(image.convert("RGB")), pixels):
+        # A colour profile alone is not worth a lossy copy: we apply it, and others go without.
+        upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        only_profile = upright and image.format == "JPEG" and image.mode in ("RGB", "L")
+        if same_size and (only_profile or np.array_equal(np.asarray(image.convert("RGB")), pixels)):
             return _SUFFIXES.get(image.format or "", "jpg"), data  # MPO is a kind of JPEG
     encoded = io.BytesIO()
     if data.startswith(_LOSSLESS) or max(pixels.shape) > 65_500:  # JPEG's limit

@@ -115,7 +115,9 @@ def _open(location: str, config: DataConfig) -> dict[str, Source]:
 def _found(config: DataConfig) -> dict[str, Source]:
     sources = _open(config.train, config)
     if "train" not in sources:
-        raise InputError(f"{config.train} has no train split. Point data.train at training data.")
+        raise InputError(
+            f"{config.train} has no train split. Point task.data.train at training data."
+        )
     return sources
 
 
@@ -125,7 +127,9 @@ def _given(config: DataConfig, only: Collection[str]) -> dict[str, Source]:
         if location is not None and split in only:
             found = _open(location, config)
             if split not in found and len(found) != 1:
-                raise InputError(f"{location} has no {split} split. Point data.{split} at one.")
+                raise InputError(
+                    f"{location} has no {split} split. Point task.data.{split} at one."
+                )
             sources[split] = found[split] if split in found else next(iter(found.values()))
     return sources
 
@@ -138,7 +142,7 @@ def _evaluation_sources(config: DataConfig, only: Collection[str]) -> dict[str, 
         except InputError as error:
             if not sources:
                 raise
-            log.warning(f"Going on without the splits under data.train. {error}")
+            log.warning(f"Going on without the splits under task.data.train. {error}")
     return _in_order(sources)
 
 
@@ -150,7 +154,8 @@ def _training_classes(source: Source, config: DataConfig) -> tuple[str, ...]:
     if len(source.classes) < 2:
         raise InputError(
             f"A classifier needs at least two classes, and {config.train} has only "
-            f"{list(source.classes)}. Give the folder that holds the class folders, or add a class."
+            f"{list(source.classes)}. Give the folder that holds the class folders, perhaps "
+            "one level further in, or add a class."
         )
     spellings = Counter(map(_plain, source.classes))
     if alike := [name for name in source.classes if spellings[_plain(name)] > 1]:
@@ -186,7 +191,7 @@ def _report_unreadable(
     if config.on_error == "fail":
         raise InputError(
             f"Unreadable images ({len(every):,}). Replace or remove them, or set "
-            f"data.on_error to skip:{listing(every, None)}"
+            f"task.data.on_error to skip:{listing(every, None)}"
         )
     log.warning(f"Skipping unreadable images ({len(every):,}):{listing(every, None)}")
     for split, messages in faults.items():
@@ -216,7 +221,7 @@ def _report_overlap(sets: dict[str, ImageSet]) -> None:
 def _split(images: ImageSet, fraction: float) -> dict[str, ImageSet]:
     digests = images.digests
     if digests is None:
-        log.warning("With data.scan off, duplicates may fall on both sides of the split.")
+        log.warning("With task.data.scan off, duplicates may fall on both sides of the split.")
         digests = images.rows.astype(np.uint64) * _GOLDEN
     held = hold_out(images.labels, digests, fraction)
     if not held.any():

@@ -187,7 +187,7 @@ def _find_columns(table: _Table, config: DataConfig) -> _Columns:
         fault = f"cannot tell which column holds the {role}s"
         if wanted is not None:
             fault = f"{len(candidates) or 'no'} columns are named {wanted!r}"
-        fix = f"Set data.{role}_column to one of: {', '.join(filter(None, header))}."
+        fix = f"Set task.data.{role}_column to one of: {', '.join(filter(None, header))}."
         if not header:
             fix = "Add a header row that names the path and label columns."
         raise InputError(f"{table.file}, line {line or body[0][0]}: {fault}. {fix}")

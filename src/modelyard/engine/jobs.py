@@ -77,10 +77,13 @@ def _record_launch(run: RunFolder, setup: Setup, hardware: Hardware, start: int 
     launch = world.on_main(record)
     if not all(world.gather(run.exists() and run.info()["launch"] == launch)):
         raise InputError(f"{run.path} must be on a file system that all the machines share")
-    log.info(
-        f"{world.size} x {hardware.device.type}, {hardware.precision}, {hardware.threads} threads"
-        + (f": {setup.steps:,} steps of {setup.pace.batch_size} samples" if setup.steps else "")
-    )
+    log.info(_summary(setup, hardware))
+
+
+def _summary(setup: Setup, hardware: Hardware) -> str:
+    where = f"{setup.world.size} x {hardware.device.type}, {hardware.precision}"
+    steps = f", steps: {setup.steps:,}, batch: {setup.pace.batch_size}" if setup.steps else ""
+    return f"{where}, threads: {hardware.threads}{steps}"
 
 
 def _require_space(folder: Path, setup: Setup) -> None:
@@ -158,7 +161,7 @@ def check(kind: type[Task], config: Config[Any]) -> Config[Any]:
     with machine(config) as (world, hardware):
         setup = Setup(open_task(kind, config, world), world, hardware, fresh=True)
         _require_space(Path.cwd(), setup)
-        log.info(f"ready for {setup.steps:,} steps on {hardware.device.type}, {hardware.precision}")
+        log.info(f"ready: {_summary(setup, hardware)}")
         return setup.config
 
 

@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import time
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict
 from typing import Any
@@ -16,6 +17,10 @@ from modelyard.engine.saver import Saver
 from modelyard.engine.setup import Setup, streams_of
 from modelyard.errors import ModelyardError, Stopped
 from modelyard.runs.folder import RunFolder
+
+
+def _listed(values: Mapping[str, float]) -> str:
+    return ", ".join(f"{key} {value:.4g}" for key, value in values.items() if key != "count")
 
 
 class Loop:
@@ -55,7 +60,7 @@ class Loop:
                 while not self._finished():
                     self._step()
                     self._after_step()
-                    advance(1)
+                    advance(1, _listed(self.journal.latest))
             except Stopped:
                 self._save()
                 raise
@@ -130,11 +135,8 @@ class Loop:
         for name, result in results.items():
             values = headline(result["values"])
             self.journal.write(step, {f"{name}/{key}": value for key, value in values.items()})
-            shown = ", ".join(
-                f"{key} {value:.4g}" for key, value in values.items() if key != "count"
-            )
-            where = f"step {step:,}/{self.setup.steps:,}, " if step and not test else ""
-            log.info(f"{where}{name} ({values['count']:,} samples): {shown}")
+            where = f"step {step:,}/{self.setup.steps:,}, " if self.setup.steps and not test else ""
+            log.info(f"{where}{name} ({values['count']:,} samples): {_listed(values)}")
         return results
 
     def _save(self) -> None:

@@ -28,6 +28,8 @@ from modelyard.errors import InputError, ModelyardError, listing
 from modelyard.optim.schedule import Schedule
 from modelyard.runs.weights import read_weights
 
+_WRONG_SIZE = ("Kernel size can't be greater", "Output size is too small", "Input height (")
+
 
 @contextmanager
 def machine(config: Config[Any]) -> Iterator[tuple[World, Hardware]]:
@@ -42,7 +44,7 @@ def machine(config: Config[Any]) -> Iterator[tuple[World, Hardware]]:
         try:
             with hardware_module.tuned(hardware, runtime.deterministic):
                 yield world, hardware
-        except (RuntimeError, MemoryError, ValueError) as error:
+        except (RuntimeError, MemoryError, ValueError, AssertionError) as error:
             if advice := _advice(error, config, world):
                 raise advice from error
             raise
@@ -67,6 +69,8 @@ def _advice(error: Exception, config: Config[Any], world: World) -> ModelyardErr
             "BatchNorm got a single value. Raise train.batch_size or train.micro_batch_size, "
             "so that every device has at least two samples at a time."
         )
+    if any(sign in text for sign in _WRONG_SIZE):
+        return InputError(f"the model cannot take this size. Change task.image_size.\n{text}")
     return None
 
 
@@ -155,15 +159,20 @@ class Setup:
 def _start_from(path: Path, task: Task, model: nn.Module) -> None:
     weights = read_weights(path)
     offered, own = task.adopt(weights.card, weights.tensors), model.state_dict()
-    fitting = {
-        name: tensor
-        for name, tensor in offered.items()
-        if name in own and own[name].shape == tensor.shape
-    }
+    fitting = {name: tensor for name, tensor in offered.items() if name in own}
     if len(fitting) < len(own) / 2:
         raise InputError(
             f"init_from: only {len(fitting)} of the model's {len(own)} tensors are in {path}. "
             "Configure the same model as the one trained there."
+        )
+    if misfits := [
+        f"{name}: {list(tensor.shape)} there, {list(own[name].shape)} here"
+        for name, tensor in fitting.items()
+        if tensor.shape != own[name].shape
+    ]:
+        raise InputError(
+            f"init_from: configure the same model and input size as in {path}. "
+            f"These tensors have other shapes:{listing(misfits)}"
         )
     model.load_state_dict(fitting, strict=False)
     if fresh := sorted(own.keys() - fitting.keys()):

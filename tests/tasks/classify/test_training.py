@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from children import STEP, before, run, send
-from runs_helpers import TINY, assert_close, assert_identical, info, lines, photos, weights
+from runs_helpers import TINY, assert_close, assert_identical, info, lines, photos, series, weights
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
@@ -115,6 +115,7 @@ def test_auto_chooses_from_the_data_and_says_so(overrides, count, tune, steps, s
         (["task.model.options={checkpoint_path: x.pth}"], "cannot set checkpoint_path"),
         (["task.class_weights={pink: 2}"], "no class pink"),
         (["task.augment.start_size=64"], "must not exceed"),
+        (["task.model.name=test_vit", "task.image_size=8"], "Change task.image_size"),
         (["train.micro_batch_size=1"], "BatchNorm got a single value"),
     ],
 )
@@ -262,3 +263,20 @@ def test_the_defaults_learn_real_photos(here):
         for photo in sorted(folder.iterdir())[10 if folder.parent.name == "train" else 6 :]:
             photo.unlink()
     assert modelyard.train("flowers", "run")["val"]["accuracy"] >= 0.85
+
+
+def test_fine_tuning_from_a_solved_head_keeps_the_statistics_it_was_fitted_to():
+    options = [*STEPS, "task.solve_head=true", "evaluation.final=last", "train.log_every=1"]
+    options += ["task.augment={crop_scale: null, hflip: 0}"]
+    modelyard.train("data", "run", options)
+    assert weights("run")["backbone.bn1.num_batches_tracked"] == 0
+    assert series("run", "train/loss")[1] < 0.3
+    modelyard.train("data", "thawed", [*options, "task.freeze_batchnorm=false"])
+    assert weights("thawed")["backbone.bn1.num_batches_tracked"] == 2
+
+
+def test_init_from_never_resets_a_position_embedding():
+    options = [*HEAD, "task.model.name=test_vit"]
+    modelyard.train("data", "first", options)
+    with pytest.raises(modelyard.InputError, match=r"backbone\.pos_embed: \[1, 5, 64\] there"):
+        modelyard.train("data", "run", [*options, "init_from=first", "task.image_size=64"])

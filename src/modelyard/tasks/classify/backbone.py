@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import json
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -208,6 +209,8 @@ class _Pooled(nn.Module):
 
 def _pretrained(transformers: Any, kind: Any, source: str, **arguments: Any) -> nn.Module:
     verbosity = transformers.logging.get_verbosity()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # its table of unused heads; the rest is below
     try:
         model, found = kind.from_pretrained(

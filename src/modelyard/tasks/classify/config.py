@@ -105,6 +105,9 @@ class ClassifyConfig(TaskConfig):
     `init_from` brings a head, or more than 100,000 images are about to be fine-tuned on."""
     head_l2: PositiveFloat = 10
     """The solved head minimises the summed loss plus half this times its squared weights."""
+    freeze_batchnorm: bool | Literal["auto"] = "auto"
+    """Train with BatchNorm's stored statistics. `auto` does after a solved head, which was fitted
+    to them and fails on a batch's own."""
     image_size: Pixels | Literal["auto"] = "auto"
     """The side of the model's input. `auto` is the model's own, or from scratch the images' if
     they are smaller."""

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from modelyard.engine.layers import batch_norms
 from modelyard.errors import InputError
 from modelyard.tasks.classify import backbone
 
@@ -39,8 +40,9 @@ class Classifier(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         return self.classify(self.backbone(pixels))
 
-    def freeze(self, tune: str) -> None:
-        """Leave trainable only the head and, for `last:N`, the backbone's last N stages."""
+    def freeze(self, tune: str, statistics: bool) -> None:
+        """Leave trainable only what `tune` names; with `statistics`, fix those of BatchNorm."""
+        self._frozen = [*batch_norms(self)] if statistics else []
         if tune == "full":
             return
         stages = backbone.stages(self.backbone)
@@ -53,7 +55,7 @@ class Classifier(nn.Module):
         for stage in stages[: len(stages) - count]:
             for name in stage:
                 self.backbone.get_parameter(name).requires_grad_(False)
-        self._frozen = [
+        self._frozen += [
             module
             for module in self.backbone.modules()
             if (trainable := [p.requires_grad for p in module.parameters()]) and not any(trainable)

@@ -74,6 +74,9 @@ def settle(config: ClassifyRun, count: int, has_head: bool) -> ClassifyRun:
         raise InputError("task.head_l2 is for a solved head: remove it, or set task.solve_head")
 
     defaults: dict[str, Any] = {"task.tune": tune, "task.solve_head": solve}
+    defaults["task.freeze_batchnorm"] = solve
+    if not pretrained and tune != "full":
+        log.warning(f"task.tune={tune} freezes weights that are random, not pretrained")
     if stepless:
         defaults["train.steps"] = 0
     elif not length:
@@ -97,4 +100,6 @@ def lr_factor(config: ClassifyRun, backbone: Mapping[str, Any]) -> float:
         return 1
     # Residual networks with BatchNorm tolerate far larger steps than transformers.
     sturdy = ("resne", "efficientnet", "mobilenet", "regnet", "densenet")
-    return 0.3 if any(family in backbone["architecture"] for family in sturdy) else 0.02
+    if not any(family in backbone["architecture"] for family in sturdy):
+        return 0.02
+    return 0.1 if config.task.freeze_batchnorm else 0.3

@@ -104,7 +104,7 @@ class Classify(Task):
     def build(self, load: bool) -> Classifier:
         task = self.config.task
         model = Classifier(self._card, self.source if load else None, task.model.dropout)
-        model.freeze(task.tune)
+        model.freeze(task.tune, statistics=task.freeze_batchnorm is True)
         return model
 
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
