@@ -101,5 +101,5 @@ def lr_factor(config: ClassifyRun, backbone: Mapping[str, Any]) -> float:
     # Residual networks with BatchNorm tolerate far larger steps than transformers.
     sturdy = ("resne", "efficientnet", "mobilenet", "regnet", "densenet")
     if not any(family in backbone["architecture"] for family in sturdy):
-        return 0.02
+        return 0.005 if config.task.solve_head else 0.02
     return 0.1 if config.task.freeze_batchnorm else 0.3
