@@ -9,12 +9,13 @@ import PIL
 from PIL import ExifTags, Image, ImageCms
 
 from modelyard.console import log
+from modelyard.data.resize import resize
 from modelyard.data.walk import walk
 from modelyard.errors import SampleError, import_extra, listing
 
 MAX_PIXELS = 256_000_000
 
-DECODER = f"1 pillow-{PIL.__version__}"
+DECODER = f"2 pillow-{PIL.__version__}"
 """For cache keys. Raise the number when a change here alters any pixel."""
 
 SUFFIXES = frozenset(
@@ -39,7 +40,7 @@ if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
-def decode(data: bytes, name: str, side: int | None = None) -> np.ndarray:
+def decode(data: bytes, name: object, side: int | None = None) -> np.ndarray:
     """Upright sRGB pixels, uint8 HxWx3, with the short side reduced to `side` if it is longer."""
     if not data:
         raise SampleError(f"{name}: the file is empty")
@@ -87,7 +88,7 @@ def find_images(folder: Path) -> list[Path]:
     return sorted(images)
 
 
-def _formats(data: bytes, name: str) -> tuple[str, ...]:
+def _formats(data: bytes, name: object) -> tuple[str, ...]:
     if data[4:8] != b"ftyp" or data[8:12] not in _HEIF_BRANDS or b"avif" in data[12:40]:
         return _FORMATS
     heif = import_extra("pillow_heif", "heic", f"Reading {name}")
@@ -106,7 +107,9 @@ def _render(image: Image.Image, side: int | None) -> Image.Image:
     image.load()  # Before reading the orientation, which some formats apply as they load.
     turn, profile = _orientation(image), image.info.get("icc_profile")
     image = _flatten(image)
-    if image.size != size:
+    if image.size != size and image.mode == "RGB" and image.width < 3 * size[0]:
+        image = Image.fromarray(resize(np.array(image), size[1], size[0]))
+    elif image.size != size:  # Pillow shrinks a huge image without a second copy of it.
         image = image.resize(size, Image.Resampling.BICUBIC, box, reducing_gap=3)
     if isinstance(profile, bytes) and (transform := _to_srgb(profile, image.mode)):
         image = transform.apply(image)

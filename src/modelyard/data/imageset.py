@@ -13,6 +13,17 @@ from modelyard.data.source import Source
 _SHAPE = struct.Struct("<III")
 
 
+@dataclass
+class _Location:
+    """Looked up only if a message needs it, since in a shard that takes a read."""
+
+    images: "ImageSet"
+    index: int
+
+    def __str__(self) -> str:
+        return self.images.location(self.index)
+
+
 @dataclass(frozen=True, eq=False)
 class ImageSet:
     """Picklable, and safe to use from several threads and after a fork."""
@@ -53,7 +64,8 @@ class ImageSet:
         key = f"image {DECODER} {self.side} {self.identity(index)}"
         if entry := self.cache.get(key):
             return np.ndarray(_SHAPE.unpack_from(entry, -_SHAPE.size), np.uint8, entry)
-        pixels = decode(self.read(index) if data is None else data, self.location(index), self.side)
+        data = self.read(index) if data is None else data
+        pixels = decode(data, _Location(self, index), self.side)
         self.cache.put(key, b"".join((pixels.data, _SHAPE.pack(*pixels.shape))))
         return pixels
 

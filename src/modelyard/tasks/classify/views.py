@@ -12,27 +12,19 @@ from timm.data.mixup import cutmix_bbox_and_lam
 from torch import Tensor
 
 from modelyard.data.imageset import ImageSet
+from modelyard.data.resize import resize
 from modelyard.data.stream import Batch, Stream
 from modelyard.tasks.classify.config import AugmentConfig
 
 _SIZE_STAGES = 4
 
 
-def _resize(pixels: np.ndarray, top: int, left: int, height: int, width: int, size: int) -> Tensor:
-    """HWC in and out. torch's uint8 kernel gives Pillow's bicubic result several times faster."""
-    crop = torch.from_numpy(np.ascontiguousarray(pixels[top : top + height, left : left + width]))
-    if height == width == size:
-        return crop
-    # Unsqueezed first, so that the strides say channels-last, which the fast kernel needs.
-    batch = crop[None].permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(batch, (size, size), mode="bicubic", antialias=True)
-    return resized[0].permute(1, 2, 0)
-
-
 def centre(pixels: np.ndarray, size: int, crop: float) -> Tensor:
     height, width, _ = pixels.shape
     side = max(1, round(min(height, width) * crop))
-    return _resize(pixels, (height - side) // 2, (width - side) // 2, side, side, size)
+    top, left = (height - side) // 2, (width - side) // 2
+    view = resize(pixels[top : top + side, left : left + side], size, size)
+    return torch.from_numpy(np.ascontiguousarray(view))
 
 
 class Centres(Stream):
@@ -71,7 +63,7 @@ class Augmented(Centres):
             top, left, height, width = RandomResizedCropAndInterpolation.get_params(
                 torch.from_numpy(pixels).permute(2, 0, 1), config.crop_scale, config.crop_ratio
             )
-            view = _resize(pixels, top, left, max(1, height), max(1, width), size).numpy()
+            view = resize(pixels[top:, left:][: max(1, height), : max(1, width)], size, size)
         else:
             view = centre(pixels, size, self.crop).numpy()
         if random.random() < config.hflip:
@@ -98,9 +90,8 @@ class Augmented(Centres):
 
 
 def _mirrored(view: np.ndarray) -> np.ndarray:
-    # Whole pixels as single items: NumPy copies a reversed axis of triples far more slowly.
-    pixels = np.ascontiguousarray(view).view("V3")
-    return np.ascontiguousarray(pixels[:, ::-1]).view(np.uint8)
+    # Through torch, since NumPy copies a reversed axis of triples slowly.
+    return torch.from_numpy(view)[None].permute(0, 3, 1, 2).flip(3)[0].permute(1, 2, 0).numpy()
 
 
 def mix(pixels: Tensor, targets: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
