@@ -30,6 +30,10 @@ class Hardware:
             self.device.type, DTYPES[self.precision] if enabled else None, enabled
         )
 
+    def has_slow_convolutions(self) -> bool:
+        kernels = (self.device.type, self.precision, torch.backends.cpu.get_cpu_capability())
+        return kernels == ("cpu", "fp32", "AVX2")
+
     def describe(self) -> dict[str, Any]:
         """All that can change how a result is rounded."""
         if self.device.type == "cuda":

@@ -18,7 +18,7 @@ from modelyard.config.patterns import select
 from modelyard.console import log
 from modelyard.data.loader import seed_host
 from modelyard.data.stream import Batch
-from modelyard.engine import layers
+from modelyard.engine import convolution, layers
 from modelyard.engine.config import RuntimeConfig
 from modelyard.engine.hardware import DTYPES, Hardware
 from modelyard.engine.task import Task
@@ -68,6 +68,8 @@ class Placed:
         self.root: Any = _Root(self.model)
         self._copies: dict[str, DistributedDataParallel] = {}
 
+        if hardware.has_slow_convolutions() and not self.compile:
+            convolution.speed_up(self.model)
         if self.config.sync_batchnorm and world.size > 1:
             for norm in layers.batch_norms(self.model):
                 layers.synchronise(norm)
