@@ -3,28 +3,27 @@
 import shutil
 import sys
 import tempfile
-from functools import cache
 from pathlib import Path
 
-from harness import HERE, MODELYARD, PROBE, alternate, main, measure
+from harness import HERE, MODELYARD, PROBE, alternate, main, measure, step_by_step
 
 from modelyard.engine.config import RuntimeConfig
 from modelyard.engine.hardware import choose, choose_device
 
 PEER = [sys.executable, HERE / "timm_peer.py"]
 RESNET = "task.model=resnet18.a1_in1k"
-STEPS = 8
 
 
-@cache
-def best_peer(flowers: Path) -> list[str]:
-    """The fastest of timm's settings here. bf16 is tried only where the hardware has it."""
+def peer_settings() -> list[str]:
+    """timm's defaults, then its tuned settings. bf16 is used only where the hardware has it."""
     bf16 = choose(RuntimeConfig(), choose_device(), 1).precision == "bf16"
-    tuned = "--fused --bf16" if bf16 else "--fused"
-    candidates = ["", f"{tuned} --workers=1"]
-    candidates += [f"{tuned} --channels-last --workers={count}" for count in (0, 1, 2)]
+    tuned = "--fused --channels-last" + (" --bf16" if bf16 else "")
+    return ["", *(f"{tuned} --workers={count}" for count in (0, 1, 2))]
+
+
+def best_peer(flowers: Path) -> list[str]:
     rates = {}
-    for flags in candidates:
+    for flags in peer_settings():
         rates[flags] = measure(*PEER, flowers, "--steps=6", *flags.split()).result["rate"]
         print(f"  timm {flags or 'with its defaults'}: {rates[flags]:.3g} images/s", flush=True)
     return max(rates, key=rates.__getitem__).split()
@@ -44,25 +43,18 @@ def quality(flowers: Path) -> None:
 
 
 def throughput(flowers: Path) -> None:
-    """images/s in full fine-tuning; ours from an empty cache too"""
-    ours = [
-        "train",
-        flowers,
-        RESNET,
-        "task.tune=full",
-        "task.solve_head=false",
-        "optimizer.lr=1e-3",
-    ]
+    """images/s in full fine-tuning, taking turns step by step; ours from an empty cache"""
+    ours = ["train", flowers / "train", RESNET, "task.tune=full", "task.solve_head=false"]
     # No scan, so that the timed steps decode every image, as the peer's do.
-    ours += [f"train.steps={STEPS}", "task.data.scan=false", "task.data.val_fraction=0"]
-    ours[1] = flowers / "train"
-    peer = [*PEER, flowers, f"--steps={STEPS}", *best_peer(flowers)]
-    commands = {"timm": peer, "ours": [*PROBE, *ours], "unloaded": [*PROBE, "--no-loading", *ours]}
-    rates = alternate(
-        {name: lambda c=command: measure(*c).result["rate"] for name, command in commands.items()},
-        3,
-    )
-    print(f"  {rates['ours'] / rates['timm']:.2f} x timm")
+    ours += ["train.epochs=3", "task.data.scan=false", "task.data.val_fraction=0"]
+    commands = {f"timm {flags}": [*PEER, flowers, *flags.split()] for flags in peer_settings()}
+    commands |= {"ours": [*PROBE, *ours], "unloaded": [*PROBE, "--no-loading", *ours]}
+    rates = {}
+    for name, seconds in step_by_step(commands, warm_up=3, steps=16).items():
+        rates[name] = 32 * len(seconds) / sum(seconds)
+        print(f"  {name}: {rates[name]:.3g} ({32 / max(seconds):.3g} to {32 / min(seconds):.3g})")
+    fastest = max(rate for name, rate in rates.items() if name.startswith("timm"))
+    print(f"  {rates['ours'] / fastest:.2f} x the fastest timm")
     print(f"  {rates['ours'] / rates['unloaded']:.1%} of the rate with no loading")
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import signal
 import statistics
 import subprocess
 import sys
@@ -34,7 +35,11 @@ def measure(*command: object, cache: Path | None = None, status: int = 0) -> Mea
         environment = os.environ | {"MODELYARD_CACHE": str(cache or Path(folder, "cache"))}
         began = time.perf_counter()
         with subprocess.Popen(
-            list(map(str, command)), cwd=folder, env=environment, stdout=-1, stderr=errors
+            list(map(str, command)),
+            cwd=folder,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=errors,
         ) as child:
             assert child.stdout
             output = child.stdout.read().splitlines()
@@ -60,6 +65,43 @@ def alternate(contestants: Mapping[str, Callable[[], float]], repeats: int) -> d
         medians[name] = statistics.median(values)
         print(f"  {name}: {medians[name]:.4g} ({min(values):.4g} to {max(values):.4g})", flush=True)
     return medians
+
+
+def step_by_step(
+    commands: Mapping[str, list[Any]], warm_up: int, steps: int
+) -> dict[str, list[float]]:
+    """The seconds of each step of commands that print a line a step.
+
+    Only one runs at a time, loader workers included, and for one step: a shared machine's speed
+    drifts by more from minute to minute than the commands differ.
+    """
+    seconds: dict[str, list[float]] = {name: [] for name in commands}
+    children: dict[str, subprocess.Popen[bytes]] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            for _ in range(warm_up + steps):
+                for name, command in commands.items():
+                    if name not in children:
+                        folder = tempfile.mkdtemp(dir=scratch)
+                        children[name] = subprocess.Popen(
+                            list(map(str, command)),
+                            cwd=folder,
+                            env=os.environ | {"MODELYARD_CACHE": folder},
+                            stdout=subprocess.PIPE,
+                            stderr=subprocess.DEVNULL,
+                            start_new_session=True,
+                        )
+                    child, began = children[name], time.perf_counter()
+                    os.killpg(child.pid, signal.SIGCONT)
+                    if not (child.stdout and child.stdout.readline()):
+                        sys.exit(f"{command} ended early")
+                    os.killpg(child.pid, signal.SIGSTOP)
+                    seconds[name].append(time.perf_counter() - began)
+        finally:
+            for child in children.values():
+                os.killpg(child.pid, signal.SIGKILL)
+                child.wait()
+    return {name: values[warm_up:] for name, values in seconds.items()}
 
 
 def main(parts: Mapping[str, Callable[[Path], None]]) -> None:

@@ -1,4 +1,4 @@
-"""The real command, with a clock on its steps. Prints JSON as its last line.
+"""The real command, with a clock on its steps. Prints a line a step, and then JSON.
 
     probe.py [--no-loading] [--at-step=N] train ...
 
@@ -31,6 +31,7 @@ def timed_step(loop: Loop) -> None:
     if loop.setup.feed.hardware.device.type != "cpu":
         loop.journal.flush(loop.progress)  # waits for the device
     ends.append(time.perf_counter())
+    print("step", flush=True)
     if len(ends) > WARM_UP:
         samples = (len(ends) - WARM_UP) * loop.config.train.batch_size
         result["rate"] = samples / (ends[-1] - ends[WARM_UP - 1])

@@ -59,6 +59,7 @@ def main() -> None:
         optimizer.zero_grad()
         loss.item()  # waits for the device
         ends.append(time.perf_counter())
+        print("step", flush=True)
         schedule.step_update(len(ends))
         if len(ends) == options.steps:
             break
