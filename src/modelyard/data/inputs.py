@@ -34,6 +34,8 @@ def expand(inputs: Iterable[Any], field: str) -> Iterator[Any]:
 def _records(path: Path, field: str) -> Iterator[Path]:
     data = path.read_bytes()
     text = data.decode(json.detect_encoding(data), errors="surrogateescape")
+    if not text.strip():
+        raise InputError(f"{path} holds no records")
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         if line.strip():
             try:

@@ -122,6 +122,15 @@ def test_prediction_sees_every_kind_of_input_upright(trained, here, orientation)
     np.testing.assert_allclose(scores(trained.predict(inputs)), expected.repeat(4, 0), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("text", "message"), [("", "holds no records"), ('{"image": "a"}\n[1]', r"list\.jsonl:2")]
+)
+def test_a_bad_list_of_inputs_is_refused(trained, text, message):
+    Path("list.jsonl").write_text(text)
+    with pytest.raises(modelyard.InputError, match=message):
+        trained.predict("list.jsonl")
+
+
 def test_onnx_has_a_free_batch_size_and_says_how_to_feed_it(trained, here):
     modelyard.export("run", "out", "onnx")
     session = onnxruntime.InferenceSession("out/model.onnx")
