@@ -280,3 +280,10 @@ def test_init_from_never_resets_a_position_embedding():
     modelyard.train("data", "first", options)
     with pytest.raises(modelyard.InputError, match=r"backbone\.pos_embed: \[1, 5, 64\] there"):
         modelyard.train("data", "run", [*options, "init_from=first", "task.image_size=64"])
+
+
+def test_a_head_solved_in_bf16_is_fine_tuned_and_predicts_in_fp32():
+    options = [*STEPS, "task.solve_head=true", "runtime.precision=bf16"]
+    assert modelyard.train("data", "run", options)["val"]["accuracy"] == 1
+    results = modelyard.load("run").predict("data/val/red")
+    assert [result["label"] for result in results] == ["red", "red"]
