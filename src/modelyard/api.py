@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from modelyard.config.document import Document
-from modelyard.config.dump import differences, outside
+from modelyard.config.dump import changes, outside
+from modelyard.config.references import escape
 from modelyard.engine.config import Config
 from modelyard.errors import InputError
 from modelyard.tasks import registry
@@ -35,7 +36,7 @@ def load_config(source: StrPath | Mapping[str, Any], overrides: Sequence[str] = 
     if isinstance(source, Mapping):
         document = Document.load(source, overrides)
     elif _is_data(location := os.fspath(source)):
-        document = Document.load({"task": {"data": location.replace("${", "$${")}}, overrides)
+        document = Document.load({"task": {"data": escape(location)}}, overrides)
     else:
         document = Document.load(Path(location), overrides)
     try:
@@ -92,7 +93,7 @@ def evaluate(
     folder = RunFolder(Path(run))
     finished = folder.info()["status"] == "finished"
     saved, config = load_config(folder.config), load_config(folder.config, overrides)
-    changed = differences(saved.model_dump(mode="json"), config.model_dump(mode="json"))
+    changed = changes(saved, config)
     allowed = [*(f"task.{key}" for key in config.task.data_keys), *_EVAL_KEYS]
     if keys := outside(changed, allowed):
         raise InputError(f"eval cannot change {', '.join(keys)}. It takes {', '.join(allowed)}.")

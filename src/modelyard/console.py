@@ -18,7 +18,7 @@ _LINE_SECONDS = 10
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if _is_main():
+        if is_main():
             prefix = "warning: " if record.levelno >= logging.WARNING else ""
             # sys.stderr is looked up each time because a live bar replaces it.
             print(prefix + record.getMessage(), file=sys.stderr, flush=True)
@@ -30,7 +30,7 @@ log.setLevel(logging.INFO)
 log.propagate = False
 
 
-def _is_main() -> bool:
+def is_main() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -87,6 +87,6 @@ def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Calla
         else:
             log.info(f"{title}: {status}")
 
-    live = _is_main() and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+    live = is_main() and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
     with _bar(title, total) if live else nullcontext() as update:
         yield advance

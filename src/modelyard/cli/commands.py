@@ -11,7 +11,7 @@ import click
 
 from modelyard import __version__
 from modelyard.cli import output
-from modelyard.console import log
+from modelyard.console import is_main, log
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 PATH = click.Path(path_type=Path)
@@ -114,7 +114,7 @@ def evaluate(run: Path, overrides: tuple[str, ...], as_json: bool, **choice: Any
     from modelyard import api
 
     scores = api.evaluate(run, overrides, **choice)
-    if os.environ.get("RANK", "0") == "0":
+    if is_main():
         click.echo(json.dumps(scores) if as_json else output.score_table(scores))
 
 

@@ -11,6 +11,7 @@ import click
 
 from modelyard.console import log
 from modelyard.errors import InputError, listing
+from modelyard.runs.log import headline
 
 
 @contextmanager
@@ -33,7 +34,7 @@ def score_table(scores: Mapping[str, Mapping[str, float]]) -> str:
     """A line for each set, then a row for each class from metrics named `metric/class`."""
     lines = []
     for dataset, values in scores.items():
-        overall = [f"{k} {v:.4f}" for k, v in values.items() if "/" not in k and k != "count"]
+        overall = [f"{k} {v:.4f}" for k, v in headline(values).items() if k != "count"]
         lines.append(f"{dataset} ({values['count']:,} samples): {', '.join(overall)}")
         cells = {tuple(key.split("/", 1)): value for key, value in values.items() if "/" in key}
         columns = list(dict.fromkeys(metric for metric, _ in cells))

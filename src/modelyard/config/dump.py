@@ -51,6 +51,11 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tup
     return found
 
 
+def changes(old: Section, new: Section) -> dict[str, tuple[Any, Any]]:
+    """The `differences` between two configs, as they would be written."""
+    return differences(old.model_dump(mode="json"), new.model_dump(mode="json"))
+
+
 def outside(keys: Iterable[str], prefixes: Iterable[str]) -> list[str]:
     """The dotted keys that lie under none of the prefixes."""
     starts = tuple(f"{prefix}." for prefix in prefixes)

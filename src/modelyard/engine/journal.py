@@ -5,7 +5,7 @@ no line depends on when that happened.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +38,10 @@ class Entry:
     event: str | None = None
 
 
+def _floats(values: Mapping[str, Any]) -> dict[str, float]:
+    return {name: float(value) for name, value in values.items()}
+
+
 class Journal:
     def __init__(
         self, metrics: MetricLog, world: World, sizes: Mapping[str, int], spike: float | None
@@ -56,10 +60,7 @@ class Journal:
         entries, self.pending = self.pending, []
         if not entries:
             return
-        floats: Callable[[dict[str, Any]], dict[str, float]] = lambda values: {  # noqa: E731
-            name: float(value) for name, value in values.items()
-        }
-        ours = [(floats(e.outcome.sums), floats(e.outcome.norms), e.faults) for e in entries]
+        ours = [(_floats(e.outcome.sums), _floats(e.outcome.norms), e.faults) for e in entries]
         for entry, *ranks in zip(entries, *self.world.gather(ours), strict=True):
             sums = {name: sum(rank[0][name] for rank in ranks) for name in entry.outcome.sums}
             self._watch(entry, sums, ranks[0][1], progress)

@@ -69,7 +69,7 @@ class Learner:
             )
             for name, group in owned.items()
         }
-        self.average = config.train.ema and Average(config.train.ema, self.model)
+        self.average = Average(config.train.ema, self.model) if config.train.ema else None
         self._verified: set[str] = set()
         self._apply: Callable[[Any, Batch], Losses] = lambda loss, batch: loss(batch)
         if placed.compile:

@@ -12,11 +12,11 @@ from modelyard.console import progress as progress_bar
 from modelyard.engine.journal import Diverged, Entry, Journal
 from modelyard.engine.learner import Outcome
 from modelyard.engine.progress import Progress
-from modelyard.engine.ranking import headline
 from modelyard.engine.saver import Saver
 from modelyard.engine.setup import Setup, streams_of
 from modelyard.errors import ModelyardError, Stopped
 from modelyard.runs.folder import RunFolder
+from modelyard.runs.log import headline
 
 
 def _listed(values: Mapping[str, float]) -> str:

@@ -8,11 +8,7 @@ from typing import Any
 from modelyard.engine.config import EvaluationConfig
 from modelyard.engine.progress import Progress
 from modelyard.errors import InputError
-
-
-def headline(values: Mapping[str, float]) -> dict[str, float]:
-    """The scores of a set without those for single classes."""
-    return {name: value for name, value in values.items() if "/" not in name}
+from modelyard.runs.log import headline
 
 
 @dataclass(frozen=True)

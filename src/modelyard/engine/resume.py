@@ -9,7 +9,7 @@ from typing import Any
 
 from modelyard import __version__
 from modelyard.config.document import Document
-from modelyard.config.dump import differences, outside
+from modelyard.config.dump import changes, differences, outside
 from modelyard.console import log
 from modelyard.engine.config import Config
 from modelyard.engine.hardware import Hardware
@@ -52,14 +52,14 @@ def without_source(run: RunFolder, config: Config[Any]) -> Config[Any]:
     if not (config.init_from and not Path(config.init_from).exists() and has_work(run)):
         return config
     saved = Document.load(run.config).build(type(config))
-    changed = differences(saved.model_dump(mode="json"), config.model_dump(mode="json"))
+    changed = changes(saved, config)
     return config.fill({key: old for key, (old, new) in changed.items() if new == "auto"})
 
 
 def require_same_run(run: RunFolder, task: Task) -> None:
     config = task.config
     saved = Document.load(run.config).build(type(config))
-    changed = differences(saved.model_dump(mode="json"), config.model_dump(mode="json"))
+    changed = changes(saved, config)
     harmless = [*_HARMLESS, *(f"task.{key}" for key in config.task.data_keys)]
     if saved.evaluation.final == "last" and not saved.evaluation.patience:
         harmless.append("evaluation.every")

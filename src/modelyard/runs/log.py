@@ -9,6 +9,11 @@ from typing import Any
 from modelyard.console import log
 
 
+def headline(values: Mapping[str, float]) -> dict[str, float]:
+    """The scores of a set without those for single classes."""
+    return {name: value for name, value in values.items() if "/" not in name}
+
+
 class MetricLog:
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -8,6 +8,7 @@ from ruamel.yaml import YAML
 
 from modelyard.runs.files import read_json, write_text
 from modelyard.runs.folder import RunFolder
+from modelyard.runs.log import headline
 from modelyard.runs.report import RunView, render
 
 
@@ -42,10 +43,7 @@ def _view(run: RunFolder, name: str, info: Mapping[str, Any]) -> RunView:
     return RunView(
         name=name,
         facts={key: value for key, value in facts.items() if value},
-        results={
-            dataset: {key: value for key, value in values.items() if "/" not in key}
-            for dataset, values in info.get("results", {}).items()
-        },
+        results={dataset: headline(values) for dataset, values in info.get("results", {}).items()},
         metrics=run.metrics.read(),
         panels=read_json(run.panels) if run.panels.exists() else [],
         config=config,

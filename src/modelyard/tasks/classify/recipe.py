@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
-from modelyard.config.dump import differences, outside
+from modelyard.config.dump import changes, outside
 from modelyard.console import log
 from modelyard.data.imageset import ImageSet
 from modelyard.engine.config import Config
@@ -90,7 +90,7 @@ def _step_keys(config: ClassifyRun) -> list[str]:
     # A saved config has the optimiser's defaults spelled out.
     if config.optimizer == plain.optimizer.resolve():
         plain = plain.replace(optimizer=config.optimizer)
-    changed = differences(plain.model_dump(mode="json"), config.model_dump(mode="json"))
+    changed = changes(plain, config)
     return sorted(set(changed) - set(outside(changed, _STEP_KEYS)))
 
 
