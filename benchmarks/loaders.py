@@ -15,8 +15,8 @@ from modelyard.data.loader import load
 from modelyard.data.order import Order
 from modelyard.data.splits import open_splits
 from modelyard.engine.hardware import Hardware, tuned
-from modelyard.tasks.classify.config import AugmentConfig
-from modelyard.tasks.classify.views import Augmented, Centres
+from modelyard.vision.config import AugmentConfig
+from modelyard.vision.views import Augmented, Centres
 
 
 def ours(shards: str, workers: int) -> Iterator[torch.Tensor]:

@@ -1,15 +1,18 @@
 """The Python API, on which the commands are built. torch is imported only once it is needed."""
 
+import inspect
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from modelyard.config.document import Document
 from modelyard.config.dump import changes, outside
-from modelyard.config.references import escape
+from modelyard.config.job import JobConfig
+from modelyard.config.references import escape, escape_all
+from modelyard.dialects.reading import Reading, read, refuse_flags
 from modelyard.engine.config import Config
 from modelyard.errors import InputError
 from modelyard.tasks import registry
@@ -22,28 +25,53 @@ Checkpoint = Literal["best", "last"] | int | None
 Variant = Literal["ema", "raw"] | None
 Scores = dict[str, dict[str, float]]
 
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+FORMATS = ("safetensors", "onnx", "hf", "pops")
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".py")
 _EVAL_KEYS = ("runtime", "train.batch_size", "train.micro_batch_size")
 
 
-def load_config(source: StrPath | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config[Any]:
-    """Read and check a config: a YAML file, a mapping, or the location of labelled images.
+def load_config(
+    source: StrPath | Mapping[str, Any], overrides: Sequence[str] = (), dialect: str | None = None
+) -> Config[Any]:
+    """Read and check a config: a file in any dialect, a mapping, or where labelled images are.
 
-    Each override is `dotted.key=value`. Raises InputError with all that is wrong.
+    Each override is `dotted.key=value`, or another trainer's `--flag=value`. Raises InputError
+    with all that is wrong.
     """
-    if isinstance(overrides, str):
-        overrides = [overrides]
+    config, _ = open_config([source], overrides, dialect)
+    if isinstance(config, JobConfig):
+        raise InputError(f"{source} trains nothing. Run it with: {config.command}")
+    return config
+
+
+def open_config(
+    sources: Sequence[StrPath | Mapping[str, Any]], arguments: Sequence[str], dialect: str | None
+) -> tuple[Config[Any] | JobConfig, Reading]:
+    """Several files are layers of one config."""
+    arguments = [arguments] if isinstance(arguments, str) else arguments
+    overrides = [each for each in arguments if not each.startswith("--")]
+    flags = dict(each[2:].partition("=")[::2] for each in arguments if each.startswith("--"))
+    source = sources[0] if sources else None
+    if source is not None and not isinstance(source, Mapping) and _is_data(os.fspath(source)):
+        source = {"task": {"data": escape(os.fspath(source))}}
     if isinstance(source, Mapping):
-        document = Document.load(source, overrides)
-    elif _is_data(location := os.fspath(source)):
-        document = Document.load({"task": {"data": escape(location)}}, overrides)
+        refuse_flags(flags)
+        reading = Reading(Document.load(source, overrides))
     else:
-        document = Document.load(Path(location), overrides)
+        files = [Path(each) for each in sources if not isinstance(each, Mapping)]
+        reading = read(files, overrides, flags, dialect)
+    document = reading.document
+    key = "job" if document.peek("job") else "task.type"
+    name = str(document.peek(key) or "classify")
     try:
-        task = registry.config_class(str(document.peek("task.type") or "classify"))
+        kind = registry.job_class(name) if key == "job" else Config[registry.config_class(name)]  # type: ignore[misc]
     except InputError as error:
-        raise document.error("task.type", str(error)) from None
-    return document.build(Config[task])  # type: ignore[valid-type]
+        raise document.error(key, str(error)) from None
+    return document.build(kind), reading
+
+
+def is_config(path: StrPath) -> bool:
+    return Path(path).suffix.lower() in _CONFIG_SUFFIXES
 
 
 def _is_data(location: str) -> bool:
@@ -54,7 +82,7 @@ def _is_data(location: str) -> bool:
         )
     if path.is_file():
         return path.suffix.lower() in (".csv", ".tsv", ".txt", ".tar")
-    return path.is_dir() or path.suffix.lower() not in _CONFIG_SUFFIXES
+    return path.is_dir() or not is_config(path)
 
 
 def train(
@@ -62,7 +90,8 @@ def train(
 ) -> Scores:
     """Train into the folder `out`, or resume the run that it holds. Returns the final scores."""
     if isinstance(config, Config):
-        config = load_config(config.model_dump(mode="json"), overrides) if overrides else config
+        if overrides:
+            config = load_config(escape_all(config.model_dump(mode="json")), overrides)
     else:
         config = load_config(config, overrides)
     from modelyard.engine import jobs
@@ -105,20 +134,38 @@ def evaluate(
     return jobs.evaluate(registry.task_class(config.task.type), config, trained, test=final)
 
 
-def load(path: StrPath, *, checkpoint: Checkpoint = None, weights: Variant = None) -> "Predictor":
-    """Open a run or an export for prediction. No code in it is run, and nothing is downloaded."""
+def load(
+    path: StrPath, *, checkpoint: Checkpoint = None, weights: Variant = None, **options: Any
+) -> "Predictor":
+    """Open a run or an export for prediction. No code in it is run.
+
+    `options` are the task's, named as the flags of `predict` are. Nothing is downloaded but the
+    frozen base of an adapter or an operator.
+    """
     from modelyard.runs.weights import ONNX, read_card, read_weights
 
     path = Path(path)
+    stored: Any
     if (path / ONNX).is_file():
         path /= ONNX
     if path.suffix == ".onnx" and checkpoint is None and weights is None:
-        card = read_card(path)
-        return registry.task_class(_task_of(card, path)).predictor(card, path)
-    trained = read_weights(path, checkpoint, weights)
-    return registry.task_class(_task_of(trained.card, path)).predictor(
-        trained.card, trained.tensors
-    )
+        card, stored = read_card(path), path
+    else:
+        trained = read_weights(path, checkpoint, weights)
+        card, stored = trained.card, trained.tensors
+    predictor = registry.task_class(_task_of(card, path)).predictor
+    if "to" not in inspect.signature(predictor).parameters:
+        options.pop("to", None)  # such a task's results come with no files
+    return predictor(card, stored, **_taken(predictor, options, card))
+
+
+def _taken(
+    function: Callable[..., Any], options: dict[str, Any], card: Mapping[str, Any]
+) -> dict[str, Any]:
+    if unknown := options.keys() - inspect.signature(function).parameters.keys():
+        names = ", ".join(f"--{name.replace('_', '-')}" for name in sorted(unknown))
+        raise InputError(f"the task {card['task']} does not take {names}")
+    return options
 
 
 def _task_of(card: Mapping[str, Any], path: Path) -> str:
@@ -130,10 +177,11 @@ def _task_of(card: Mapping[str, Any], path: Path) -> str:
 def export(
     run: StrPath,
     to: StrPath,
-    format: Literal["safetensors", "onnx", "hf"] = "safetensors",
+    format: Literal["safetensors", "onnx", "hf", "pops"] = "safetensors",
     *,
     checkpoint: Checkpoint = None,
     weights: Variant = None,
+    **options: Any,
 ) -> None:
     """Write a run's model into the folder `to`, with a card.json that says how to use it."""
     from modelyard.runs.files import write_json
@@ -141,8 +189,8 @@ def export(
     from modelyard.runs.weights import FORMAT, read_weights
 
     to = Path(to)
-    if format not in ("safetensors", "onnx", "hf"):
-        raise InputError(f"there is no format {format!r}. Choose from safetensors, onnx, hf.")
+    if format not in FORMATS:
+        raise InputError(f"there is no format {format!r}. Choose from {', '.join(FORMATS)}.")
     if to.exists() and (not to.is_dir() or any(to.iterdir())):
         raise InputError(f"{to} exists and is not an empty folder. Choose another, or remove it.")
     trained = read_weights(Path(run), checkpoint, weights)
@@ -152,9 +200,11 @@ def export(
     with tempfile.TemporaryDirectory(prefix=".export-", dir=to.absolute().parent) as scratch:
         folder = Path(scratch)
         if format == "safetensors":
+            _taken(trained.write, options, trained.card)
             trained.write(folder / WEIGHTS)
         else:
-            task.export(trained.card, trained.tensors, folder, format)
+            options = _taken(task.export, options, trained.card)
+            task.export(trained.card, trained.tensors, folder, format, **options)
         write_json(folder / "card.json", {"format": FORMAT, **trained.card})
         to.mkdir(exist_ok=True)
         for file in folder.iterdir():

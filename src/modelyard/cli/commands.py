@@ -1,104 +1,106 @@
-"""The commands. Each imports what it needs as it runs, so that `--help` is instant."""
+"""The commands of every task. Each imports what it needs as it runs, so `--help` is instant."""
 
 import json
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from modelyard import __version__
 from modelyard.cli import output
+from modelyard.cli.group import (
+    PATH,
+    as_json,
+    checkpoint_option,
+    command,
+    config_arguments,
+    dialect_option,
+    overrides_argument,
+    split_arguments,
+    trust_option,
+    weights_option,
+)
 from modelyard.console import is_main, log
-
-Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-PATH = click.Path(path_type=Path)
+from modelyard.errors import InputError
 
 
-def _checkpoint(_context: object, _option: object, value: str | None) -> str | int | None:
-    if value is None or value in ("best", "last"):
-        return value
-    if not value.isdecimal():
-        raise click.BadParameter("give best, last or a step number")
-    return int(value)
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None and value != ()}
 
 
-debug = click.option("--debug", is_flag=True, expose_value=False, help="Show tracebacks.")
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
-config_argument = click.argument("source", metavar="CONFIG|FOLDER")
-overrides_argument = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-checkpoint_option = click.option(
-    "--checkpoint",
-    metavar="best|last|N",
-    callback=_checkpoint,
-    help="Use a checkpoint instead of the final weights.",
-)
-weights_option = click.option(
-    "--weights", type=click.Choice(["ema", "raw"]), help="Use the averaged or the raw weights."
-)
-
-
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(__version__, message="%(prog)s %(version)s")
-@debug
-def modelyard() -> None:
-    """Train vision models from one config file, or from a folder of photos."""
-
-
-def command(name: str | None = None) -> Decorator:
-    return lambda function: modelyard.command(name)(debug(function))
-
-
-@command()
-@config_argument
-@overrides_argument
+@command(foreign_flags=True)
+@config_arguments
 @click.option("--out", type=PATH, metavar="RUN", help="The run folder.  [default: runs/NAME]")
 @click.option("--nproc", type=click.IntRange(1), default=1, help="Processes on this machine.")
+@dialect_option
+@trust_option
 @click.pass_obj
 def train(
-    arguments: list[str], source: str, overrides: tuple[str, ...], out: Path | None, nproc: int
+    line: list[str], arguments: tuple[str, ...], out: Path | None, nproc: int, dialect: str | None
 ) -> int:
     """Train a model. The same command resumes it.
 
-    CONFIG is a YAML file. FOLDER holds one folder of images for each class, with or without
-    train/ and val/ above them; a CSV of paths and labels, or tar shards, will do as well.
+    CONFIG is a file of ours, or of Model Garden, MindSpeed-MM, LLaMA-Factory, pOps or
+    DeepPrivacy2, whose own flags work too. FOLDER holds one folder of images for each class, with
+    or without train/ and val/ above them; a CSV of paths and labels, or shards, will do as well.
 
     \b
     modelyard train photos --out run
     modelyard train photos task.model=resnet50 task.tune=full train.epochs=10
     """
     from modelyard import api
+    from modelyard.config.job import JobConfig
 
-    config = api.load_config(source, overrides)
-    if nproc > 1 and "LOCAL_RANK" not in os.environ:
+    sources, overrides = split_arguments(arguments)
+    launching = nproc > 1 and "LOCAL_RANK" not in os.environ
+    with output.silence(launching):  # rank 0 will say it all again
+        config, reading = api.open_config(sources, overrides, dialect)
+    if isinstance(config, JobConfig):
+        raise InputError(f"{sources[0]} trains nothing. Run it with: {config.command}")
+    if launching:
         from modelyard.cli.launch import launch
 
-        return launch(arguments, nproc)
+        return launch(line, nproc)
     if nproc > 1 and str(nproc) != os.environ.get("LOCAL_WORLD_SIZE"):
         raise click.UsageError("under torchrun, give --nproc-per-node to torchrun, not --nproc")
-    name = re.sub(r"[^\w.-]+", "-", Path(source).absolute().stem).strip("-.") or "run"
-    api.train(config, out or Path("runs", name))
+    stem = Path(sources[0]).absolute().stem if sources else ""
+    name = re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "run"
+    asked = reading.translation
+    out = out or Path(asked.out or f"runs/{name}")
+    if asked.action == "train":
+        api.train(config, out)
+    elif asked.action == "export":
+        _export(out, **asked.arguments)
+    else:
+        _evaluate(out, (), watch=asked.action == "watch", **asked.arguments)
     return 0
 
 
-@command()
-@config_argument
-@overrides_argument
+@command(foreign_flags=True)
+@config_arguments
 @click.option("--no-data", is_flag=True, help="Check the config alone: no data, model or network.")
+@dialect_option
+@trust_option
 @as_json
-def check(source: str, overrides: tuple[str, ...], no_data: bool, as_json: bool) -> None:
+def check(arguments: tuple[str, ...], no_data: bool, dialect: str | None, as_json: bool) -> None:
     """Check the config and the data, and try one batch."""
     from modelyard import api
+    from modelyard.config.job import JobConfig
 
     with output.notes() as notes:
-        config = api.load_config(source, overrides)
-        if not no_data:
+        config, reading = api.open_config(*split_arguments(arguments), dialect)
+        if reading.honoured:
+            log.info(f"honoured from this {reading.dialect} config: {', '.join(reading.honoured)}")
+        if no_data:
+            pass
+        elif isinstance(config, JobConfig):
+            config.check()
+        else:
             config = api.check(config)
     if as_json:
-        result = {"dialect": "native", "config": config.model_dump(mode="json"), "notes": notes}
-        click.echo(json.dumps(result))
+        result = {"dialect": reading.dialect, "config": config.model_dump(mode="json")}
+        click.echo(json.dumps(result | {"notes": notes}))
     else:
         log.info("no errors found")
 
@@ -108,30 +110,82 @@ def check(source: str, overrides: tuple[str, ...], no_data: bool, as_json: bool)
 @overrides_argument
 @checkpoint_option
 @weights_option
+@click.option(
+    "--watch", is_flag=True, help="Score each checkpoint as it appears, to the run's end."
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    help="How long --watch waits for a checkpoint.  [default: 3600]",
+)
+@trust_option
 @as_json
-def evaluate(run: Path, overrides: tuple[str, ...], as_json: bool, **choice: Any) -> None:
+def evaluate(run: Path, overrides: tuple[str, ...], **options: Any) -> None:
     """Score a run on its held-out data, or on other data: task.data.val=FOLDER."""
+    if options["watch"] and options["checkpoint"] is not None:
+        raise click.UsageError("--watch scores every checkpoint; leave out --checkpoint")
+    if options["timeout"] is not None and not options["watch"]:
+        raise click.UsageError("--timeout belongs to --watch")
+    _evaluate(run, overrides, **_given(options))
+
+
+def _evaluate(
+    run: Path, overrides: tuple[str, ...], watch: bool, as_json: bool = False, **options: Any
+) -> None:
     from modelyard import api
 
-    scores = api.evaluate(run, overrides, **choice)
+    if watch:
+        for step, scores in api.watch(run, overrides, **options):
+            if is_main():
+                table = f"step {step:,}\n{output.score_table(scores)}"
+                click.echo(json.dumps({"step": step, "scores": scores}) if as_json else table)
+        return
+    scores = api.evaluate(run, overrides, **options)
     if is_main():
         click.echo(json.dumps(scores) if as_json else output.score_table(scores))
 
 
-@command()
-@click.argument("model", type=PATH, metavar="RUN|EXPORT")
-@click.argument("inputs", type=PATH, nargs=-1, required=True, metavar="INPUT...")
+@command(foreign_flags=True)
+@click.argument("arguments", nargs=-1, required=True, metavar="RUN|EXPORT INPUT...")
 @click.option("--to", type=PATH, metavar="DIR", help="Also write predictions.csv and .jsonl here.")
+@click.option("--prompt", metavar="TEXT", help="vlm, operator: the question or the instruction.")
+@click.option("--max-new-tokens", type=click.IntRange(1), help="vlm: the longest answer.")
+@click.option(
+    "--seed", type=click.IntRange(0), multiple=True, help="operator, anonymize: repeatable."
+)
+@click.option("--guidance", type=click.FloatRange(0), multiple=True, help="operator: repeatable.")
+@click.option("--drop", metavar="SLOT", multiple=True, help="operator: let it invent this input.")
+@click.option("--gallery", type=PATH, metavar="DIR", help="operator: show the nearest pictures.")
+@click.option("--decoder", metavar="MODEL", help="operator: render with this diffusers pipeline.")
+@click.option("--ip-adapter", metavar="MODEL", help="operator: the decoder's IP-Adapter weights.")
+@click.option("--truncation", type=click.FloatRange(0, 1), help="anonymize: 0 is the mean look.")
 @checkpoint_option
 @weights_option
+@trust_option
 @as_json
-def predict(
-    model: Path, inputs: tuple[Path, ...], to: Path | None, as_json: bool, **choice: Any
-) -> None:
-    """Label images. An INPUT is an image, a folder, or a JSONL file of {"image": path}."""
-    from modelyard import api
+def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **options: Any) -> None:
+    """Use a trained model. An INPUT is an image, a folder, or a JSONL file of records.
 
-    output.predictions(api.load(model, **choice).stream(inputs), to, as_json)
+    In the place of RUN and INPUT, it also takes a pOps inference config, with its overrides.
+    """
+    from modelyard import api
+    from modelyard.config.job import JobConfig
+
+    (model, *inputs), options = arguments, _given(options)
+    if model.startswith("--") or (api.is_config(model) and Path(model).is_file()):
+        config, _ = api.open_config(*split_arguments(arguments), None)
+        if not isinstance(config, JobConfig):
+            raise InputError("that config is for training. Train it, and give predict the run.")
+        if options or to or as_json:
+            raise click.UsageError("with a config, set its keys instead of these options")
+        return config.run()
+    if flags := [each for each in inputs if each.startswith("--")]:
+        raise click.NoSuchOption(flags[0])
+    if not inputs and "prompt" not in options:
+        raise click.UsageError("Missing argument 'INPUT...'.")
+    predictor = api.load(model, **options, **_given({"to": to}))
+    output.predictions(predictor.stream(list(map(Path, inputs))), to, as_json)
 
 
 @command()
@@ -139,30 +193,38 @@ def predict(
 @click.option("--to", type=PATH, metavar="DIR", required=True, help="A new or empty folder.")
 @click.option(
     "--format",
-    type=click.Choice(["safetensors", "onnx", "hf"]),
+    type=click.Choice(["safetensors", "onnx", "hf", "pops"]),
     default="safetensors",
     show_default=True,
-    help="hf is a Hugging Face model folder that timm loads.",
+    help="hf is a folder that timm, transformers or peft loads; pops is learned_prior.pth.",
 )
+@click.option(
+    "--merge", is_flag=True, default=None, help="hf: fold an adapter into its base model."
+)
+@trust_option
 @checkpoint_option
 @weights_option
 def export(run: Path, to: Path, **choice: Any) -> None:
     """Write a run's model, with its labels and preprocessing."""
+    _export(run, to, **_given(choice))
+
+
+def _export(run: Path, to: Path | str, **options: Any) -> None:
     from modelyard import api
 
-    api.export(run, to, **choice)
+    api.export(run, to := Path(to), **options)
     log.info(f"wrote {', '.join(sorted(str(path) for path in to.iterdir()))}")
 
 
-@command()
-@config_argument
-@overrides_argument
-def convert(source: str, overrides: tuple[str, ...]) -> None:
+@command(foreign_flags=True)
+@config_arguments
+@dialect_option
+def convert(arguments: tuple[str, ...], dialect: str | None) -> None:
     """Print a config as one native YAML file, with every key."""
     from modelyard import api
     from modelyard.config.dump import to_yaml
 
-    click.echo(to_yaml(api.load_config(source, overrides)), nl=False)
+    click.echo(to_yaml(api.open_config(*split_arguments(arguments), dialect)[0]), nl=False)
 
 
 @command()
@@ -199,21 +261,35 @@ def report(runs: tuple[Path, ...], to: Path | None) -> None:
     show_default=True,
     help="The most that one shard holds.",
 )
-def pack(source: str, to: Path, max_side: int | None, shard_size: float) -> None:
-    """Write class folders, a CSV or other shards as WebDataset tar shards."""
-    from modelyard.data.pack import pack
+@click.option(
+    "--crops",
+    metavar="HxW",
+    help="Cut out people at this size, such as 288x160, from images with masks or COCO JSON.",
+)
+def pack(source: str, to: Path, max_side: int | None, shard_size: float, crops: str | None) -> None:
+    """Write class folders, a CSV, other shards or people's crops as WebDataset tar shards."""
+    if crops is None:
+        from modelyard.data.pack import pack
 
-    counts = pack(source, to, max_side=max_side, shard_size=round(shard_size * 1e6))
+        counts = pack(source, to, max_side=max_side, shard_size=round(shard_size * 1e6))
+    else:
+        size = re.fullmatch(r"([1-9]\d{0,3})x([1-9]\d{0,3})", crops)
+        if not size or max_side:
+            raise click.UsageError("give --crops a size such as 288x160, and no --max-side")
+        from modelyard.tasks.anonymize.crops import pack_crops
+
+        counts = pack_crops(source, to, (int(size[1]), int(size[2])), round(shard_size * 1e6))
     log.info(f"wrote {', '.join(f'{n:,} {split}' for split, n in counts.items())} images to {to}")
 
 
 @command()
-def schema() -> None:
-    """Print the config's JSON Schema."""
+@click.argument("task", default="classify")
+def schema(task: str) -> None:
+    """Print the JSON Schema of a task's config."""
     from modelyard.engine.config import Config
-    from modelyard.tasks.classify.config import ClassifyConfig
+    from modelyard.tasks import registry
 
-    result = Config[ClassifyConfig].model_json_schema()
+    result = Config[registry.config_class(task)].model_json_schema()  # type: ignore[misc]
     result["title"] = "modelyard config"
     result["properties"]["extends"] = {
         "description": "Config files to start from, relative to this one.",

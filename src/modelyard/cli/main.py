@@ -8,7 +8,8 @@ from typing import NoReturn
 
 import click
 
-from modelyard.cli.commands import modelyard
+from modelyard.cli import anonymize, commands, operators  # noqa: F401 (they add their commands)
+from modelyard.cli.group import modelyard
 from modelyard.errors import ModelyardError, Stopped
 
 _BAD_PATH = FileNotFoundError | FileExistsError | NotADirectoryError | IsADirectoryError

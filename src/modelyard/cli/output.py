@@ -30,6 +30,15 @@ def notes() -> Iterator[list[str]]:
         log.removeFilter(keep)
 
 
+@contextmanager
+def silence(wanted: bool) -> Iterator[None]:
+    log.disabled = wanted
+    try:
+        yield
+    finally:
+        log.disabled = False
+
+
 def score_table(scores: Mapping[str, Mapping[str, float]]) -> str:
     """A line for each set, then a row for each class from metrics named `metric/class`."""
     lines = []
@@ -48,6 +57,21 @@ def score_table(scores: Mapping[str, Mapping[str, float]]) -> str:
     return "\n".join(lines)
 
 
+def _row(result: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A result for a table: of `scores` the highest, and of lists only those of text."""
+    row = {}
+    for key, value in result.items():
+        if key == "scores":
+            row[f"{prefix}probability"] = round(max(value.values()), 4)
+        elif isinstance(value, Mapping):
+            row |= _row(value, f"{prefix}{key}.")
+        elif not isinstance(value, list):
+            row[prefix + key] = round(value, 4) if isinstance(value, float) else value
+        elif all(isinstance(item, str) for item in value):
+            row[prefix + key] = "; ".join(value)
+    return row
+
+
 def predictions(results: Iterable[dict[str, Any]], to: Path | None, as_json: bool) -> None:
     """Print each result as it comes. Unreadable inputs are listed after the rest."""
     from modelyard.runs.files import replacing
@@ -63,9 +87,7 @@ def predictions(results: Iterable[dict[str, Any]], to: Path | None, as_json: boo
             if "error" in result:
                 errors.append(result["error"])
                 continue
-            row = {key: value for key, value in result.items() if key != "scores"}
-            if "scores" in result:
-                row["probability"] = round(max(result["scores"].values()), 4)
+            row = _row(result)
             click.echo(json.dumps(result) if as_json else "\t".join(map(str, row.values())))
             if to:
                 rows.append(row)

@@ -19,10 +19,10 @@ def bind(node: Node, annotation: Any, key: Key, places: Places) -> Any:
     arms = _arms(annotation)
     kinds = {get_origin(arm) or arm: get_args(arm) for arm in arms}
     choices = [choice for arm in arms if get_origin(arm) is Literal for choice in get_args(arm)]
-    section = section_in(annotation)
+    section = section_in(annotation, node)
     if section and section.shorthand and node.value not in choices:
         node = _spell_out(node, section.shorthand)
-    places[key] = node, annotation
+    places[key] = node, section or annotation
     if isinstance(node.value, dict) and (section or dict in kinds):
         fields = section.model_fields if section else {}
         other = kinds[dict][1] if kinds.get(dict) else Any
@@ -43,9 +43,14 @@ def bind(node: Node, annotation: Any, key: Key, places: Places) -> Any:
     return _scalar(node, set(kinds), choices)
 
 
-def section_in(annotation: Any) -> type[Section] | None:
-    classes = (arm for arm in _arms(annotation) if isinstance(arm, type))
-    return next((arm for arm in classes if issubclass(arm, Section)), None)
+def section_in(annotation: Any, node: Node | None = None) -> type[Section] | None:
+    """Of a union of sections, the one whose `type` the node names."""
+    sections = [a for a in _arms(annotation) if isinstance(a, type) and issubclass(a, Section)]
+    if len(sections) > 1 and node and (tag := node.child("type")):
+        for section in sections:
+            if tag.value in get_args(section.model_fields["type"].annotation):
+                return section
+    return sections[0] if sections else None
 
 
 def _arms(annotation: Any) -> list[Any]:

@@ -35,7 +35,12 @@ class Document:
             root = from_python(source, Origin("config", Path.cwd()), Budget())
         else:
             root = read_file(source, problems)
-        layers = with_bases(root, problems) + [read_override(o, problems) for o in overrides]
+        return cls.of([root], overrides, problems)
+
+    @classmethod
+    def of(cls, roots: Sequence[Node], overrides: Sequence[str], problems: Problems) -> Self:
+        layers = [layer for root in roots for layer in with_bases(root, problems)]
+        layers += [read_override(override, problems) for override in overrides]
         return cls(resolve(reduce(merge, layers), problems), problems)
 
     def peek(self, key: str) -> Any | None:
@@ -47,7 +52,7 @@ class Document:
         """An error that points at the dotted key, or at its section if it is not set."""
         problems = Problems(self._problems)
         problems.add(self._nearest(key)[0].origin, tuple(key.split(".")), message)
-        return _report(problems)
+        return report(problems)
 
     def build(self, model: type[S]) -> S:
         """Validate the config, or raise one InputError that lists all that is wrong with it."""
@@ -57,9 +62,9 @@ class Document:
             config = model.model_validate(bind(self._root, model, (), places))
         except ValidationError as error:
             explain(error, places, problems)
-            raise _report(problems) from error
+            raise report(problems) from error
         if problems:
-            raise _report(problems)
+            raise report(problems)
         return config
 
     def _nearest(self, key: str) -> tuple[Node, bool]:
@@ -71,7 +76,7 @@ class Document:
         return node, True
 
 
-def _report(problems: Problems) -> InputError:
+def report(problems: Problems) -> InputError:
     lines = list(problems.values())
     if len(lines) == 1:
         return InputError(lines[0])

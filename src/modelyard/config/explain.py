@@ -53,6 +53,9 @@ def _describe(details: list[ErrorDetails], node: Node) -> str:
         kind, message = detail["type"], detail["msg"]
         if kind == "value_error":
             return str(detail["ctx"]["error"])
+        if kind.startswith("union_tag"):
+            tags = detail["ctx"].get("expected_tags", "").replace("'", "")
+            return f"type must be one of: {tags}." if tags else "type is required. Add it."
         if kind == "literal_error":
             choices += re.findall(r"'([^']*)'", message)
         words = next((v for k, v in _EXPECTED.items() if re.fullmatch(k, kind)), None)

@@ -1,7 +1,9 @@
 """Replaces each ${a.b} with the value of that key, counted from the root."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from modelyard.config.tree import Budget, Key, Node, Problems, merge
 from modelyard.errors import InputError
@@ -18,6 +20,15 @@ def resolve(root: Node, problems: Problems) -> Node:
 
 def escape(text: str) -> str:
     return text.replace("${", "$${")
+
+
+def escape_all(value: Any) -> Any:
+    """Plain data in which no text is taken for a reference."""
+    if isinstance(value, Mapping):
+        return {name: escape_all(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [escape_all(item) for item in value]
+    return escape(value) if isinstance(value, str) else value
 
 
 class _Unresolved(Exception):

@@ -26,6 +26,7 @@ _CORE_SCHEMA: dict[str, Callable[[str], Any]] = {
 }
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _CORE_TAGS = {"!!str", "!!int", "!!float", "!!bool", "!!null", "!!seq", "!!map"}
+_CORE_TAGS.add("!!python/tuple")  # Model Garden's files have it; it is read as a list
 _HINTS = {
     r"\t": "Use spaces instead of tabs.",
     r"\xa0": "Replace the no-break spaces with plain ones.",

@@ -89,6 +89,11 @@ def from_python(value: Any, origin: Origin, budget: Budget, depth: int = 0) -> N
 
 def merge(old: Node | None, new: Node) -> Node:
     """Lay `new` over `old`. Mappings merge by key; lists and null replace all below them."""
+    if old and isinstance(old.value, list) and isinstance(new.value, dict) and new.value:
+        items = old.children()
+        if new.origin.is_override and new.value.keys() <= items.keys():  # as in `sets.0.path=x`
+            changed = {number: merge(items[number], item) for number, item in new.value.items()}
+            return replace(old, value=list((items | changed).values()))
     if old is None or any(isinstance(node.value, list | None) for node in (old, new)):
         return new
     if new.under:

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from modelyard.data.order import Order
+
 Batch = dict[str, Any]
 
 
@@ -15,6 +17,9 @@ class Stream(ABC):
 
     group: int = 1
     """Micro-batches never split this many neighbours, for losses that couple samples."""
+
+    coupled: bool = False
+    """Whether a loss couples all samples of the global batch, so that it cannot be accumulated."""
 
     skip_errors: bool = True
     """Whether a sample that raises SampleError gets weight zero, rather than ending the run."""
@@ -31,6 +36,10 @@ class Stream(ABC):
 
         The generators of `random`, NumPy and torch are seeded by the sample's position.
         """
+
+    def arrange(self, order: Order) -> Order:
+        """The order of training. A subclass of Order with its own `slot` may replace shuffling."""
+        return order
 
     def collate(self, samples: list[Mapping[str, Any]]) -> Batch:
         """Join samples. The loader then adds `weight`: 1 for each real sample, otherwise 0."""

@@ -15,8 +15,10 @@ from modelyard.config.interval import Interval, Pace, TimedInterval
 from modelyard.config.paths import Location
 from modelyard.config.section import Section
 from modelyard.optim.config import EmaConfig, OptimizerConfig, ScheduleConfig
+from modelyard.runs.config import TrackingConfig
 
 Precision = Literal["fp32", "bf16", "fp16"]
+Name = Annotated[str, Field(pattern=r"^\w[\w-]*$")]
 
 
 class TaskConfig(Section):
@@ -75,11 +77,30 @@ class TrainConfig(Section):
         return pace.steps(f"{self.epochs or 1:.12f} epochs")
 
 
+class EvaluationSetConfig(Section):
+    """Further held-out data. A location alone is `data`."""
+
+    shorthand = "data"
+
+    data: Location
+    """Where it is, in the form that the task's validation data has."""
+    every: Interval | None = None
+    """How often it is scored, if not as often as the rest."""
+    limit: PositiveInt | None = None
+    """Score only its first so many samples."""
+    routine: str | None = None
+    """In a multitask run, the routine whose head is scored."""
+
+
 class EvaluationConfig(Section):
     """When held-out data is scored, and what follows from the scores."""
 
     every: Interval = "1 epoch"
     """How often. The last step is always evaluated."""
+    limit: PositiveInt | None = None
+    """Score only the first so many samples of each of the task's validation sets."""
+    sets: dict[Name, EvaluationSetConfig] = Field(default_factory=dict)
+    """Further sets by name, each with its own interval."""
     metric: str | None = None
     """What ranks checkpoints: `accuracy`, or `val|accuracy` to name the set too. By default the
     first metric of the first set."""
@@ -101,6 +122,44 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints stay."""
     keep_best: PositiveInt = 1
     """How many of the best checkpoints stay as well."""
+
+
+class PrivacyConfig(Section):
+    """Differentially private training, by DP-SGD. A number alone is epsilon."""
+
+    shorthand = "epsilon"
+
+    epsilon: PositiveFloat | None = None
+    """The budget. Alone, it sets the noise; with `noise_multiplier`, the run stops at it."""
+    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    """The chance that the guarantee fails. Keep it below one over the number of samples."""
+    clip: PositiveFloat = 1.0
+    """Each sample's gradient is scaled down to at most this norm."""
+    noise_multiplier: PositiveFloat | None = None
+    """The noise's standard deviation over `clip`."""
+
+    @model_validator(mode="after")
+    def _has_noise(self) -> Self:
+        if self.epsilon is None and self.noise_multiplier is None:
+            raise ValueError("give an epsilon, a noise_multiplier, or both")
+        return self
+
+
+class ProfileConfig(Section):
+    """A torch profiler trace of some steps, in the run's profile folder."""
+
+    shorthand = "steps"
+
+    start: NonNegativeInt = 3
+    """Steps to let pass first."""
+    steps: PositiveInt = 3
+    """Steps to record."""
+    memory: bool = False
+    """Record allocations too."""
+    shapes: bool = False
+    """Record the shapes of each operation's inputs."""
+    stacks: bool = False
+    """Record Python's call stacks."""
 
 
 class ParallelConfig(Section):
@@ -156,6 +215,10 @@ class RuntimeConfig(Section):
     """Use torch.compile for training. `auto` is off: it has not been measured to help."""
     deterministic: bool = False
     """Use only kernels that repeat bit for bit. CPU kernels do so anyway."""
+    tf32: bool = False
+    """Let CUDA round the inputs of fp32 matrix products to TensorFloat-32."""
+    profile: ProfileConfig | None = None
+    """Record a profiler trace. A number alone is `steps`."""
     parallel: ParallelConfig = ParallelConfig()
     """How several processes share the model. A word alone is the type."""
 
@@ -187,7 +250,10 @@ class Config(Section, Generic[TaskConfigT]):
     """Whole `optimizer` sections by name, for tasks with several optimisers."""
     schedule: ScheduleConfig = ScheduleConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
+    privacy: PrivacyConfig | None = None
+    """Differential privacy. A number alone is epsilon."""
     checkpoint: CheckpointConfig = CheckpointConfig()
+    tracking: TrackingConfig = TrackingConfig()
     runtime: RuntimeConfig = RuntimeConfig()
 
     def fill(self, defaults: Mapping[str, Any]) -> Self:

@@ -32,8 +32,14 @@ class Feed:
                     f"the stream {name} joins samples in groups of {group}, so train.batch_size "
                     f"must be a multiple of {group}, and train.micro_batch_size at least {group}"
                 )
+            if stream.coupled and (micro or size) * world.size < size:
+                raise InputError(
+                    f"the loss on {name} compares all samples of a batch, so it cannot be "
+                    "accumulated. Raise train.micro_batch_size, or lower the batch size."
+                )
             seed = derive_seed(config.seed, "stream", name)
-            self.orders[name] = Order(seed, len(stream), size, micro, group, world.rank, world.size)
+            order = Order(seed, len(stream), size, micro, group, world.rank, world.size)
+            self.orders[name] = stream.arrange(order)
 
     def take(self, names: Iterable[str], draws: dict[str, int]) -> dict[str, list[Loaded]]:
         """This rank's micro-batches of each named stream's next draw, which `draws` counts."""

@@ -7,6 +7,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from modelyard.config.dump import to_yaml
 from modelyard.console import log
 from modelyard.engine import resume
@@ -161,6 +163,8 @@ def check(kind: type[Task], config: Config[Any]) -> Config[Any]:
     with machine(config) as (world, hardware):
         setup = Setup(open_task(kind, config, world), world, hardware, fresh=True)
         _require_space(Path.cwd(), setup)
+        if description := setup.task.describe():
+            log.info(description)
         log.info(f"ready: {_summary(setup, hardware)}")
         return setup.config
 
@@ -168,13 +172,12 @@ def check(kind: type[Task], config: Config[Any]) -> Config[Any]:
 def evaluate(kind: type[Task], config: Config[Any], weights: Weights, test: bool) -> Scores:
     with machine(config) as (world, hardware):
         task = open_task(kind, config, world, weights.card)
-        placed = Placed(
-            task,
-            lambda: load_strictly(task.build(load=False), weights.tensors),
-            config.runtime,
-            hardware,
-            world,
-        )
+
+        def build() -> nn.Module:
+            model = task.build(load=False)
+            return load_strictly(model, weights.tensors, task.borrowed(model))
+
+        placed = Placed(task, build, config.runtime, hardware, world)
         passes = Passes(config, placed, Signals(world))
         wanted = {name: each for name, each in task.evaluations().items() if test or not each.test}
         if not wanted:

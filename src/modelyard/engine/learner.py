@@ -60,6 +60,7 @@ class Learner:
             raise InputError(f"optimizers names {sorted(unknown)}; the task has {[*owned]}")
         if owned.keys() <= config.optimizers.keys() and config.optimizer != _DEFAULT_OPTIMIZER:
             raise InputError("optimizer is not used, since optimizers has a section for each")
+        self._borrowed = set(task.borrowed(self.model))
         self._frozen = {name: p for p, name in names.items() if not p.requires_grad}
         self.optimizers = {
             name: Optimizer(
@@ -146,6 +147,10 @@ class Learner:
             for name, total in sums.items():
                 outcome.sums[name] = outcome.sums[name] + total if name in outcome.sums else total
                 outcome.counts[name] = outcome.counts.get(name, 0) + first * _count(counts, name)
+            if update.total:
+                share = loss.detach().float() / self.world.size
+                outcome.sums[update.total] = outcome.sums.get(update.total, 0) + share
+                outcome.counts[update.total] = 1
 
     def _global_counts(self, term: Term, parts: Sequence[Loaded]) -> Counts:
         counts = [_declared(term, part.batch) for part in parts]
@@ -159,8 +164,9 @@ class Learner:
             if name not in self._verified:
                 self._verify(name, float(count), _count(_declared(term, batch), name))
             sums[name] = total.detach().float()
+            weight = term.weight[name] if isinstance(term.weight, Mapping) else term.weight
             # Times the ranks, because DDP and FSDP take the mean of their gradients.
-            shares.append(total * (term.weight * self.world.size / (_count(counts, name) or 1)))
+            shares.append(total * (weight * self.world.size / (_count(counts, name) or 1)))
         return sum(shares[1:], shares[0])
 
     def _verify(self, name: str, returned: float, declared: float) -> None:
@@ -175,10 +181,13 @@ class Learner:
         """Inside, the model has the weights that are evaluated and exported."""
         return self.average.applied() if self.average else nullcontext()
 
+    def _own(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in state.items() if name not in self._borrowed}
+
     def tensors(self) -> dict[str, Tensor]:
-        tensors = shards.prefixed(self.model.state_dict(), "model")
+        tensors = shards.prefixed(self._own(self.model.state_dict()), "model")
         if self.average:
-            tensors |= shards.prefixed(self.average.state(), "ema")
+            tensors |= shards.prefixed(self._own(self.average.state()), "ema")
         for name, optimizer in self.optimizers.items():
             tensors |= shards.prefixed(optimizer.tensors(), f"optimizer.{name}")
         return tensors
@@ -188,7 +197,8 @@ class Learner:
 
     def restore(self, folder: Path, counters: Mapping[str, Any]) -> None:
         saved = shards.shapes(folder)
-        ours, theirs = self.model.state_dict().keys(), shards.section(saved, "model").keys()
+        ours = self._own(self.model.state_dict()).keys()
+        theirs = shards.section(saved, "model").keys()
         if ours != theirs:
             raise InputError(
                 f"{folder} holds other tensors than the model has now. Install the package "
@@ -200,6 +210,6 @@ class Learner:
 
     def sizes(self) -> tuple[int, int]:
         """The bytes of the model, and at most those of a checkpoint."""
-        model = sum(t.numel() * t.element_size() for t in self.model.state_dict().values())
+        model = sum(t.nbytes for t in self._own(self.model.state_dict()).values())
         slots = sum(optimizer.state_bytes() for optimizer in self.optimizers.values())
         return model, model * (2 if self.average else 1) + slots

@@ -77,7 +77,7 @@ class Placed:
         for name in self._recomputed(units):
             layers.recompute(self.model.get_submodule(name))
         if self.sharded:
-            self._shard(units)
+            self._shard(units, [self.model.get_submodule(name) for name in task.unsharded()])
         else:
             self.model.to(hardware.device)
             for parameter in self.model.parameters():
@@ -98,7 +98,7 @@ class Placed:
             return units if self.config.recompute else []
         return self._modules(self.config.recompute, "recompute")
 
-    def _shard(self, units: list[str]) -> None:
+    def _shard(self, units: list[str], whole: list[nn.Module]) -> None:
         config, world, device = self.config, self.world, self.hardware.device
         shape, names = [world.size], ["shard"]
         if config.type == "hybrid":
@@ -115,12 +115,23 @@ class Placed:
             reduce_dtype=DTYPES[config.reduce_dtype],
             cast_forward_inputs=False,
         )
-        shard = partial(fsdp.fully_shard, mesh=mesh, offload_policy=offload)
+        spared = nn.ModuleList(whole)
+        if not config.meta_init:
+            spared.to(device)
+        shard = partial(
+            fsdp.fully_shard,
+            mesh=mesh,
+            offload_policy=offload,
+            ignored_params=set(spared.parameters()),
+        )
         dtype = DTYPES[config.param_dtype or "fp32"]
         chosen = {self.model.get_submodule(name) for name in units}
         # BatchNorm's weights must have the type of its running statistics.
         exempt = set() if dtype == torch.float32 else set(layers.batch_norms(self.model))
+        inside = set(spared.modules())
         for module in reversed(list(self.model.modules())):  # children before parents
+            if module in inside:
+                continue
             if module in exempt:
                 shard(module, mp_policy=policy())
             elif module in chosen:

@@ -1,13 +1,13 @@
 """Whole passes over a stream, without gradients: evaluation, and cached encoding."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
-from torch import Tensor
+import xxhash
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from modelyard.console import log, progress
@@ -46,8 +46,8 @@ class Passes:
     def assign(self, tensors: Mapping[str, Tensor]) -> None:
         self.placed.assign(tensors)
 
-    def _chunks(self, size: int, group: int) -> list[range]:
-        fit = max(group, self.batch_size // group * group)
+    def _chunks(self, size: int, group: int, batch_size: int | None = None) -> list[range]:
+        fit = max(group, (batch_size or self.batch_size) // group * group)
         return chunks(size, fit, self.world.rank, self.world.size)
 
     def _run(
@@ -87,7 +87,8 @@ class Passes:
     ) -> dict[str, Any]:
         """Score each sample once, or the first `limit`. Returns `values` and `details`."""
         stream = evaluation.stream
-        work = self._chunks(min(len(stream), limit or len(stream)), stream.group)
+        size = min(len(stream), limit or len(stream), evaluation.limit or len(stream))
+        work = self._chunks(size, stream.group, evaluation.batch_size)
         count, states = 0, list[Metric]()
         for _, loaded, scored in self._run(name, stream, work, evaluation.score):
             count += int(loaded.batch["weight"].count_nonzero())
@@ -108,7 +109,8 @@ class Passes:
     ) -> dict[str, Tensor]:
         # Whole chunks are cached: a sample's rounding can depend on the batch it is computed in.
         cache = Cache()
-        setting = f"{self._digest(module)} {self.hardware.describe()} {torch.__version__}"
+        weights = digest(self.placed.model.get_submodule(module), self.hardware.device)
+        setting = f"{weights} {self.hardware.describe()} {torch.__version__}"
 
         def entry(chunk: range) -> str:
             return "\n".join(["encoded 1", setting, *map(key, chunk)])
@@ -132,14 +134,16 @@ class Passes:
             done |= part
         return {name: torch.cat([done[start][name] for start in sorted(done)]) for name in done[0]}
 
-    def _digest(self, module: str) -> str:
-        digest = hashlib.sha256()
-        for name, tensor in self.placed.model.get_submodule(module).state_dict().items():
-            if isinstance(tensor, DTensor):
-                tensor = tensor.to(self.hardware.device).full_tensor()  # type: ignore[attr-defined]
-            digest.update(name.encode())
-            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
-        return digest.hexdigest()
+
+def digest(module: nn.Module, device: torch.device | None = None) -> str:
+    """Stands for a module's weights in cache keys. Sharded ones are gathered on `device`."""
+    state = xxhash.xxh3_128()
+    for name, tensor in module.state_dict().items():
+        if isinstance(tensor, DTensor):
+            tensor = tensor.to(device).full_tensor()  # type: ignore[attr-defined]
+        state.update(name.encode())
+        state.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return state.hexdigest()
 
 
 def _merged(states: list[Metric]) -> list[Metric]:

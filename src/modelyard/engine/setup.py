@@ -159,6 +159,8 @@ class Setup:
 def _start_from(path: Path, task: Task, model: nn.Module) -> None:
     weights = read_weights(path)
     offered, own = task.adopt(weights.card, weights.tensors), model.state_dict()
+    for name in set(task.borrowed(model)) - offered.keys():
+        del own[name]
     fitting = {name: tensor for name, tensor in offered.items() if name in own}
     if len(fitting) < len(own) / 2:
         raise InputError(

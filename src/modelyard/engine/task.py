@@ -1,7 +1,7 @@
 """What a task gives the engine. The engine owns the loop; a task has none."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -27,7 +27,8 @@ class Term:
 
     stream: str
     loss: Callable[[Batch], Losses]
-    weight: float = 1.0
+    weight: float | Mapping[str, float] = 1.0
+    """One for all its losses, or one a name. A loss of weight 0 is only logged."""
     count: Callable[[Batch], Tensor | float | Mapping[str, Tensor | float]] = _count_samples
     """The counts that `loss` will return, known before the forward pass; one, or one a name."""
 
@@ -38,6 +39,8 @@ class Update:
 
     optimizer: str
     terms: Sequence[Term]
+    total: str | None = None
+    """A name under which the weighted sum is logged too."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,12 @@ class Evaluation:
     score: Callable[[Batch], Metric | Losses]
     test: bool = False
     """Scored once, on the final weights, and never used to choose anything."""
+    before: bool = False
+    """Also scored before step 1. Its final result then has that one under `before`."""
+    limit: int | None = None
+    """Score only the first so many samples."""
+    batch_size: int | None = None
+    """Samples on a device at a time, if not as many as in training."""
 
 
 class Workbench(Protocol):
@@ -92,6 +101,10 @@ class Task(ABC):
     config_class: ClassVar[type[TaskConfig]] = TaskConfig
     """The class of the config's `task` section."""
 
+    supports_privacy: ClassVar[bool] = False
+    """Whether the task reads `config.privacy`, and then learns nothing from the training data
+    but through its terms, whose losses are sums over samples that do not see each other."""
+
     model: Any
     """What `build` returned. The engine sets it, and may move or shard it."""
 
@@ -124,12 +137,31 @@ class Task(ABC):
     def evaluations(self) -> Mapping[str, Evaluation]:
         return {}
 
+    def evaluation_on(self, data: str, routine: str | None) -> Evaluation:
+        """Score the model on further data: by default, as if `task.data.val` named it."""
+        if routine or "data.val" not in self.config.task.data_keys:
+            wanted = "routines" if routine else "validation data to replace"
+            raise InputError(f"evaluation.sets: the task {self.config.task.type} has no {wanted}")
+        section = self.config.task
+        section = section.replace(data=section.data.replace(val=data))
+        twin = type(self)(self.config.replace(task=section), self.card())
+        twin.model = self.model
+        return twin.evaluations()["val"]
+
     def prepare(self, bench: Workbench, fresh: bool) -> None:  # noqa: B027
         """Work with the model before the loop. If `fresh` is false, a checkpoint is loaded."""
 
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """The part of `init_from`'s weights that applies here."""
         return tensors
+
+    def borrowed(self, model: nn.Module) -> Collection[str]:
+        """Frozen tensors that `build` always loads from their source, and that are never saved."""
+        return ()
+
+    def unsharded(self) -> Collection[str]:
+        """Frozen modules that stay whole on every rank, so that ranks may run them unequally."""
+        return ()
 
     def shard_units(self) -> list[str]:
         """The names of the model's repeated blocks: by default, of the outermost in a list."""
@@ -157,18 +189,30 @@ class Task(ABC):
         """JSON that is stored with the weights: all that `predictor` needs besides them."""
         return {}
 
+    def describe(self) -> str:
+        """What `check` shows of the data, beyond what opening it has logged."""
+        return ""
+
+    def previews(self, results: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Gallery items from one evaluation's results, which the report shows over time."""
+        return []
+
     def panels(self, results: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Views for the report, from each set's final `values` and `details`."""
         return []
 
     @classmethod
     def predictor(cls, card: Mapping[str, Any], weights: dict[str, Tensor] | Path) -> Predictor:
-        """`weights` is a path for an export in a format of the task's own."""
+        """`weights` is a path for an export in a format of the task's own.
+
+        Keyword arguments that a task adds, such as `prompt`, are options of `predict` and `load`.
+        One named `to` gets the folder for files that come with the results.
+        """
         raise InputError(f"the task {card['task']} makes no predictions")
 
     @classmethod
     def export(
         cls, card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Path, format: str
     ) -> None:
-        """Write the model in a format other than plain safetensors."""
+        """Write the model in a format other than plain safetensors. It too may add options."""
         raise InputError(f"the task {card['task']} can be exported as safetensors only")

@@ -1,6 +1,7 @@
 """Trained weights with their card: the JSON from which the task rebuilds the model."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -132,11 +133,14 @@ def read_checkpoint(run: RunFolder, step: int, variant: Variant = None) -> Weigh
     return Weights(run.checkpoints.state(step)["card"], merged)
 
 
-def load_strictly(model: ModuleT, tensors: dict[str, Tensor]) -> ModuleT:
-    if differing := sorted(model.state_dict().keys() ^ tensors.keys()):
+def load_strictly(
+    model: ModuleT, tensors: dict[str, Tensor], borrowed: Collection[str] = ()
+) -> ModuleT:
+    """`tensors` must be all the model's, but for those `borrowed` from a base model."""
+    if differing := sorted((model.state_dict().keys() - set(borrowed)) ^ tensors.keys()):
         raise InputError(
             "the weights do not fit the model as the installed packages build it. Install the "
             f"versions in the run's run.json. These tensors differ:{listing(differing, 6)}"
         )
-    model.load_state_dict(tensors)
+    model.load_state_dict(tensors, strict=False)
     return model

@@ -3,6 +3,7 @@
 from importlib import import_module, metadata
 from typing import TYPE_CHECKING
 
+from modelyard.config.job import JobConfig
 from modelyard.engine.config import TaskConfig
 from modelyard.errors import InputError
 
@@ -12,13 +13,27 @@ if TYPE_CHECKING:
 ENTRY_POINTS = "modelyard.tasks"
 
 # The package, its config class and its task class. Configs load alone, and so without torch.
-BUILT_IN = {"classify": ("modelyard.tasks.classify", "ClassifyConfig", "Classify")}
+BUILT_IN = {
+    "classify": ("classify", "ClassifyConfig", "Classify"),
+    "multitask": ("multitask", "MultitaskConfig", "Multitask"),
+    "multilabel": ("multitask", "MultilabelConfig", "Alone"),
+    "regress": ("multitask", "RegressConfig", "Alone"),
+    "segment": ("multitask", "SegmentConfig", "Alone"),
+    "contrastive": ("multitask", "ContrastiveConfig", "Alone"),
+    "vlm": ("vlm", "VlmConfig", "Vlm"),
+    "operator": ("operator", "OperatorConfig", "Operator"),
+    "anonymize": ("anonymize", "AnonymizeConfig", "Anonymize"),
+}
+JOBS = {
+    "anonymize": ("anonymize.cover.config", "AnonymizeJob"),
+    "compose": ("operator.config", "ComposeJob"),
+}
 
 
 def task_class(name: str) -> "type[Task]":
     if name in BUILT_IN:
         package, _, task = BUILT_IN[name]
-        return getattr(import_module(f"{package}.task"), task)
+        return getattr(import_module(f"modelyard.tasks.{package}.task"), task)
     registered = metadata.entry_points(group=ENTRY_POINTS)
     if name not in registered.names:
         known = ", ".join([*BUILT_IN, *sorted(registered.names)])
@@ -29,5 +44,12 @@ def task_class(name: str) -> "type[Task]":
 def config_class(name: str) -> type[TaskConfig]:
     if name in BUILT_IN:
         package, config, _ = BUILT_IN[name]
-        return getattr(import_module(f"{package}.config"), config)
+        return getattr(import_module(f"modelyard.tasks.{package}.config"), config)
     return task_class(name).config_class
+
+
+def job_class(name: str) -> type[JobConfig]:
+    if name not in JOBS:
+        raise InputError(f"there is no job {name!r}. Choose from: {', '.join(JOBS)}.")
+    module, config = JOBS[name]
+    return getattr(import_module(f"modelyard.tasks.{module}"), config)

@@ -15,8 +15,8 @@ from runs_helpers import TINY, photos
 
 import modelyard
 from modelyard.runs.weights import Weights, read_weights
-from modelyard.tasks.classify import backbone
-from modelyard.tasks.classify.config import ModelConfig
+from modelyard.vision import backbone
+from modelyard.vision.config import ModelConfig
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
 SMALL |= {"intermediate_size": 16, "image_size": 32, "patch_size": 8}

@@ -15,9 +15,10 @@ from modelyard import api
 from modelyard.data.pack import pack
 from modelyard.runs.table import read_csv
 from modelyard.runs.weights import read_weights
-from modelyard.tasks.classify import head, recipe
+from modelyard.tasks.classify import recipe
 from modelyard.tasks.classify.model import Classifier
 from modelyard.tasks.classify.task import Classify
+from modelyard.vision import head
 
 HEAD = [*TINY, "task.tune=head"]
 STEPS = [*TINY, "train={steps: 2, batch_size: 8}"]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from modelyard.engine.layers import batch_norms
 from modelyard.errors import InputError
-from modelyard.tasks.classify import backbone
+from modelyard.vision import backbone
 
 
 class Classifier(nn.Module):

@@ -1,7 +1,5 @@
 """A classifier's part of the report: per-class scores, the confusion matrix, mistakes."""
 
-import base64
-import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,8 +8,7 @@ from PIL import Image
 
 from modelyard.data.imageset import ImageSet
 from modelyard.errors import SampleError
-
-_THUMBNAIL = (240, 180)
+from modelyard.runs.pictures import thumbnail
 
 
 def panels(
@@ -57,8 +54,5 @@ def _thumbnail(images: ImageSet, index: int) -> str:
     try:
         image = Image.fromarray(images.load(index))
     except SampleError:  # damaged since it was scored; the caption still names it
-        image = Image.new("RGB", _THUMBNAIL, "grey")
-    image.thumbnail(_THUMBNAIL)
-    buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=80)
-    return base64.b64encode(buffer.getvalue()).decode()
+        image = Image.new("RGB", (240, 180), "grey")
+    return thumbnail(image)

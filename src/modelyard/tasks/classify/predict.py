@@ -17,7 +17,7 @@ from modelyard.engine.hardware import choose_device
 from modelyard.engine.task import Predictor
 from modelyard.errors import SampleError
 from modelyard.tasks.classify import export
-from modelyard.tasks.classify.views import centre
+from modelyard.vision.views import centre
 
 _BATCH = 32
 

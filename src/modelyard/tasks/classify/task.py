@@ -18,11 +18,12 @@ from modelyard.engine.task import Evaluation, Losses, Predictor, Task, Term, Upd
 from modelyard.errors import InputError
 from modelyard.metrics.classification import Classification
 from modelyard.runs.weights import read_card
-from modelyard.tasks.classify import backbone, export, head, recipe, views
+from modelyard.tasks.classify import export, recipe
 from modelyard.tasks.classify.config import ClassifyConfig
 from modelyard.tasks.classify.model import Classifier
 from modelyard.tasks.classify.panels import panels
 from modelyard.tasks.classify.predict import open_predictor
+from modelyard.vision import backbone, head, views
 
 
 class Classify(Task):
@@ -215,6 +216,8 @@ class Classify(Task):
     def export(
         cls, card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Path, format: str
     ) -> None:
+        if format not in ("onnx", "hf"):
+            raise InputError("a classifier can be exported as safetensors, onnx or hf")
         {"onnx": export.to_onnx, "hf": export.to_timm}[format](card, tensors, folder)
 
 

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from modelyard.console import log
 from modelyard.errors import InputError, import_extra, listing
-from modelyard.tasks.classify import dinov2
-from modelyard.tasks.classify.config import ModelConfig
+from modelyard.vision import dinov2
+from modelyard.vision.config import ModelConfig
 
 # A config or a stored card must not make a library open other files or fetch code.
 _REFUSED_OPTIONS = ("checkpoint", "pretrained", "cache_dir", "implementation", "auto_map", "remote")

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 from modelyard.data.loader import seed_host
-from modelyard.tasks.classify import views
-from modelyard.tasks.classify.config import AugmentConfig
+from modelyard.vision import views
+from modelyard.vision.config import AugmentConfig
 
 PIXELS = np.random.default_rng(0).integers(256, size=(60, 90, 3), dtype=np.uint8)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from modelyard.data.imageset import ImageSet
 from modelyard.data.resize import resize
 from modelyard.data.stream import Batch, Stream
-from modelyard.tasks.classify.config import AugmentConfig
+from modelyard.vision.config import AugmentConfig
 
 _SIZE_STAGES = 4
 

@@ -1,0 +1,88 @@
+"""The command group, and the arguments and options that several commands share."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from modelyard import __version__
+from modelyard.config import trust
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+PATH = click.Path(path_type=Path)
+_FILE_FLAGS = ("--config_file", "--config_path")  # Model Garden's and pOps'
+
+
+def _checkpoint(_context: object, _option: object, value: str | None) -> str | int | None:
+    if value is None or value in ("best", "last"):
+        return value
+    if not value.isdecimal():
+        raise click.BadParameter("give best, last or a step number")
+    return int(value)
+
+
+def _trust(_context: object, _option: object, value: bool) -> None:
+    if value:
+        os.environ[trust.VARIABLE] = "1"
+
+
+debug = click.option("--debug", is_flag=True, expose_value=False, help="Show tracebacks.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
+config_arguments = click.argument(
+    "arguments", nargs=-1, type=click.UNPROCESSED, metavar="CONFIG|FOLDER [KEY=VALUE]..."
+)
+dialect_option = click.option(
+    "--dialect", metavar="NAME", help="Whose config this is, if its content leaves a doubt."
+)
+trust_option = click.option(
+    "--trust-code",
+    is_flag=True,
+    expose_value=False,
+    callback=_trust,
+    help="Run code that comes with a model.",
+)
+overrides_argument = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+checkpoint_option = click.option(
+    "--checkpoint",
+    metavar="best|last|N",
+    callback=_checkpoint,
+    help="Use a checkpoint instead of the final weights.",
+)
+weights_option = click.option(
+    "--weights", type=click.Choice(["ema", "raw"]), help="Use the averaged or the raw weights."
+)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, message="%(prog)s %(version)s")
+@debug
+def modelyard() -> None:
+    """Train vision models from one config file, or from a folder of photos."""
+
+
+def command(name: str | None = None, foreign_flags: bool = False) -> Decorator:
+    """With `foreign_flags`, other trainers' flags arrive among the arguments."""
+    settings = {"ignore_unknown_options": foreign_flags}
+    return lambda function: modelyard.command(name, context_settings=settings)(debug(function))
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The config's files, and the overrides, in which each flag has the form `--name=value`."""
+    sources, overrides, rest = list[str](), list[str](), list(arguments)
+    while rest:
+        argument = rest.pop(0)
+        if argument.startswith("--") and "=" not in argument:
+            bare = not rest or rest[0].startswith("--")
+            argument += "=true" if bare else f"={rest.pop(0)}"
+        name, equals, value = argument.partition("=")
+        if name in _FILE_FLAGS:
+            sources.append(value)
+        elif not sources and not name.startswith("--") and not (equals and overrides):
+            sources.append(argument)
+        else:
+            overrides.append(argument)
+    if not sources and not overrides:
+        raise click.UsageError("Missing argument 'CONFIG|FOLDER'.")
+    return sources, overrides

@@ -1,0 +1,10 @@
+"""Whether the user has allowed code that a config or a model names. No file can say so."""
+
+import os
+
+VARIABLE = "MODELYARD_TRUST_CODE"
+
+
+def is_trusted() -> bool:
+    """`--trust-code` sets the variable, so that ranks and workers inherit the answer."""
+    return os.environ.get(VARIABLE) == "1"

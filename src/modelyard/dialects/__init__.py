@@ -1,0 +1,1 @@
+"""Other trainers' configs, translated to ours. Private."""

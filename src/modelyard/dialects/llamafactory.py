@@ -1,0 +1,5 @@
+from modelyard.dialects.foreign import Foreign
+
+
+def recognises(file: Foreign) -> bool:
+    return False

@@ -1,0 +1,89 @@
+"""From files, overrides and flags, in any dialect, to a native document."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from modelyard.config.document import Document, report
+from modelyard.config.layers import read_file
+from modelyard.config.references import escape_all
+from modelyard.config.tree import Budget, Node, Origin, Problems, from_python
+from modelyard.console import log
+from modelyard.dialects.foreign import Foreign, Translation
+from modelyard.errors import InputError
+
+NATIVE = "native"
+# Each module has `recognises(file: Foreign) -> bool` and `translate(file) -> Translation`.
+DIALECTS = ("garden", "garden_multitask", "mindspeed", "llamafactory", "pops", "deepprivacy2")
+
+
+@dataclass(frozen=True)
+class Reading:
+    document: Document
+    dialect: str = NATIVE
+    translation: Translation = field(default_factory=lambda: Translation({}))
+    honoured: Sequence[str] = ()
+
+
+def read(
+    files: Sequence[Path], overrides: Sequence[str], flags: Mapping[str, str], dialect: str | None
+) -> Reading:
+    """Later files lie over earlier ones. With none, the flags must say it all."""
+    problems = Problems()
+    layers = [_read_file(path, problems) for path in files]
+    layers = layers or [Node({}, Origin("the flags", Path.cwd()))]
+    first = files[0] if files else None
+    if dialect is None:
+        dialect = _detect(Foreign(layers, (), flags, Problems(), first))
+    if dialect == NATIVE:
+        refuse_flags(flags)
+        return Reading(Document.of(layers, overrides, problems))
+    if dialect not in DIALECTS:
+        raise InputError(f"there is no dialect {dialect!r}. Choose from: {', '.join(DIALECTS)}.")
+    return _translate(dialect, Foreign(layers, overrides, flags, problems, first))
+
+
+def _read_file(path: Path, problems: Problems) -> Node:
+    if path.suffix.lower() != ".py":
+        return read_file(path, problems)
+    return import_module("modelyard.dialects.python").read_python(path, problems)
+
+
+def _module(dialect: str) -> Any:
+    return import_module(f"modelyard.dialects.{dialect}")
+
+
+def _detect(file: Foreign) -> str:
+    if file.peek("task.type") or file.peek("job") or file.peek("extends"):
+        return NATIVE
+    found = [name for name in DIALECTS if _module(name).recognises(file)]
+    if len(found) > 1:
+        raise InputError(f"{file.path} could be {' or '.join(found)}. Choose with --dialect.")
+    return found[0] if found else NATIVE
+
+
+def refuse_flags(flags: Mapping[str, str]) -> None:
+    if flags:
+        raise InputError(
+            f"No such option: {', '.join(f'--{name}' for name in flags)}. "
+            "Config keys are set as KEY=VALUE, such as train.epochs=3."
+        )
+
+
+def _translate(dialect: str, file: Foreign) -> Reading:
+    translation = _module(dialect).translate(file)
+    states = file.settle()
+    if file.problems:
+        raise report(file.problems)
+    refuse_flags(file.flags)
+    honoured = states.pop(None, [])
+    for reason, keys in states.items():
+        log.info(f"no effect here: {', '.join(keys)} ({reason})")
+    for note in dict.fromkeys(file.notes):
+        log.info(f"note: {note}")
+    origin = Origin(f"{file.path or dialect}, as translated", Path.cwd())
+    root = from_python(escape_all(translation.config), origin, Budget())
+    document = Document.of([root], file.native_overrides(), Problems())
+    return Reading(document, dialect, translation, honoured)

@@ -1,0 +1,1 @@
+"""Backbones, views of images and solved heads, which several tasks share. Private."""

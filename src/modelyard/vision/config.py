@@ -1,0 +1,87 @@
+"""The config of a backbone, and of the views that it is shown."""
+
+import re
+from typing import Annotated, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from modelyard.config.paths import NameOrPath
+from modelyard.config.section import Section
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+Portion = Annotated[float, Field(gt=0, le=1)]
+Pixels = Annotated[int, Field(ge=4, le=8192)]
+
+
+def _check_tune(value: str) -> str:
+    if not re.fullmatch(r"auto|head|full|last:[1-9]\d{0,3}", value):
+        raise ValueError(f"{value!r} is none of auto, head, last:N (such as last:2) and full")
+    return value
+
+
+Tune = Annotated[str, AfterValidator(_check_tune)]
+
+
+class ModelConfig(Section):
+    """The backbone. A linear head is put on its pooled features."""
+
+    shorthand = "name"
+
+    name: NameOrPath = "facebook/dinov2-small"
+    """A timm name, or the hub id or folder of a timm or transformers vision model."""
+    pretrained: bool = True
+    """Start from the published weights."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0
+    """Dropout before the head."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Arguments for timm's model, such as `drop_path_rate`, or keys of a transformers config."""
+
+
+class RandAugmentConfig(Section):
+    """timm's RandAugment, with operations that grow stronger with the magnitude."""
+
+    shorthand = "magnitude"
+
+    magnitude: Annotated[int, Field(ge=0, le=10)] = 9
+    """From 0 to 10."""
+    operations: PositiveInt = 2
+    """How many are drawn for each image; each is then applied half of the time."""
+
+
+class AugmentConfig(Section):
+    """Random changes to training images."""
+
+    crop_scale: tuple[Portion, Portion] | None = (0.35, 1.0)
+    """The range of a random-resized crop's area. With null, crop the centre as in evaluation."""
+    crop_ratio: tuple[PositiveFloat, PositiveFloat] = (0.75, 4 / 3)
+    """The range of that crop's width over its height."""
+    hflip: Probability = 0.5
+    """The chance of a left-right flip."""
+    vflip: Probability = 0
+    """The chance of an upside-down flip."""
+    rotate90: bool = False
+    """Turn by a random multiple of 90 degrees, for pictures that have no up."""
+    randaugment: RandAugmentConfig | None = None
+    """RandAugment. A number alone is the magnitude."""
+    mixup: PositiveFloat | None = None
+    """Mixup's alpha. Neighbours in the batch are mixed, each with its own ratio."""
+    cutmix: PositiveFloat | None = None
+    """CutMix's alpha. With Mixup as well, each sample gets one of the two."""
+    start_size: Pixels | None = None
+    """Progressive resizing: start this small, and reach `image_size` for the last quarter."""
+
+    @model_validator(mode="after")
+    def _ranges_rise(self) -> Self:
+        for key in ("crop_scale", "crop_ratio"):
+            if (pair := getattr(self, key)) and pair[0] > pair[1]:
+                raise ValueError(f"{key} is [lowest, highest]")
+        if self.crop_scale is None and self.crop_ratio != (0.75, 4 / 3):
+            raise ValueError("crop_ratio needs a crop_scale")
+        return self
