@@ -1,0 +1,127 @@
+"""Where conversations are, how their fields are named, and what to do about bad ones."""
+
+import math
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+
+from modelyard.config.paths import Location
+from modelyard.config.section import Section
+
+Column = Literal[
+    "messages",
+    "system",
+    "tools",
+    "images",
+    "videos",
+    "audios",
+    "prompt",
+    "query",
+    "response",
+    "history",
+    "chosen",
+    "rejected",
+]
+Tag = Literal["role", "content", "user", "assistant", "observation", "function", "system"]
+Formatting = Literal["auto", "sharegpt", "alpaca", "openai"]
+
+
+class SetConfig(Section):
+    """One set of records. A location alone is `path`."""
+
+    shorthand: ClassVar[str] = "path"
+
+    path: Location
+    """A JSON, JSONL or Parquet file, a folder of them, or a glob."""
+    name: str | None = None
+    """An entry of the dataset_info.json in the folder `path`. Keys given here beat the entry's."""
+    formatting: Formatting = "auto"
+    """The layout of a record. `auto` tells by each record's fields."""
+    columns: dict[Column, str | None] = Field(default_factory=dict)
+    """The names of fields that differ from the usual ones. null leaves a field unread."""
+    tags: dict[Tag, str | None] = Field(default_factory=dict)
+    """The keys of a message's role and content, and the names of roles, where they differ."""
+    rules: Literal["standard", "mindspeed"] = "standard"
+    """`mindspeed` strips the space around messages, and in the openai format writes tool calls as
+    XML text and merges a user's turn into a user's or tool's turn before it."""
+    media_dir: Location | None = None
+    """Where relative media paths start. By default the records' folder."""
+    num_samples: PositiveInt | None = None
+    """Draw this many records at random, repeating the set if it is shorter."""
+    max_samples: PositiveInt | None = None
+    """Keep only the first so many records."""
+    probability: PositiveFloat | None = None
+    """This set's share of the draws when sets are interleaved. By default all have the same."""
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Sets = Annotated[
+    tuple[SetConfig, ...],
+    Field(min_length=1),
+    BeforeValidator(_listed, json_schema_input_type=SetConfig | list[SetConfig]),
+]
+
+
+class RecordsConfig(Section):
+    """Conversations. A location alone stands for `train`."""
+
+    shorthand: ClassVar[str] = "train"
+
+    train: Sets
+    """A location, a set with options, or a list of them."""
+    val: Sets | None = None
+    """Validation records, in the same form. Several sets are scored as one."""
+    val_fraction: Annotated[float, Field(ge=0)] = 0
+    """The share of `train` to hold out when there is no `val`, or from 1 up a number of records.
+    Records that show the same image or video stay together."""
+    mix: Literal["concat", "interleave_under", "interleave_over"] = "concat"
+    """How the sets of `train` make an epoch: whole, or drawn by `probability` until the first of
+    them (`under`) or the last (`over`) has run out."""
+    max_samples: PositiveInt | None = None
+    """Keep only the first so many records of the mixed training sets."""
+    streaming: bool = False
+    """Read JSONL or Parquet training files without indexing or checking them first."""
+    on_error: Literal["skip", "fail"] = "skip"
+    """Whether a bad record is skipped and counted, or stops the run."""
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        given = [one.probability for one in self.train if one.probability]
+        if any(one.probability for one in self.val or ()):
+            raise ValueError("probability belongs to the sets of train; val is scored whole")
+        if given and self.mix == "concat":
+            raise ValueError("probability needs mix: interleave_under or interleave_over")
+        if given and (len(given) < len(self.train) or not math.isclose(sum(given), 1, abs_tol=1e-3)):
+            raise ValueError("give every set of train a probability, and make them add up to 1")
+        if self.val_fraction >= 1 and self.val_fraction % 1:
+            raise ValueError("val_fraction is a share below 1, or a whole number of records")
+        if self.val_fraction and self.streaming and not self.val:
+            raise ValueError("a stream cannot be split by val_fraction; give val instead")
+        return self
+
+
+class MediaConfig(Section):
+    """Limits on pictures, applied before the model's own processor sees them."""
+
+    image_max_pixels: PositiveInt = 589_824
+    """A larger image is scaled down to this area."""
+    image_min_pixels: PositiveInt = 1024
+    """A smaller image is scaled up to this area."""
+    video_max_pixels: PositiveInt = 65_536
+    """A larger frame is scaled down to this area."""
+    video_min_pixels: PositiveInt = 256
+    """A smaller frame is scaled up to this area."""
+    video_fps: PositiveFloat = 2.0
+    """Frames taken for each second of video. A list of frames is read as having this rate."""
+    video_max_frames: PositiveInt = 128
+    """The most frames taken from one video. They are spread from its first to its last."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        for kind in ("image", "video"):
+            if getattr(self, f"{kind}_min_pixels") > getattr(self, f"{kind}_max_pixels"):
+                raise ValueError(f"{kind}_min_pixels is above {kind}_max_pixels")
+        return self

@@ -1,0 +1,57 @@
+"""A conversation as every format is read into it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+IMAGE, VIDEO, AUDIO = "<image>", "<video>", "<audio>"
+
+Purpose = Literal["sft", "pretrain", "rm", "predict"]
+"""What records are read for. `predict` is `sft` with the last reply optional."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One turn. Each `<image>` and `<video>` in `content` stands for the record's next one."""
+
+    role: Literal["user", "assistant", "tool"]
+    content: str
+    calls: tuple[ToolCall, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """An image or video file, or the bytes of one that a record holds itself."""
+
+    path: str
+    """Absolute, or with `data` just a name for messages."""
+    data: bytes | None = field(default=None, repr=False)
+
+
+Video = Media | tuple[Media, ...]
+"""A video file, or its frames as images."""
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """Turns alternate between user or tool, and assistant; placeholders and media agree.
+
+    For `sft` they end on the assistant. For `rm` they end before it, and `chosen` and `rejected`
+    are the two replies. For `pretrain` there is one message, the text, and no media.
+    """
+
+    label: str
+    """The file and the record's number, for messages."""
+    messages: tuple[Message, ...]
+    system: str | None = None
+    tools: tuple[dict[str, Any], ...] = ()
+    """As chat templates take them: `{"type": "function", "function": {...}}`."""
+    images: tuple[Media, ...] = ()
+    videos: tuple[Video, ...] = ()
+    chosen: Message | None = None
+    rejected: Message | None = None
