@@ -1,0 +1,1 @@
+"""Anonymising people: the generator that repaints them, and in `cover` the anonymiser."""
