@@ -1,14 +1,48 @@
 """Where labelled images are, and what to do about bad ones."""
 
-from typing import ClassVar, Literal
+import os
+import re
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, TypeAdapter
 
-from modelyard.config.paths import Location
+from modelyard.config.paths import Location, Written
 from modelyard.config.section import Section
 
 MAX_BAD_SHARE = 0.05
 """A larger share of unreadable images stops a run, whatever `on_error` says."""
+
+MAX_CLASSES = 1_000_000
+SYNTHETIC = "synthetic"
+
+_location = TypeAdapter(Location).validate_python
+
+
+def _locate_all(value: Any) -> Any:
+    """Make each of several patterns absolute, and join them as TensorFlow users write them."""
+    if isinstance(value, list | tuple):
+        if not value:
+            raise ValueError("expected at least one file.")
+        return ",".join(map(_location, value))
+    if not isinstance(value, str):
+        return _location(value) if isinstance(value, os.PathLike) else value
+    folder = getattr(value, "folder", None)
+    if isinstance(value, Written) and folder is None:
+        return str(value)
+    if not value or "\0" in value:
+        raise ValueError(f"expected a path, got {value!r}.")
+    if os.path.exists(whole := _location(value)):  # noqa: PTH110 (Path raises if too long)
+        return whole
+    if value == SYNTHETIC:
+        return SYNTHETIC
+    if "," not in value or "://" in value or "{" in value or not re.search(r"[*?\d]", value):
+        return whole
+    parts = filter(None, map(str.strip, value.split(",")))
+    return ",".join(_location(Written(part, folder)) for part in parts)
+
+
+Images = Annotated[str, BeforeValidator(_locate_all, json_schema_input_type=str | list[str])]
+"""A Location, the word `synthetic`, or several TFRecord patterns in a list or between commas."""
 
 
 class DataConfig(Section):
@@ -16,13 +50,14 @@ class DataConfig(Section):
 
     shorthand: ClassVar[str] = "train"
 
-    train: Location
-    """Class folders, a folder with train, val and test splits, a CSV, or tar shards."""
+    train: Images
+    """Class folders, a folder with train, val and test splits, a CSV, tar shards, TFRecords (a
+    folder, or patterns in a list or between commas), a prepared TFDS folder, or `synthetic`."""
 
-    val: Location | None = None
+    val: Images | None = None
     """Validation data, used instead of any found under `train`."""
 
-    test: Location | None = None
+    test: Images | None = None
     """Test data, scored once at the end, used instead of any found under `train`."""
 
     val_fraction: float = Field(default=0.2, ge=0, lt=1)
@@ -39,3 +74,22 @@ class DataConfig(Section):
 
     label_column: str | None = None
     """The header of a CSV's column of labels. By default it is found by its name."""
+
+    num_classes: Annotated[int, Field(ge=2, le=MAX_CLASSES)] | None = None
+    """The number of classes. Numbered labels must lie below it; named classes must be so many."""
+
+    train_count: PositiveInt | None = None
+    """The number of training examples that are stored, which is checked before training. For
+    `synthetic`, how many to make; 1024 if left out."""
+
+    val_count: PositiveInt | None = None
+    """The same for validation examples."""
+
+    label_offset: NonNegativeInt | None = None
+    """Subtracted from the labels in TFRecords. If left out, 1 as in ImageNet's, and 0 for TFDS."""
+
+    train_split: str | None = None
+    """The split of a TFDS folder to train on, if not `train`."""
+
+    val_split: str | None = None
+    """The split of a TFDS folder to validate on, if not `validation`."""

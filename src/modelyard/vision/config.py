@@ -1,12 +1,13 @@
 """The config of a backbone, and of the views that it is shown."""
 
 import re
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
     Field,
     JsonValue,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -18,6 +19,7 @@ from modelyard.config.section import Section
 Probability = Annotated[float, Field(ge=0, le=1)]
 Portion = Annotated[float, Field(gt=0, le=1)]
 Pixels = Annotated[int, Field(ge=4, le=8192)]
+Geometry = Literal["standard", "garden"]
 
 
 def _check_tune(value: str) -> str:
@@ -35,13 +37,56 @@ class ModelConfig(Section):
     shorthand = "name"
 
     name: NameOrPath = "facebook/dinov2-small"
-    """A timm name, or the hub id or folder of a timm or transformers vision model."""
+    """A timm name, the hub id or folder of a timm or transformers vision model, or one of Model
+    Garden's: garden/resnet50, garden/vgg16, garden/efficientnet-b0 and their like."""
     pretrained: bool = True
     """Start from the published weights."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0
     """Dropout before the head."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
-    """Arguments for timm's model, such as `drop_path_rate`, or keys of a transformers config."""
+    """Arguments for timm's model, such as `drop_path_rate`, or keys of a transformers config.
+    Garden's models take `bn_momentum` (torch's: 1 minus Keras'), `bn_eps`, `activation`,
+    `drop_rate` and, but for VGG, `drop_path_rate`."""
+    mean: tuple[float, float, float] | None = None
+    """Subtracted from red, green and blue, which run from 0 to 1. By default the model's own."""
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    """Divides them after that; 1/255 gives back the range 0 to 255. By default the model's own."""
+
+
+class L2Config(Section):
+    """A term on the loss: `weight` times the sum of the squares of trained kernels."""
+
+    shorthand = "weight"
+
+    weight: PositiveFloat
+    """Lambda. The gradient is twice this times each weight."""
+    biases: Literal["none", "head", "all"] = "none"
+    """Which biases count as well. Those of normalisation layers never do."""
+    depthwise: bool = True
+    """Whether the kernels of depthwise convolutions count."""
+
+
+class PolicyConfig(Section):
+    """Model Garden's AutoAugment and RandAugment."""
+
+    shorthand = "name"
+
+    name: Literal["v0", "simple", "test", "randaugment"] = "v0"
+    """One of AutoAugment's three policies, or RandAugment."""
+    operations: PositiveInt | None = None
+    """For randaugment: how many are drawn for each image; 2 if left out."""
+    magnitude: Annotated[float, Field(ge=0, le=30)] | None = None
+    """For randaugment: the level of each; 10 if left out."""
+    cutout: NonNegativeInt | None = None
+    """Half the side of Cutout's square at level 10, in pixels: 100, or 40 for randaugment."""
+    translate: NonNegativeInt | None = None
+    """The shift at level 10, in pixels: 250, or 100 for randaugment."""
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        if self.name != "randaugment" and (self.operations or self.magnitude is not None):
+            raise ValueError("operations and magnitude belong to randaugment")
+        return self
 
 
 class RandAugmentConfig(Section):
@@ -70,6 +115,8 @@ class AugmentConfig(Section):
     """Turn by a random multiple of 90 degrees, for pictures that have no up."""
     randaugment: RandAugmentConfig | None = None
     """RandAugment. A number alone is the magnitude."""
+    policy: PolicyConfig | None = None
+    """Model Garden's AutoAugment or RandAugment. A word alone is the name."""
     mixup: PositiveFloat | None = None
     """Mixup's alpha. Neighbours in the batch are mixed, each with its own ratio."""
     cutmix: PositiveFloat | None = None
@@ -84,4 +131,6 @@ class AugmentConfig(Section):
                 raise ValueError(f"{key} is [lowest, highest]")
         if self.crop_scale is None and self.crop_ratio != (0.75, 4 / 3):
             raise ValueError("crop_ratio needs a crop_scale")
+        if self.policy and self.randaugment:
+            raise ValueError("give policy or randaugment, not both")
         return self

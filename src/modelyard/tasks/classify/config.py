@@ -10,7 +10,15 @@ from pydantic import (
 
 from modelyard.data.config import DataConfig
 from modelyard.engine.config import TaskConfig
-from modelyard.vision.config import AugmentConfig, ModelConfig, Pixels, Portion, Tune
+from modelyard.vision.config import (
+    AugmentConfig,
+    Geometry,
+    L2Config,
+    ModelConfig,
+    Pixels,
+    Portion,
+    Tune,
+)
 
 
 class ClassifyConfig(TaskConfig):
@@ -37,13 +45,24 @@ class ClassifyConfig(TaskConfig):
     image_size: Pixels | Literal["auto"] = "auto"
     """The side of the model's input. `auto` is the model's own, or from scratch the images' if
     they are smaller."""
-    eval_crop: Portion = 1.0
-    """The share of the short side that the centre crop of evaluation and prediction keeps."""
-    decode_size: Pixels | Literal["auto"] = "auto"
+    geometry: Geometry = "standard"
+    """How images are cropped and resized. `garden` is Model Garden's way: TensorFlow's random
+    crop, and its bilinear resize without antialiasing."""
+    eval_crop: Portion | Literal["auto"] = "auto"
+    """The share of the short side that the centre crop of evaluation and prediction keeps. `auto`
+    is 1, or size / (size + 32) with Garden's geometry."""
+    decode_size: Pixels | Literal["auto", "full"] = "auto"
     """Larger images are reduced to this short side as they are read, and cached so. `auto` is
-    8/7 of `image_size`, or more if `eval_crop` needs it."""
+    8/7 of `image_size`, or more if `eval_crop` needs it. `full` reduces and caches nothing, and
+    is `auto` with Garden's geometry."""
     augment: AugmentConfig = AugmentConfig()
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0
     """The share of each target that is spread over all classes."""
+    smooth_eval_loss: bool = False
+    """Smooth the targets of the held-out loss too, as Keras does."""
+    l2: L2Config | None = None
+    """An L2 term, which the training and held-out losses include. A number alone is its weight."""
+    log_accuracy: bool = False
+    """Log the accuracy on the training batches, as `train/accuracy`."""
     class_weights: Literal["balanced"] | dict[str, NonNegativeFloat] | None = None
     """Weights on the training loss by class name (1 if not named), or `balanced`."""

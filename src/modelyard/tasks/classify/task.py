@@ -57,6 +57,7 @@ class Classify(Task):
         size = task.image_size
         if size == "auto":
             size = earlier.get("input", {}).get("size", blueprint.size)
+        task = config.fill({"task.eval_crop": 1.0}).task
         decode = recipe.decode_size(task, size)
         self.splits = splits = open_splits(task.data, decode)
         train, classes = splits.sets["train"], list(splits.classes)
