@@ -1,0 +1,1 @@
+"""The anonymiser: finds people in photos and video, and covers them."""
