@@ -1,0 +1,1 @@
+"""Fine-tuning of vision-language and language models from transformers."""

@@ -1,0 +1,184 @@
+"""The `task` section of a vision-language or language model."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from modelyard.config.paths import Location, NameOrPath
+from modelyard.config.section import Section
+from modelyard.engine.config import TaskConfig
+from modelyard.tasks.vlm.records.config import MediaConfig, RecordsConfig
+
+TemplateName = Literal[
+    "chatml",
+    "llama3",
+    "qwen2_vl",
+    "qwen3",
+    "qwen3_nothink",
+    "qwen3_vl",
+    "qwen3_vl_nothink",
+    "qwen3_omni",
+    "qwen3_omni_nothink",
+    "qwen3_6",
+    "qwen3_6_nothink",
+    "step3_vl",
+]
+
+
+class ModelConfig(Section):
+    """The model to start from. A word alone is its name."""
+
+    shorthand = "name"
+
+    name: NameOrPath = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    """The hub id or folder of a transformers image-text-to-text or causal language model."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub. The run records the commit that it resolves to."""
+    processor: NameOrPath | None = None
+    """Where the tokenizer and processor are, if not with the model."""
+    processor_options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Settings of the image processor, such as `do_image_splitting` or `do_pan_and_scan`."""
+    attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
+    """The attention kernel. `auto` is FlashAttention where it is installed and can run, or SDPA."""
+    dtype: Literal["auto", "fp32", "bf16"] = "auto"
+    """The type in which the frozen base under LoRA is held. `auto` is bf16 if the run's precision
+    is. Weights that are trained are always fp32."""
+
+
+class LoraConfig(Section):
+    """Low-rank adapters, by peft. A number alone is the rank."""
+
+    shorthand = "rank"
+
+    rank: PositiveInt = 8
+    """The rank of each adapter."""
+    alpha: PositiveFloat | None = None
+    """Adapters are scaled by this over the rank. Twice the rank if left out."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0
+    """Dropout on the adapters' input."""
+    targets: Literal["all"] | Annotated[tuple[str, ...], Field(min_length=1)] = "all"
+    """Linear layers, by the end of their names (`q_proj`) or by pattern. `all` is every one but
+    the head and the projector's. Frozen parts get no adapters."""
+    init: bool | Literal["gaussian"] = True
+    """peft's `init_lora_weights`. With false, the adapters change the model from the start."""
+    adapter: NameOrPath | None = None
+    """A peft adapter to go on training. It brings its own rank, alpha and targets."""
+
+
+class FreezeConfig(Section):
+    """Parts that are neither trained nor given adapters."""
+
+    vision: bool = True
+    """The vision tower. While it is frozen, it runs once for each distinct image."""
+    projector: bool = True
+    """The layers between the tower and the language model."""
+    language: bool = False
+    """The language model and its head."""
+    modules: tuple[str, ...] = ()
+    """Patterns of further modules, with all beneath them, such as `model.visual.blocks.*`."""
+    train_layers: int | None = None
+    """Of the language model, train only the last so many layers; if negative, the first."""
+    spread_layers: bool = False
+    """Instead cut the layers into `train_layers` equal groups, and train the last of each."""
+
+    @model_validator(mode="after")
+    def _layers_apply(self) -> Self:
+        if self.train_layers == 0 or (self.train_layers and self.language):
+            raise ValueError("train_layers must not be 0, and needs language: false")
+        if self.spread_layers and (self.train_layers or 0) < 1:
+            raise ValueError("spread_layers needs a positive train_layers")
+        return self
+
+
+class AnswersConfig(Section):
+    """Answers that are generated for validation records, before and after training."""
+
+    shorthand = "limit"
+
+    limit: PositiveInt = 256
+    """How many records are answered, from the first on."""
+    max_new_tokens: PositiveInt = 64
+    """The longest answer. It is also the default of `predict`."""
+    before: bool = True
+    """Score the model before step 1 as well."""
+
+
+class VlmConfig(TaskConfig):
+    """Fine-tune a vision-language model or a language model."""
+
+    data_keys = ("data.train", "data.val", "data.on_error")
+
+    type: Literal["vlm"] = "vlm"
+    """The task."""
+    data: RecordsConfig
+    """The records. A location alone is `train`."""
+    media: MediaConfig = MediaConfig()
+    """Limits on the size of images, and on the frames of videos."""
+    model: ModelConfig = ModelConfig()
+    """The model to start from. A word alone is its name."""
+    stage: Literal["sft", "pretrain", "rm"] = "sft"
+    """`sft` learns the replies, `pretrain` plain text, and `rm` a reward from ranked pairs."""
+    lora: LoraConfig | None = LoraConfig()
+    """Low-rank adapters. With null, the weights that are not frozen are trained themselves."""
+    freeze: FreezeConfig = FreezeConfig()
+    """Parts that stay as they are."""
+    template: TemplateName | None = None
+    """A named conversation format, instead of the model's own chat template."""
+    chat_template: Location | None = None
+    """A Jinja file, instead of the model's own chat template."""
+    system: str | None = None
+    """The system text of records that have none, instead of the template's."""
+    enable_thinking: bool = True
+    """With a reasoning template, train on thoughts. If false they are removed, and an empty
+    thought is part of the prompt."""
+    special_tokens: Literal["refuse", "split", "keep"] = "refuse"
+    """A record whose text spells a special token is bad, or the spelling is `split` into
+    ordinary tokens, or the token is kept. Media tokens are never kept."""
+    max_length: Annotated[int, Field(ge=2)] = 2048
+    """The most tokens in a record, and in a packed row."""
+    train_on_prompt: bool = False
+    """Learn the prompts' text as well as the replies."""
+    mask_history: bool = False
+    """Learn only a conversation's last reply, and truncate its oldest turns first."""
+    packing: Literal["auto", "none", "isolated", "joined"] = "auto"
+    """Fill rows of `max_length` with records, which are `isolated`, or `joined` so that they see
+    earlier ones. A batch then counts rows. `auto` is joined for `pretrain`, where texts run on
+    from row to row, and otherwise none."""
+    pack_window: PositiveInt = 1000
+    """Rows are filled from so many neighbouring records at a time."""
+    shuffle: bool = True
+    """Shuffle the training records in each epoch."""
+    group_by_length: bool = False
+    """Put records of like length into the same step."""
+    pad_to_multiple_of: PositiveInt = 1
+    """Pad each micro-batch to a multiple of so many tokens. No result depends on it."""
+    loss: Literal["per_token", "per_sample", "per_micro_batch"] = "per_token"
+    """The mean over the step's labelled tokens; over each record's mean; or over each
+    micro-batch's mean, which depends on how the step is divided."""
+    loss_chunk_size: PositiveInt = 256
+    """The most positions whose logits exist at a time. No result depends on it."""
+    router_loss: NonNegativeFloat = 0
+    """The weight of a mixture of experts' balancing loss."""
+    answers: AnswersConfig | None = AnswersConfig()
+    """Generated answers, scored against the records' last replies. A number alone is `limit`."""
+
+    @model_validator(mode="after")
+    def _options_agree(self) -> Self:
+        if self.template and self.chat_template:
+            raise ValueError("give template or chat_template, not both")
+        if self.train_on_prompt and self.mask_history:
+            raise ValueError("train_on_prompt and mask_history contradict each other")
+        if self.stage == "rm" and self.packing not in ("auto", "none"):
+            raise ValueError("the stage rm compares pairs of records, which cannot be packed")
+        if self.group_by_length and not self.shuffle:
+            raise ValueError("group_by_length reorders the records, so it needs shuffle")
+        if self.model.dtype == "bf16" and not self.lora:
+            raise ValueError("model.dtype bf16 is for a base under lora; see runtime.precision")
+        return self
