@@ -1,0 +1,1 @@
+"""Several heads on one backbone, and each kind of head alone. Private."""
