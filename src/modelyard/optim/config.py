@@ -2,13 +2,33 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from modelyard.config.interval import Interval
 from modelyard.config.section import Section
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+Factor = Annotated[float, Field(gt=0, le=1)]
 
+RuleName = Literal[
+    "adamw",
+    "adam",
+    "sgd",
+    "rmsprop",
+    "adagrad",
+    "lamb",
+    "lars",
+    "lion",
+    "muon",
+    "adamw_8bit",
+    "keras_sgd",
+    "keras_rmsprop",
+    "keras_adam",
+    "keras_adagrad",
+    "keras_adafactor",
+    "keras_lamb",
+    "keras_lars",
+]
 # The optional keys that each optimiser takes.
 OPTIONS = {
     "adamw": ("betas", "eps"),
@@ -19,6 +39,24 @@ OPTIONS = {
     "lamb": ("betas", "eps"),
     "lars": ("momentum", "nesterov", "eps"),
     "lion": ("betas",),
+    "muon": ("momentum", "nesterov", "betas", "eps", "no_adaptation"),
+    "adamw_8bit": ("betas", "eps"),
+    "keras_sgd": ("momentum", "nesterov"),
+    "keras_rmsprop": ("momentum", "eps"),
+    "keras_adam": ("betas", "eps"),
+    "keras_adagrad": ("eps",),
+    "keras_adafactor": ("eps",),
+    "keras_lamb": ("betas", "eps", "no_adaptation"),
+    "keras_lars": ("momentum", "nesterov", "no_adaptation"),
+}
+# What `options` may hold, with the defaults.
+RARE_OPTIONS: dict[str, dict[str, bool | float]] = {
+    "keras_sgd": {"lr_decay": 0.0},
+    "keras_rmsprop": {"rho": 0.9, "centered": False},
+    "keras_adam": {"amsgrad": False},
+    "keras_adagrad": {"initial_accumulator": 0.1},
+    "keras_adafactor": {"beta2_power": 0.8, "min_scale": 1e-3, "clip_threshold": 1.0},
+    "keras_lars": {"trust": 1e-3, "classic_momentum": True},
 }
 _USUAL_LR = {"sgd": 0.1, "lars": 1.0, "adagrad": 0.01, "lion": 1e-4}
 
@@ -28,74 +66,145 @@ class OptimizerConfig(Section):
 
     shorthand = "type"
 
-    type: Literal["adamw", "adam", "sgd", "rmsprop", "adagrad", "lamb", "lars", "lion"] = "adamw"
-    """The update rule, as torch or timm implements it."""
+    type: RuleName = "adamw"
+    """The update rule: torch's, timm's or bitsandbytes', or with `keras_` that of Keras and the
+    TensorFlow Model Garden."""
     lr: PositiveFloat | Literal["auto"] = "auto"
     """The peak learning rate. `auto` is the rule's usual one, lowered for a pretrained model."""
     weight_decay: NonNegativeFloat | Literal["auto"] = "auto"
-    """Applies to matrices and kernels, not to biases and norms. `auto` is 0.05 for adamw, lamb
-    and lion, and 1e-4 for the rest."""
+    """`auto` is 0.05 for adamw, lamb, lion and muon, 0 for Keras' rules, and 1e-4 for the rest."""
+    no_decay: tuple[str, ...] = ("biases", "norms")
+    """The parameters that weight decay spares: patterns, or `biases`, `norms` and `kernels`."""
+    no_adaptation: tuple[str, ...] | None = None
+    """In the same form, those whose update keras_lamb and keras_lars do not scale (by default
+    `no_decay`), or that muon leaves to AdamW (by default those with embed or head in the name)."""
     momentum: Share | None = None
-    """For sgd, rmsprop and lars; 0.9 if left out."""
+    """For the sgd, rmsprop and lars rules, 0.9 if left out; for muon, 0.95."""
     nesterov: bool | None = None
-    """Nesterov momentum, for sgd and lars."""
+    """Nesterov momentum, for the sgd and lars rules, and muon."""
     betas: tuple[Share, Share] | None = None
-    """Decay of the moment estimates, for adamw, adam, lamb and lion."""
+    """Decay of the moment estimates, for the adam and lamb rules, lion and muon."""
     eps: PositiveFloat | None = None
     """Added to the update's denominator."""
+    options: dict[str, bool | NonNegativeFloat] = Field(default_factory=dict)
+    """The rarer settings of Keras' rules, such as `{amsgrad: true}`."""
+    clip_value: PositiveFloat | None = None
+    """First limit each element of the gradients to this size."""
+    clip_tensor_norm: PositiveFloat | None = None
+    """Then scale each parameter's gradient down so that its own norm is at most this."""
     clip_norm: PositiveFloat | None = None
     """Scale the gradients down so that their joint norm is at most this."""
+    lookahead: bool = False
+    """After every 6 updates, go back half of the way that they made."""
     lr_scale: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     """Factors on the rate by parameter pattern, such as `{"head.*": 10}`. The first match wins."""
 
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
-        for key in ("momentum", "nesterov", "betas", "eps"):
+        for key in ("momentum", "nesterov", "betas", "eps", "no_adaptation"):
             if getattr(self, key) is not None and key not in OPTIONS[self.type]:
                 raise ValueError(f"{self.type} has no {key}; remove it or choose another type")
         if self.nesterov and self.momentum == 0:
             raise ValueError("nesterov needs a momentum above 0")
+        known = RARE_OPTIONS.get(self.type, {})
+        for key, value in self.options.items():
+            if key not in known:
+                raise ValueError(f"{self.type} has no option {key}; it has {[*known] or 'none'}")
+            if isinstance(value, bool) != isinstance(known[key], bool):
+                raise ValueError(f"options.{key} takes a value such as {str(known[key]).lower()}")
+        if self.options.get("rho", 0) >= 1 or self.options.get("clip_threshold") == 0:
+            raise ValueError("options.rho must be below 1, and options.clip_threshold above 0")
         return self
 
     def resolve(self, lr_factor: float = 1) -> Self:
         """Replace each `auto`; the rate becomes the usual one times `lr_factor`."""
-        lr = float(f"{_USUAL_LR.get(self.type, 1e-3) * lr_factor:.3g}")
-        decay = 0.05 if self.type in ("adamw", "lamb", "lion") else 1e-4
+        lr = float(f"{_USUAL_LR.get(self.type.removeprefix('keras_'), 1e-3) * lr_factor:.3g}")
+        decay = 0.05 if self.type in ("adamw", "adamw_8bit", "lamb", "lion", "muon") else 1e-4
+        if self.type.startswith("keras_"):
+            decay = 0
         return self.replace(
             lr=lr if self.lr == "auto" else self.lr,
             weight_decay=decay if self.weight_decay == "auto" else self.weight_decay,
         )
 
 
+_FALLING = ("cosine", "linear", "polynomial", "exponential", "power")
+# The types that use each optional key of a schedule.
+_USERS = {
+    "start": _FALLING,
+    "end": _FALLING,
+    "power": ("polynomial", "power"),
+    "gamma": ("step", "exponential"),
+    "milestones": ("step", "cosine"),
+    "values": ("step", "cosine"),
+    "staircase": ("exponential",),
+    "cycle": ("polynomial",),
+    "cooldown": ("power",),
+    "ceiling": ("power",),
+}
+
+
 class ScheduleConfig(Section):
-    """How the learning rate changes over the run."""
+    """How the learning rate changes over the run. Rates are shares of `optimizer.lr`."""
 
     shorthand = "type"
 
-    type: Literal["cosine", "linear", "polynomial", "exponential", "step", "constant"] = "cosine"
+    type: Literal["cosine", "linear", "polynomial", "exponential", "power", "step", "constant"] = (
+        "cosine"
+    )
     """The shape after the warm-up."""
     warmup: Share | Interval = 0.1
-    """A linear rise from zero: a share of the run below 1, or an interval such as `5 epochs`."""
-    floor: Share = 0
-    """The lowest rate after the warm-up, as a share of the peak."""
+    """The length of the rise: a share of the run below 1, or an interval such as `5 epochs`."""
+    warmup_from: NonNegativeFloat = 0
+    """The rate at which the warm-up starts."""
+    warmup_to: Literal["peak", "curve"] = "peak"
+    """Whether the warm-up aims at the full rate, or at what the shape has reached by its end."""
+    warmup_power: PositiveFloat | None = None
+    """Rise as (max(step, 1) / warmup) to this power, instead of in a straight line."""
+    start: Share | Interval | None = None
+    """Where the decay counts from, as a share of the run or an interval; by default the end of
+    the warm-up."""
+    end: Factor | Interval | None = None
+    """Where it reaches the floor, or `gamma` for exponential, which goes on falling; by default
+    the end of the run."""
+    floor: Annotated[float, Field(ge=0, le=1)] = 0
+    """The lowest rate after the warm-up."""
     power: PositiveFloat | None = None
-    """For polynomial; 2 if left out."""
-    gamma: Annotated[float, Field(gt=0, le=1)] | None = None
-    """For step, the factor at each milestone; for exponential, the factor over the whole run.
+    """For polynomial, 2 if left out. For power, the rate is 1 / steps ** this; 0.5 if left out."""
+    gamma: Factor | None = None
+    """For step, the factor at each milestone; for exponential, the factor from `start` to `end`.
     0.1 if left out."""
     milestones: tuple[Share | Interval, ...] = ()
     """For step: where the rate drops, as shares of the run or as intervals from its start."""
+    values: tuple[NonNegativeFloat, ...] = ()
+    """The rate at first and at each milestone. step jumps to them, and cosine glides."""
+    staircase: bool = False
+    """For exponential: drop only after each whole span from `start` to `end`."""
+    cycle: bool = False
+    """For polynomial: each time that `end` is passed, move it on by the span from `start`."""
+    cooldown: Factor | None = None
+    """For power: also fall in a line to zero, over this last share of the way to `end`."""
+    ceiling: PositiveFloat | None = None
+    """For power: the highest rate, which also holds until `start`."""
 
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
-        users = {"power": ["polynomial"], "gamma": ["step", "exponential"], "milestones": ["step"]}
-        for key, types in users.items():
-            if getattr(self, key) and self.type not in types:
+        for key, types in _USERS.items():
+            value = getattr(self, key)
+            if value is not None and value is not False and value != () and self.type not in types:
                 raise ValueError(f"{key} belongs to the type {' or '.join(types)}")
         if self.type == "step" and not self.milestones:
             raise ValueError("the type step needs milestones, such as [0.5, 0.75]")
         if self.type == "constant" and self.floor:
             raise ValueError("a constant rate has no floor")
+        if self.type == "power" and self.end and not self.cooldown:
+            raise ValueError("the type power has no end without a cooldown")
+        if self.type == "cosine" and self.milestones and not self.values:
+            raise ValueError("milestones belong to the type step, or to cosine with values")
+        if self.values and (len(self.values) != len(self.milestones) + 1 or not self.milestones):
+            raise ValueError("give milestones, and one value more than there are milestones")
+        if self.values and (self.gamma or self.floor or self.end):
+            raise ValueError("values leave nothing for gamma, floor or end to set")
         return self
 
 
@@ -108,3 +217,17 @@ class EmaConfig(Section):
     """The share of the average that each step keeps."""
     warmup: bool = True
     """Cap the decay at (1 + n) / (10 + n) after n steps, so that early weights fade quickly."""
+    ramp: PositiveFloat | None = None
+    """StyleGAN's warm-up in place of that one: the half-life is at most this share of n."""
+    start: NonNegativeInt = 0
+    """The step from which n counts. Before it, the average is the weights."""
+    modules: tuple[str, ...] = ()
+    """Patterns of the modules to average, if not the whole model."""
+    buffers: Literal["average", "copy"] = "average"
+    """What happens to BatchNorm's statistics and other buffers."""
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        if self.ramp and not self.warmup:
+            raise ValueError("ramp is a kind of warm-up; remove it or `warmup: false`")
+        return self

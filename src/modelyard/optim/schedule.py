@@ -2,9 +2,11 @@
 
 import math
 from bisect import bisect_right
+from fractions import Fraction
 
 from modelyard.config.interval import Pace
 from modelyard.console import log
+from modelyard.errors import InputError
 from modelyard.optim.config import ScheduleConfig
 
 
@@ -16,20 +18,48 @@ class Schedule:
             return round(point * total)
 
         self.config = config
-        self.total = total
         self.warmup = steps(config.warmup)
-        self.milestones = sorted(map(steps, config.milestones))
+        self.start = self.warmup if config.start is None else steps(config.start)
+        # Not rounded: a staircase of 2.4 epochs would drift.
+        end = config.end or 1
+        if isinstance(end, str) or end > 1:
+            self.span = pace._exact(str(end)) - self.start
+        else:
+            self.span = Fraction(str(end)) * total - self.start
+        if self.span <= 0:
+            if config.end and total > self.start:
+                raise InputError(
+                    f"schedule.end must lie after step {self.start:,}, where the decay starts."
+                )
+            self.span = Fraction(1)
+        self.milestones = list(map(steps, config.milestones))
+        if config.values and self.milestones != sorted(self.milestones):
+            raise InputError("schedule.milestones must be in rising order when they have values.")
+        self.milestones.sort()
         if total and self.warmup >= total:
             log.warning(f"the run's {total:,} steps end inside the warm-up of {self.warmup:,}")
-        if late := [step for step in self.milestones if step >= total]:
+        if late := [step for step in self.milestones if step >= total + (config.type != "step")]:
             log.warning(f"the run's {total:,} steps end before the milestones {late}")
 
     def __call__(self, step: int) -> float:
         """The share of the peak rate for the update that follows `step` finished ones."""
-        if step < self.warmup:
-            return step / self.warmup
+        if step >= self.warmup:
+            return self._curve(step)
         config = self.config
-        done = min(1, (step - self.warmup) / max(1, self.total - self.warmup))
+        risen = step / self.warmup
+        if config.warmup_power:
+            risen = (max(step, 1) / self.warmup) ** config.warmup_power
+        target = self._curve(self.warmup) if config.warmup_to == "curve" else 1
+        return config.warmup_from + (target - config.warmup_from) * risen
+
+    def _curve(self, step: int) -> float:
+        config = self.config
+        if config.values:
+            return self._through_values(step)
+        spans = (step - self.start) / self.span
+        if config.cycle:
+            spans /= max(1, math.ceil(spans))
+        done = float(min(1, spans))
         match config.type:
             case "constant":
                 return 1
@@ -37,11 +67,31 @@ class Schedule:
                 drops = bisect_right(self.milestones, step)
                 return max(config.floor, (config.gamma or 0.1) ** drops)
             case "exponential":
-                return max(config.floor, (config.gamma or 0.1) ** done)
+                exponent = math.floor(spans) if config.staircase else float(spans)
+                return max(config.floor, math.pow(config.gamma or 0.1, exponent))
+            case "power":
+                fade = min(1, (1 - done) / config.cooldown) if config.cooldown else 1
+                return max(config.floor, self._inverse_power(step - self.start) * fade)
             case "cosine":
-                left = (1 + math.cos(math.pi * done)) / 2
+                left = _half_cosine(done)
             case "linear":
                 left = 1 - done
             case "polynomial":
                 left = (1 - done) ** (config.power or 2)
         return config.floor + (1 - config.floor) * left
+
+    def _inverse_power(self, steps: int) -> float:
+        ceiling = self.config.ceiling or 1
+        return min(ceiling, math.pow(steps, -(self.config.power or 0.5))) if steps > 0 else ceiling
+
+    def _through_values(self, step: int) -> float:
+        values, passed = self.config.values, bisect_right(self.milestones, step)
+        if self.config.type == "step" or passed == len(self.milestones):
+            return values[passed]
+        since, until = [self.start, *self.milestones][passed : passed + 2]
+        left = _half_cosine((step - since) / max(1, until - since))
+        return values[passed + 1] + (values[passed] - values[passed + 1]) * left
+
+
+def _half_cosine(done: float) -> float:
+    return (1 + math.cos(math.pi * done)) / 2
