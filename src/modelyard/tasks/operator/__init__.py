@@ -1,0 +1,1 @@
+"""Diffusion operators on image embeddings."""

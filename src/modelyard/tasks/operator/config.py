@@ -1,0 +1,289 @@
+"""The `task` section of an operator, and the job that composes trained ones."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
+
+from modelyard.config.job import JobConfig
+from modelyard.config.paths import Location, NameOrPath
+from modelyard.config.section import Section
+from modelyard.engine.config import Name, TaskConfig
+
+KANDINSKY_PRIOR = "kandinsky-community/kandinsky-2-2-prior"
+SIGLIP = "google/siglip-base-patch16-224"
+NEW = "new"
+
+Mode = Literal["texture", "scene", "union", "instruct", "clothes", "table"]
+Steps = Annotated[int, Field(ge=1, le=1000)]
+Listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+
+
+class OperatorDataConfig(Section):
+    """Where the examples are. A location alone is `train`."""
+
+    shorthand = "train"
+
+    train: Annotated[tuple[Location, ...], Listed, Field(min_length=1)]
+    """A folder in the mode's layout, a table, or a folder with such train, val and test splits.
+    Of several, each is equally likely. For clothes, also a data set as hf://datasets/NAME."""
+    val: Location | None = None
+    """Validation data, used instead of any found under `train`."""
+    test: Location | None = None
+    """Test data, scored once at the end, used instead of any found under `train`."""
+    val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """The share of the objects to hold out, 100 at most, when there is no validation data."""
+    backgrounds: Location | None = None
+    """For scene: pictures that the object is pasted on half of the time, instead of on white."""
+    randoms: Location | None = None
+    """For texture, scene and union: plain pictures that are mixed in as unconditional examples."""
+    on_error: Literal["skip", "fail"] = "fail"
+    """Whether a bad example is left out or stops the run. More than 5% always stop it."""
+
+
+class EncoderConfig(Section):
+    """The frozen CLIP or SigLIP model. A word alone is its name."""
+
+    shorthand = "name"
+
+    name: NameOrPath = "auto"
+    """A model, or a repository with an image_encoder folder. `auto` is a pretrained prior's own,
+    and SigLIP-base for a new one."""
+    processor: NameOrPath | None = None
+    """Where the image processor is, if not with the encoder."""
+    text: NameOrPath | None = None
+    """Where the text encoder is, if not with the encoder."""
+    tokenizer: NameOrPath | None = None
+    """Where the tokenizer is, if not with the text encoder."""
+
+
+class PriorConfig(Section):
+    """The diffusion prior. A word alone is its name."""
+
+    shorthand = "name"
+
+    name: NameOrPath = NEW
+    """`new`, or a repository or folder with a prior in the layout of Kandinsky 2.2."""
+    weights: Location | None = None
+    """A learned_prior.pth of pOps, loaded strictly over the named prior."""
+    layers: PositiveInt | None = None
+    """The blocks of a new prior; 2 if left out."""
+    width: PositiveInt | None = None
+    """The width of a new prior's tokens; 128 if left out."""
+    heads: PositiveInt | None = None
+    """The attention heads of a new prior; 4 if left out."""
+    shortcut: bool | None = None
+    """Let a new prior start as the best linear operator, solved from the data, and learn what
+    that misses. On if left out. pOps cannot load such a prior."""
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        for key in ("layers", "width", "heads", "shortcut"):
+            if getattr(self, key) is not None and self.name != NEW:
+                raise ValueError(f"{key} belongs to a new prior; {self.name} has its own")
+        if self.weights and self.name == NEW:
+            raise ValueError("weights lack the statistics, so name the prior they were tuned from")
+        if (self.width or 128) % (2 * (self.heads or 4)):
+            raise ValueError("width must be a multiple of twice the heads")
+        return self
+
+
+class SamplingConfig(Section):
+    """How validation samples, and `predict` unless it is told otherwise."""
+
+    steps: Steps = 25
+    """Denoising steps. 1 gives the mean of all results instead of one of them."""
+    guidance: NonNegativeFloat | Literal["auto"] = "auto"
+    """Above 1, move away from the result without conditions. `auto` is 8 for a pretrained prior
+    in texture and union mode, otherwise 1."""
+
+
+class DecoderConfig(Section):
+    """A diffusers pipeline that renders embeddings. A word alone is its name."""
+
+    shorthand = "name"
+
+    name: NameOrPath
+    """A Kandinsky 2.2 decoder, or with `ip_adapter` a Stable Diffusion pipeline."""
+    ip_adapter: NameOrPath | None = None
+    """The IP-Adapter's weights: a file, or OWNER/REPOSITORY/PATH."""
+    controlnet: NameOrPath | None = None
+    """With `ip_adapter`: a depth ControlNet, which keeps the shape of the first input."""
+    depth: NameOrPath = "Intel/dpt-hybrid-midas"
+    """The model that estimates depth for `controlnet`."""
+    size: Annotated[int, Field(ge=8, multiple_of=8)] = 512
+    """The side of the pictures."""
+    steps: PositiveInt = 50
+    """The decoder's denoising steps."""
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        if self.controlnet and not self.ip_adapter:
+            raise ValueError("controlnet needs an ip_adapter")
+        return self
+
+
+class PreviewConfig(Section):
+    """The report's sheets. A number alone is `count`."""
+
+    shorthand = "count"
+
+    count: NonNegativeInt = 6
+    """Sheets at each evaluation."""
+    size: Annotated[int, Field(ge=16)] = 128
+    """The side of a sheet's tiles."""
+    a: Location | None = None
+    """Pictures to use as first inputs, instead of validation examples."""
+    b: Location | None = None
+    """Pictures to pair those with. By default they are paired with each other."""
+    decoder: DecoderConfig | None = None
+    """Render the results. Without it, the nearest validation target stands for each."""
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        if self.b and not self.a:
+            raise ValueError("b needs a")
+        return self
+
+
+class OperatorConfig(TaskConfig):
+    """A diffusion prior that maps several image or text embeddings to one."""
+
+    data_keys = tuple(
+        f"data.{key}" for key in ("train", "val", "test", "backgrounds", "randoms", "on_error")
+    )
+
+    type: Literal["operator"] = "operator"
+    """The task."""
+    mode: Mode = "table"
+    """The layout of the data, and with it the operator's inputs."""
+    data: OperatorDataConfig
+    """The examples. A location alone is `train`."""
+    encoder: EncoderConfig = EncoderConfig()
+    model: PriorConfig = PriorConfig()
+    tune: Annotated[str, Field(pattern=r"^(full|(first|lora):[1-9]\d*)$")] = "full"
+    """What is trained: `full`, `first:N` blocks with the input projections, or `lora:RANK`."""
+    views: PositiveInt | None = None
+    """Make this many versions of each randomly cut or placed input, and encode all pictures
+    before step 1. Without it every version is new, and the encoder runs at each step."""
+    condition_dropout: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
+    """The chance that a sample's conditions are dropped, which guidance and `drop` rely on."""
+    condition_noise: NonNegativeFloat = 0
+    """Noise on the image conditions in training, in standard deviations of the embeddings."""
+    text_weight: NonNegativeFloat = 10
+    """The weight of the text loss, for examples with a goal text."""
+    adjectives: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """For instruct: instructions whose goal is `A rusty NAME`, instead of the built-in ones."""
+    styles: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """For instruct: instructions whose goal is `A sketch of a NAME`, likewise."""
+    sampling: SamplingConfig = SamplingConfig()
+    previews: PreviewConfig = PreviewConfig()
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        for key, value, modes in (
+            ("data.backgrounds", self.data.backgrounds, ["scene"]),
+            ("data.randoms", self.data.randoms, ["texture", "scene", "union"]),
+            ("adjectives", self.adjectives, ["instruct"]),
+            ("styles", self.styles, ["instruct"]),
+            ("previews.a", self.previews.a, ["texture", "scene", "union", "instruct"]),
+            ("previews.b", self.previews.b, ["texture", "scene", "union"]),
+        ):
+            if value and self.mode not in modes:
+                raise ValueError(f"{key} belongs to the mode {' or '.join(modes)}")
+        return self
+
+
+class SourceConfig(Section):
+    """A trained operator. A path alone is `path`."""
+
+    shorthand = "path"
+
+    path: NameOrPath
+    """A run, an export, or a learned_prior.pth of pOps."""
+    repo: NameOrPath | None = None
+    """A repository or folder that `path` is inside."""
+    base: NameOrPath = KANDINSKY_PRIOR
+    """For a learned_prior.pth: the prior that it was tuned from, with its encoders."""
+    mode: Literal["texture", "scene", "union", "instruct", "clothes"] | None = None
+    """For a learned_prior.pth, which does not say. By default the operator's name if that is a
+    mode, and otherwise it takes two pictures."""
+
+
+class InputConfig(Section):
+    """The values that a word of the tree takes in turn. A path alone is `path`."""
+
+    shorthand = "path"
+
+    path: Location | None = None
+    """A picture, a saved embedding, or a folder of them."""
+    texts: Annotated[tuple[str, ...], Field(min_length=1)] | Literal["adjectives"] | None = None
+    """Instructions instead, or `adjectives` for the built-in ones."""
+    suffixes: tuple[str, ...] = ()
+    """Take only the folder's files with these endings."""
+    contains: tuple[str, ...] = ()
+    """Take only the files whose stem has one of these in it."""
+    drop: bool = False
+    """Let the operator invent this input."""
+    caption: str | None = None
+    """Its title on the sheets."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.path and self.texts) or not (self.path or self.texts or self.drop):
+            raise ValueError("give either a path or texts")
+        return self
+
+
+class ComposeJob(JobConfig):
+    """Run a tree of trained operators."""
+
+    command = "modelyard predict FILE"
+
+    job: Literal["compose"] = "compose"
+    """What to do."""
+    tree: str
+    """An expression such as `scene(texture(a.jpg, b.jpg), c.jpg)`."""
+    operators: dict[Name, SourceConfig]
+    """The operators by the names that the tree uses."""
+    inputs: dict[Name, InputConfig] = Field(default_factory=dict)
+    """Values for words of the tree. Every combination is run."""
+    seeds: Annotated[tuple[NonNegativeInt, ...], Listed, Field(min_length=1)] = (0,)
+    """Each gives another result."""
+    guidance: Annotated[tuple[NonNegativeFloat, ...], Listed] = ()
+    """Scales for the outermost operator, each run with each seed. By default its own."""
+    steps: Steps | None = None
+    """Denoising steps. By default each operator's own."""
+    gallery: Location | None = None
+    """A folder whose nearest pictures are shown for each result."""
+    decoders: Annotated[tuple[DecoderConfig, ...], Listed] = ()
+    """Pipelines that render each result."""
+    decoder_seeds: Annotated[tuple[NonNegativeInt, ...], Listed, Field(min_length=1)] = (0,)
+    """Each gives another rendering."""
+    show_mean: bool = False
+    """Also show the mean of the outermost operator's image inputs."""
+    embedding_format: Literal["safetensors", "pth"] = "safetensors"
+    """How results are saved. Only safetensors records the encoder."""
+    to: Location | None = None
+    """The folder for embeddings, pictures and sheets."""
+
+    def check(self) -> None:
+        self._composer()
+
+    def run(self) -> None:
+        if self.to is None:
+            from modelyard.errors import InputError
+
+            raise InputError("the job has nowhere to put its results. Add: to=DIR")
+        self._composer().write()
+
+    def _composer(self) -> Any:
+        from modelyard.tasks.operator.compose import Composer
+
+        return Composer(self)
