@@ -4,7 +4,6 @@ from typing import Literal, Self
 
 from pydantic import (
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -20,8 +19,10 @@ from modelyard.tasks.multitask.routines import (
     RoutineConfig,
     SegmentKeys,
 )
-from modelyard.vision.config import ModelConfig, Pixels, Portion, Tune
+from modelyard.vision.config import L2Config, ModelConfig, Pixels, Portion, Tune
 
+# The log and the predictions use these beside the names of routines.
+_RESERVED = ("train", "input", "error", "scores")
 _DATA_KEYS = ("data.train", "data.val", "data.test", "data.on_error")
 
 
@@ -31,8 +32,8 @@ class SamplerConfig(Section):
     shorthand = "type"
 
     type: Literal["uniform", "proportional", "annealing", "size"] = "proportional"
-    """Equal chances; chances as weight ** alpha; the same, with alpha falling to 0.2; or chances
-    as (weight * training images) ** alpha."""
+    """Equal chances; chances as weight ** alpha; the same, with alpha falling towards 0.2; or
+    chances as (weight * training images) ** alpha."""
     alpha: float = 1
     """The exponent of `proportional` and `size`."""
     steps_per_epoch: PositiveInt | None = None
@@ -89,8 +90,11 @@ class TrunkConfig(TaskConfig):
     eval_crop: Portion | Literal["whole", "auto"] = "auto"
     """The share of the short side that the centre crop of evaluation and prediction keeps, or
     the `whole` image stretched to a square. `auto` is whole with segmentation, otherwise 1."""
-    l2: NonNegativeFloat = 0
-    """Adds this times the sum of the squared kernels to each step's loss."""
+    decode_size: Pixels | Literal["auto"] = "auto"
+    """Larger images are reduced to this short side as they are read, and cached so. `auto` is
+    8/7 of `image_size`, or more if `eval_crop` needs it; twice with a contrastive routine."""
+    l2: L2Config | None = None
+    """An L2 term on the layers that a step trains. A number alone is its weight."""
 
 
 class _Projected(TrunkConfig):
@@ -114,6 +118,13 @@ class MultitaskConfig(_Projected):
     @property
     def data_keys(self) -> tuple[str, ...]:  # type: ignore[override]
         return tuple(f"routines.{name}.{key}" for name in self.routines for key in _DATA_KEYS)
+
+    @model_validator(mode="after")
+    def _names_are_free(self) -> Self:
+        taken = [*_RESERVED, *(f"{name}_test" for name in self.routines)]
+        if clashes := [name for name in self.routines if name in taken]:
+            raise ValueError(f"a run uses the name {clashes[0]} itself. Rename that routine.")
+        return self
 
     @model_validator(mode="after")
     def _weights_apply(self) -> Self:

@@ -16,8 +16,6 @@ from modelyard.config.section import Section
 from modelyard.data.config import DataConfig
 from modelyard.vision.config import Portion, Probability
 
-ClassCount = Annotated[int, Field(ge=2)]
-
 
 class FilesConfig(Section):
     """Images with their targets. A location alone stands for `train`."""
@@ -96,8 +94,6 @@ class _Supervised(Section):
 class _Labelled(Section):
     data: DataConfig
     """The images, in any form that a classifier reads. A location alone is `train`."""
-    classes: ClassCount | None = None
-    """The number of classes that the data must have."""
     top_k: Annotated[int, Field(ge=2)] = 5
     """Evaluation also says how often the label is among this many guesses."""
     zero_init: bool = False
@@ -151,7 +147,7 @@ class SegmentKeys(_Supervised):
     """The kind of head."""
     data: FilesConfig
     """A folder with images/ and masks/, or with train, val and test folders that have them."""
-    classes: ClassCount | None = None
+    num_classes: Annotated[int, Field(ge=2, le=32767)] | None = None
     """The number of classes. By default that of labels.json, or else one more than the highest
     id in the training masks."""
     foreground: bool = False
@@ -162,8 +158,8 @@ class SegmentKeys(_Supervised):
 
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:
-        if self.foreground and self.classes not in (None, 2):
-            raise ValueError(f"foreground makes 2 classes, not {self.classes}. Remove classes.")
+        if self.foreground and self.num_classes not in (None, 2):
+            raise ValueError("foreground makes 2 classes. Remove num_classes.")
         return self
 
 
