@@ -94,7 +94,9 @@ class RecordsConfig(Section):
             raise ValueError("probability belongs to the sets of train; val is scored whole")
         if given and self.mix == "concat":
             raise ValueError("probability needs mix: interleave_under or interleave_over")
-        if given and (len(given) < len(self.train) or not math.isclose(sum(given), 1, abs_tol=1e-3)):
+        if given and (
+            len(given) < len(self.train) or not math.isclose(sum(given), 1, abs_tol=1e-3)
+        ):
             raise ValueError("give every set of train a probability, and make them add up to 1")
         if self.val_fraction >= 1 and self.val_fraction % 1:
             raise ValueError("val_fraction is a share below 1, or a whole number of records")

@@ -1,0 +1,78 @@
+"""LLaMA-Factory's dataset_info.json, which gives sets their names."""
+
+import json
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from modelyard.errors import InputError
+from modelyard.tasks.vlm.records.config import Column, SetConfig, Tag
+from modelyard.tasks.vlm.records.files import INFO
+from modelyard.tasks.vlm.records.record import Purpose
+
+# An entry with no `columns` reads these fields and no others.
+_COLUMNS = {
+    "messages": "conversations",
+    "prompt": "instruction",
+    "query": "input",
+    "response": "output",
+}
+_REMOTE = ("hf_hub_url", "ms_hub_url", "om_hub_url", "script_url", "cloud_file_name")
+_KEYS = {"file_name", "formatting", "ranking", "num_samples", "columns", "tags", "file_sha1"}
+_HUB_KEYS = {"subset", "split", "folder", *_REMOTE}
+
+
+def resolve(config: SetConfig, purpose: Purpose) -> SetConfig:
+    """The set that `name` stands for, with the config's own keys laid over the entry's."""
+    if config.name is None:
+        return config
+    given = Path(config.path)
+    path = given if given.is_file() else given / INFO
+    entry, where = _entry(path, config.name), f"{path}, entry {config.name}"
+    if unknown := entry.keys() - _KEYS - _HUB_KEYS:
+        raise InputError(f"{where}: unknown key {', '.join(sorted(unknown))}. Remove it.")
+    if not isinstance(entry.get("file_name"), str):
+        raise InputError(f"{where}: hubs are not read. Download the set and give its file_name.")
+    if entry.get("split", "train") != "train" or entry.get("subset") or entry.get("folder"):
+        raise InputError(
+            f"{where}: split, subset and folder choose within a hub's set. "
+            "Remove them, and name the files with file_name."
+        )
+    if bool(entry.get("ranking")) != (purpose == "rm"):
+        raise InputError(f"{where}: the stage rm takes the sets with ranking: true, and no others.")
+    try:
+        tags = {key.removesuffix("_tag"): name for key, name in entry.get("tags", {}).items()}
+        columns = dict.fromkeys(get_args(Column)) | entry.get("columns", _COLUMNS)
+        formatting = entry.get("formatting", "alpaca")
+        return config.replace(
+            path=str(path.parent / entry["file_name"]),
+            name=None,
+            formatting=formatting if config.formatting == "auto" else config.formatting,
+            columns=columns | config.columns,
+            tags=(dict.fromkeys(get_args(Tag)) | tags if tags else {}) | config.tags,
+            media_dir=config.media_dir or str(path.parent),
+            num_samples=config.num_samples or entry.get("num_samples"),
+        )
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"][:2]))
+        raise InputError(f"{where}: {key}: {first['msg']}.") from None
+    except (AttributeError, TypeError):
+        raise InputError(f"{where}: columns and tags must be mappings.") from None
+
+
+def _entry(path: Path, name: str) -> dict[str, Any]:
+    try:
+        entries = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path} for the set {name}: {error.strerror}.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(entries, dict) or not entries:
+        raise InputError(f"{path} must map the names of sets to their entries.")
+    if not isinstance(entries.get(name), dict):
+        near = get_close_matches(name, entries, 5, 0)
+        raise InputError(f"{path} has no entry {name!r}. The nearest are: {', '.join(near)}.")
+    return entries[name]

@@ -1,0 +1,114 @@
+"""The text of a message, and the media that its placeholders stand for."""
+
+import base64
+import os
+from typing import Any
+from urllib.parse import unquote
+
+from modelyard.errors import SampleError
+from modelyard.tasks.vlm.records.record import AUDIO, IMAGE, VIDEO, Media, Message, Video
+
+NO_AUDIO = "audio is not supported"
+
+
+def listed(value: Any) -> list[Any]:
+    """A bare value is a list of one."""
+    if value is None or value == "":
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+def text_of(value: Any, what: str) -> str:
+    if type(value) in (int, float) and value == value:  # an answer that lost its quotes; not NaN
+        return str(value)
+    if not isinstance(value, str):
+        raise SampleError(f"{what} must be text, not {value!r:.60}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise SampleError(f"{what} holds half of a surrogate pair, which is not text") from None
+    return value
+
+
+class Attachments:
+    """One record's media: those of its columns, or those in the parts of its messages."""
+
+    def __init__(self, images: Any, videos: Any, folders: tuple[str, ...]) -> None:
+        self._folders = folders
+        self.images: list[Media] = [self._media(image) for image in listed(images)]
+        self.videos: list[Video] = [self._video(video) for video in listed(videos)]
+        self._in_column = {"image": bool(self.images), "video": bool(self.videos)}
+
+    def read(self, content: Any) -> str:
+        """The text of a string, or of a list of parts."""
+        if isinstance(content, list):
+            return "".join(map(self._part, content))
+        return text_of(content, "the content")
+
+    def _part(self, part: Any) -> str:
+        if not isinstance(part, dict):
+            return text_of(part, "a part of the content")
+        # Qwen's own examples leave the type out.
+        name = str(part.get("type") or next(iter(part), ""))
+        kind = name.removeprefix("input_").removeprefix("output_").removesuffix("_url")
+        if kind == "text":
+            return text_of(part.get("text"), "a text part")
+        if kind == "audio":
+            raise SampleError(NO_AUDIO)
+        if kind not in self._in_column:
+            raise SampleError(f"a part of the type {name!r:.40} is not text, image or video")
+        keys = (kind, f"{kind}_url", "url", "path")
+        if source := next(filter(None, map(part.get, keys)), None):
+            if self._in_column[kind]:
+                raise SampleError(f"{kind}s are given both in a column and in the messages")
+            if kind == "image":
+                self.images.append(self._media(source))
+            else:
+                self.videos.append(self._video(source))
+        return IMAGE if kind == "image" else VIDEO
+
+    def _video(self, source: Any) -> Video:
+        if isinstance(source, list) and source:
+            return tuple(map(self._media, source))
+        return self._media(source)
+
+    def _media(self, source: Any) -> Media:
+        if isinstance(source, dict):  # OpenAI's {url}, or the {bytes, path} of `datasets`
+            source = source.get("bytes") or source.get("path") or source.get("url") or source
+        if isinstance(source, bytes):
+            return Media("embedded media", source)
+        if not isinstance(source, str) or not source or "\0" in source:
+            raise SampleError(f"expected the path of an image or video, got {source!r:.60}")
+        if source.startswith("data:"):
+            try:
+                return Media("embedded media", base64.b64decode(source.partition(",")[2]))
+            except ValueError:
+                raise SampleError("a data: address is not valid base64") from None
+        if source.startswith("file://"):
+            source = unquote(source.removeprefix("file://"))
+        elif "://" in source:
+            raise SampleError(f"{source:.100} is not fetched; download it and give its path")
+        return Media(self._find(text_of(source, "a path")))
+
+    def _find(self, name: str) -> str:
+        names = dict.fromkeys([name, name.replace("\\", "/")])
+        places = [os.path.join(folder, n) for folder in self._folders for n in names]  # noqa: PTH118
+        for path in places:
+            if os.path.isfile(path):  # noqa: PTH113 (Path's raises on a name that is too long)
+                return path
+        raise SampleError(f"missing media: there is no file {places[0]:.300}")
+
+    def check(self, turns: list[Message], replies: list[Message]) -> None:
+        """Each placeholder needs its image or video, and the other way round."""
+        if any(AUDIO in turn.content for turn in turns + replies):
+            raise SampleError(NO_AUDIO)
+        for mark, given in ((IMAGE, len(self.images)), (VIDEO, len(self.videos))):
+            if any(mark in reply.content for reply in replies):
+                raise SampleError(f"placeholder count: {mark} cannot be in chosen or rejected")
+            count = sum(turn.content.count(mark) for turn in turns)
+            if count != given:
+                column = f"{mark[1:-1]}s"
+                hint = "" if given else f"; is columns.{column} set?"
+                raise SampleError(
+                    f"placeholder count: {count} {mark} in the text, {given} in {column}{hint}"
+                )

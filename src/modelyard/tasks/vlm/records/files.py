@@ -1,0 +1,251 @@
+"""Rows of JSON, JSONL and Parquet files, by number or by a window of bytes."""
+
+import bisect
+import codecs
+import functools
+import itertools
+import json
+from abc import ABC, abstractmethod
+from array import array
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import xxhash
+
+from modelyard.console import log
+from modelyard.data.cache import Cache
+from modelyard.data.storage import Disk, File, is_url
+from modelyard.data.walk import walk
+from modelyard.errors import InputError, SampleError, import_extra, listing
+
+INFO = "dataset_info.json"
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
+_SAMPLED_BYTES = 2**20
+_BLOCK_ROWS = 32
+
+Row = tuple[str, Any]
+"""A label for messages, and the row: parsed, or a line of JSON that `parsed` will read."""
+
+
+class Table(ABC):
+    """A file's items. Each is one row, but for a stream's windows."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def rows(self, index: int) -> list[Row]: ...
+
+    def digest(self, whole: bool) -> str:
+        """A hash of the content, or else of its size and both its ends."""
+        size = self.file.size
+        ends = (0, max(0, size - _SAMPLED_BYTES))
+        digest = xxhash.xxh3_128(str(size).encode())
+        for start in range(0, size, _SAMPLED_BYTES) if whole else ends:
+            digest.update(Disk().read(self.file, start, min(size, start + _SAMPLED_BYTES)))
+        return digest.hexdigest()
+
+    def _label(self, index: int) -> str:
+        return f"{self.file.url}, record {index + 1}"
+
+
+def parsed(row: Any) -> Any:
+    if not isinstance(row, bytes):
+        return row
+    try:
+        return json.loads(row)
+    except (ValueError, RecursionError) as error:
+        raise SampleError(f"not valid JSON ({_fault(error)})") from error
+
+
+def _fault(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        line = f"line {error.lineno}, " if "\n" in error.doc.strip() else ""
+        return f"{error.msg.removesuffix(' at')} at {line}column {error.colno}"
+    return "it is not UTF-8 text" if isinstance(error, UnicodeError) else str(error)
+
+
+class Document(Table):
+    """A JSON list of records, or one record. It is held in memory."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        try:
+            rows = parsed(Path(file.url).read_bytes())
+        except SampleError as error:
+            raise InputError(f"{file.url}: {error}. Repair the file.") from error
+        self._rows = rows if isinstance(rows, list) else [rows]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def rows(self, index: int) -> list[Row]:
+        return [(self._label(index), self._rows[index])]
+
+
+class Lines(Table):
+    """JSONL, of which only the places of the records are held."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        self._starts, self._lines = array("q"), array("q")
+        with _open(file) as handle:
+            place = handle.tell()
+            for number, line in enumerate(handle, 1):
+                if not line.isspace():
+                    self._starts.append(place)
+                    self._lines.append(number)
+                place += len(line)
+        self._starts.append(place)
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def rows(self, index: int) -> list[Row]:
+        line = self._lines[index]
+        label = self._label(index) + ("" if line == index + 1 else f" (line {line})")
+        return [(label, Disk().read(self.file, self._starts[index], self._starts[index + 1]))]
+
+
+class Windows(Table):
+    """JSONL with no index: item i is the records that start in the file's i-th window of bytes.
+
+    A window is as long as the first records are on average, so it holds about one.
+    """
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        with _open(file) as handle:
+            head = handle.readlines(_SAMPLED_BYTES)
+        self._width = max(1, sum(map(len, head)) // max(1, sum(not x.isspace() for x in head)))
+
+    def __len__(self) -> int:
+        return -(-self.file.size // self._width)
+
+    def rows(self, index: int) -> list[Row]:
+        if Disk().stat(self.file.url) != self.file:
+            raise self.file.changed()
+        start, rows = index * self._width, []
+        with _open(self.file) as handle:
+            if start > handle.tell():
+                handle.seek(start - 1)
+                handle.readline(self._width + 1)  # the end of a record that began earlier
+            while (place := handle.tell()) < start + self._width and (line := handle.readline()):
+                if not line.isspace():
+                    rows.append((f"{self.file.url}, record at byte {place}", line))
+        return rows
+
+
+def _open(file: File) -> BinaryIO:
+    """The file, past any byte-order mark."""
+    handle = Path(file.url).open("rb")  # noqa: SIM115
+    if handle.read(3) != codecs.BOM_UTF8:
+        handle.seek(0)
+    return handle
+
+
+class Parquet(Table):
+    """One row group is held at a time. The cache keeps small blocks of each, for shuffled reads."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        parquet = import_extra("pyarrow.parquet", "vlm", f"Reading {file.url}")
+        try:
+            layout = parquet.read_metadata(file.url)
+        except (ValueError, OSError) as error:
+            raise InputError(f"{file.url} is not a whole Parquet file: {error}") from error
+        sizes = (layout.row_group(group).num_rows for group in range(layout.num_row_groups))
+        self._starts = [0, *itertools.accumulate(sizes)]
+        self._cache = Cache()
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def rows(self, index: int) -> list[Row]:
+        import pyarrow as pa
+
+        group = bisect.bisect_right(self._starts, index) - 1
+        place = index - self._starts[group]
+        if entry := self._cache.get(_block_key(self.file, group, place // _BLOCK_ROWS)):
+            row = pa.ipc.open_stream(entry).read_all().slice(place % _BLOCK_ROWS, 1)
+        else:
+            row = _row_group(self.file, group, self._cache).slice(place, 1)
+        return [(self._label(index), _without_nulls(row.to_pylist()[0]))]
+
+
+def _block_key(file: File, group: int, block: int) -> str:
+    return f"parquet rows 1 {file.identity} {group} {block}"
+
+
+@functools.lru_cache(maxsize=1)
+def _row_group(file: File, group: int, cache: Cache) -> Any:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    if Disk().stat(file.url) != file:
+        raise file.changed()
+    try:
+        # Arrow's thread pools do not survive the fork of a loader's workers.
+        with pq.ParquetFile(file.url, pre_buffer=False) as opened:
+            table = opened.read_row_group(group, use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{file.url} is damaged in row group {group}: {error}") from error
+    for block, start in enumerate(range(0, len(table), _BLOCK_ROWS)):
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table.slice(start, _BLOCK_ROWS))
+        cache.put(_block_key(file, group, block), memoryview(sink.getvalue()))
+    return table
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each mapping the keys of all others in its column."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def open_table(file: File, streaming: bool = False) -> Table:
+    """JSON and JSONL are told apart by content, since many a .json file holds lines."""
+    try:
+        with _open(file) as handle:
+            head = handle.read(4096)
+        if head.startswith(b"PAR1") or file.name.lower().endswith(".parquet"):
+            return Parquet(file)
+        first = head.lstrip().partition(b"\n")[0].strip()
+        if first.startswith(b"[") or first == b"{" or json.detect_encoding(head) != "utf-8":
+            return Document(file)
+        return Windows(file) if streaming else Lines(file)
+    except OSError as error:
+        raise InputError(f"Cannot read {file.url}: {error.strerror}.") from error
+
+
+def find_files(location: str) -> list[File]:
+    """A file, the record files at any depth of a folder, or the matches of a glob; sorted."""
+    if is_url(location):
+        raise InputError(f"{location}: records are read from local files. Download them first.")
+    disk, folder = Disk(), Path(location)
+    if file := disk.stat(location):
+        if file.name.lower().endswith((".csv", ".tsv", ".txt", ".arrow", ".gz", ".zip", ".tar")):
+            raise InputError(f"{location}: records must be in JSON, JSONL or Parquet. Convert it.")
+        return [file]
+    if not folder.is_dir():
+        found = [file for file in disk.glob(location) if _holds_records(file.name)]
+    elif (folder / INFO).is_file():
+        raise InputError(f"{folder} has a {INFO}. Give a file, or an entry's `name` beside `path`.")
+    else:
+        paths = [f"{folder}/{name}" for name in walk(folder) if _holds_records(name)]
+        found = [file for path in paths if (file := disk.stat(path))]
+    if not found:
+        raise InputError(f"{location}: no JSON, JSONL or Parquet file is there. Check the path.")
+    found.sort()
+    if len(found) > 1:
+        log.info(f"{location} has {len(found)} files:{listing([f.url for f in found], 5)}")
+    return found
+
+
+def _holds_records(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES) and not name.endswith(INFO)

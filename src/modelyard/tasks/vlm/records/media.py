@@ -1,0 +1,155 @@
+"""A record's images and videos within the pixel limits, and facts that need no decoding again."""
+
+import functools
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from PIL import Image
+
+from modelyard.data.cache import Cache
+from modelyard.data.images import DECODER, decode
+from modelyard.errors import SampleError
+from modelyard.tasks.vlm.records.config import MediaConfig
+from modelyard.tasks.vlm.records.record import Media, Record, Video
+from modelyard.tasks.vlm.records.video import choose, read_frames, spread, survey
+
+VERSION = f"1 {DECODER}"
+"""For cache keys. Raise the number when a change here alters any pixel."""
+
+
+class VideoShape(NamedTuple):
+    width: int
+    height: int
+    times: tuple[float, ...]
+    """Seconds from the video's first frame to each chosen one."""
+
+
+def fit(width: int, height: int, most: int, least: int) -> tuple[int, int]:
+    """Scale down to an area of `most`, then up to `least`, rounding the sides down."""
+
+    def scaled(area: int) -> tuple[int, int]:
+        return math.isqrt(area * width // height) or 1, math.isqrt(area * height // width) or 1
+
+    if width * height > most:
+        width, height = scaled(most)
+    return scaled(least) if width * height < least else (width, height)
+
+
+def identity(media: Video) -> str:
+    """A hash of the content, which copies share."""
+    if isinstance(media, tuple):
+        return xxhash.xxh3_128_hexdigest(" ".join(map(identity, media)).encode())
+    if media.data is not None:
+        return xxhash.xxh3_128_hexdigest(media.data)
+    with _reading(media):
+        status = Path(media.path).stat()
+        return _file_digest(media.path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=2**16)
+def _file_digest(path: str, version: tuple[int, ...]) -> str:
+    key, cache = f"media digest {path!a} {version}", Cache()
+    if entry := cache.get(key):
+        return entry.decode()
+    with Path(path).open("rb") as file:
+        digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+    cache.put(key, digest.encode())
+    return digest
+
+
+@contextmanager
+def _reading(media: Media) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SampleError(f"{media.path}: {error.strerror}") from error
+
+
+def _pixels(image: Media) -> np.ndarray:
+    with _reading(image):
+        data = Path(image.path).read_bytes() if image.data is None else image.data
+    return decode(data, image.path)
+
+
+def _facts(media: Media, is_video: bool = False) -> tuple[int, int, list[float]]:
+    """The upright width and height and the frames' times, from one decoding that is remembered."""
+    key, cache = f"media facts {VERSION} {is_video} {identity(media)}", Cache()
+    if entry := cache.get(key):
+        return tuple(json.loads(entry))
+    if is_video:
+        width, height, times = survey(media)
+    else:
+        (height, width), times = _pixels(media).shape[:2], []
+    cache.put(key, json.dumps([width, height, times]).encode())
+    return width, height, times
+
+
+def verify(record: Record) -> list[str]:
+    """The identities of a record's media. Raises SampleError if one cannot be decoded."""
+    frames = [frame for video in record.videos if isinstance(video, tuple) for frame in video]
+    try:
+        for image in (*record.images, *frames):
+            _facts(image)
+        for video in record.videos:
+            if isinstance(video, Media):
+                _facts(video, is_video=True)
+        return [identity(media) for media in (*record.images, *record.videos)]
+    except SampleError as error:
+        raise SampleError(f"{record.label}: unreadable media: {error}") from error
+
+
+def _resized(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    if pixels.shape[1::-1] == size:
+        return pixels
+    return np.array(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC))
+
+
+def image_size(image: Media, limits: MediaConfig) -> tuple[int, int]:
+    """The width and height of what `load_image` gives."""
+    width, height, _ = _facts(image)
+    return fit(width, height, limits.image_max_pixels, limits.image_min_pixels)
+
+
+def load_image(image: Media, limits: MediaConfig) -> np.ndarray:
+    """Upright sRGB pixels, uint8 HxWx3."""
+    pixels = _pixels(image)
+    height, width = pixels.shape[:2]
+    return _resized(pixels, fit(width, height, limits.image_max_pixels, limits.image_min_pixels))
+
+
+def _plan(video: Video, limits: MediaConfig) -> tuple[VideoShape, list[int]]:
+    if isinstance(video, tuple):
+        width, height, _ = _facts(video[0])
+        times = [number / limits.video_fps for number in range(len(video))]
+        numbers = spread(len(video), limits.video_max_frames)
+    else:
+        width, height, times = _facts(video, is_video=True)
+        numbers = choose(times, limits.video_fps, limits.video_max_frames)
+    width, height = fit(width, height, limits.video_max_pixels, limits.video_min_pixels)
+    return VideoShape(width, height, tuple(times[number] for number in numbers)), numbers
+
+
+def video_shape(video: Video, limits: MediaConfig) -> VideoShape:
+    """The size and times of the frames that `load_video` gives."""
+    return _plan(video, limits)[0]
+
+
+def load_video(video: Video, limits: MediaConfig) -> np.ndarray:
+    """The chosen frames, upright and all of the first one's size, uint8 TxHxWx3."""
+    shape, numbers = _plan(video, limits)
+    size = (shape.width, shape.height)
+    if isinstance(video, tuple):
+        return np.stack([_resized(_pixels(video[number]), size) for number in numbers])
+    key, cache = f"video frames {VERSION} {identity(video)} {size} {numbers}", Cache()
+    if entry := cache.get(key):
+        return np.frombuffer(entry, np.uint8).reshape(-1, shape.height, shape.width, 3)
+    frames = np.ascontiguousarray([_resized(f, size) for f in read_frames(video, numbers)])
+    cache.put(key, frames)
+    return frames

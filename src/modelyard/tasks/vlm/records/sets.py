@@ -1,0 +1,139 @@
+"""From the `task.data` section to training and validation records."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from modelyard.console import log
+from modelyard.data.order import derive_seed
+from modelyard.errors import InputError
+from modelyard.tasks.vlm.records.catalogue import resolve
+from modelyard.tasks.vlm.records.checking import Checked, check, report
+from modelyard.tasks.vlm.records.config import RecordsConfig, SetConfig
+from modelyard.tasks.vlm.records.files import find_files, open_table
+from modelyard.tasks.vlm.records.formats import Format
+from modelyard.tasks.vlm.records.record import Purpose
+from modelyard.tasks.vlm.records.views import Drawn, FileRecords, Joined, Records
+
+__all__ = ["Records", "open_inputs", "open_train", "open_val", "report"]
+
+
+def open_train(data: RecordsConfig, purpose: Purpose, seed: int) -> tuple[Records, Records | None]:
+    """An epoch's records, checked and mixed, and the validation records if there are any."""
+    sets = _checked_train(data, purpose, seed)
+    parts = [each.records for each in sets]
+    val = open_val(data, purpose, seed) if data.val else None
+    if data.val_fraction and not data.val:
+        parts, val = _split(sets, data.val_fraction, seed)
+    if data.mix != "concat":
+        counts = quotas(list(map(len, parts)), data)
+        log.info(f"An epoch draws {', '.join(f'{n:,}' for n in counts)} records from the sets.")
+        parts = [
+            part if count == len(part) else Drawn(part, count, derive_seed(seed, "mix", number))
+            for number, (part, count) in enumerate(zip(parts, counts, strict=True))
+        ]
+    return Joined(parts, sum(each.skipped for each in sets)), val
+
+
+def open_val(data: RecordsConfig, purpose: Purpose, seed: int) -> Records | None:
+    """The validation records alone. The training sets are read only if they are to be split."""
+    if data.val:
+        sets = [check(_open(one, purpose, seed), data.on_error) for one in data.val]
+        return Joined([each.records for each in sets], sum(each.skipped for each in sets))
+    if data.val_fraction:
+        return _split(_checked_train(data, purpose, seed), data.val_fraction, seed)[1]
+    return None
+
+
+def open_inputs(location: str, purpose: Purpose = "predict") -> Records:
+    """Records to answer. Reading a bad one raises SampleError."""
+    return _open(SetConfig(path=location), purpose, 0)
+
+
+def _open(
+    config: SetConfig, purpose: Purpose, seed: int, streaming: bool = False, strict: bool = False
+) -> Records:
+    config = resolve(config, purpose)
+    files = []
+    for file in find_files(config.path):
+        folders = filter(None, [config.media_dir, file.folder, str(Path.cwd())])
+        form = Format(config, purpose, tuple(dict.fromkeys(folders)))
+        files.append(FileRecords(open_table(file, streaming), form, streaming, strict))
+    records: Records = Joined(files)
+    if not len(records):
+        raise InputError(f"{config.path} holds no records.")
+    if config.num_samples:
+        records = Drawn(records, config.num_samples, derive_seed(seed, "num_samples"))
+    return _first(records, config.max_samples)
+
+
+def _first(records: Records, count: int | None) -> Records:
+    return records.select(range(count)) if count and count < len(records) else records
+
+
+def _checked_train(data: RecordsConfig, purpose: Purpose, seed: int) -> list[Checked]:
+    sets = []
+    left = data.max_samples if data.mix == "concat" else None
+    for config in data.train:
+        if left == 0:
+            log.warning(f"max_samples leaves no room for {config.name or config.path}.")
+            continue
+        records = _first(
+            _open(config, purpose, seed, data.streaming, data.on_error == "fail"), left
+        )
+        left = left and left - len(records)
+        sets.append(check(records, data.on_error))
+    return sets
+
+
+def quotas(sizes: Sequence[int], data: RecordsConfig) -> list[int]:
+    """How many records of each set an interleaved epoch has."""
+    shares = [one.probability or 1 / len(sizes) for one in data.train]
+    ends = [size / share for size, share in zip(sizes, shares, strict=True)]
+    total = min(ends) if data.mix == "interleave_under" else max(ends)
+    return [max(1, round(min(total, data.max_samples or total) * share)) for share in shares]
+
+
+def _split(sets: list[Checked], amount: float, seed: int) -> tuple[list[Records], Records]:
+    held = hold_out([subjects for each in sets for subjects in each.subjects], amount, seed)
+    masks = np.split(held, np.cumsum([len(each.records) for each in sets])[:-1])
+    if not held.any() or any(mask.all() for mask in masks):
+        raise InputError(
+            f"val_fraction {amount:g} leaves no validation records, or a set with none to train "
+            "on, since records that show the same image stay together. Change it, or give val."
+        )
+    pairs = list(zip((each.records for each in sets), masks, strict=True))
+    val = Joined([records.select(np.flatnonzero(mask)) for records, mask in pairs])
+    return [records.select(np.flatnonzero(~mask)) for records, mask in pairs], val
+
+
+def hold_out(subjects: Sequence[Sequence[str]], amount: float, seed: int) -> np.ndarray:
+    """A mask of about a share, or from 1 up a number, of records. Any that share a subject stay
+    together, and a group that would overshoot by more than it helps is passed over."""
+    parents: dict[str, str] = {}
+
+    def root(name: str) -> str:
+        while (parent := parents.setdefault(name, name)) != name:
+            parents[name] = parents[parent]
+            name = parents[name]
+        return name
+
+    for names in subjects:
+        for name in names[1:]:
+            first, second = sorted([root(names[0]), root(name)])
+            parents[second] = first
+    groups: dict[str, list[int]] = {}
+    for index, names in enumerate(subjects):
+        groups.setdefault(root(names[0]), []).append(index)
+
+    missing = amount if amount >= 1 else max(1, round(amount * len(subjects)))
+    shuffled = [groups[name] for name in sorted(groups, key=lambda n: derive_seed(seed, "val", n))]
+    held = np.zeros(len(subjects), bool)
+    for members in shuffled:
+        if len(members) < 2 * missing:
+            held[members] = True
+            missing -= len(members)
+    if not held.any():
+        held[min(shuffled, key=len)] = True
+    return held
