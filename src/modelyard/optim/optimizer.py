@@ -1,27 +1,17 @@
 """One named optimiser with its loss scaling and clipping, and its state by parameter name."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-import timm.optim
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
-from modelyard.config.patterns import select
-from modelyard.optim.config import OPTIONS, OptimizerConfig
+from modelyard.optim import groups, keras, rules
+from modelyard.optim.config import OptimizerConfig
+from modelyard.optim.tensors import norm, whole
 
-_RULES: dict[str, type[torch.optim.Optimizer]] = {
-    "adamw": torch.optim.AdamW,
-    "adam": torch.optim.Adam,
-    "sgd": torch.optim.SGD,
-    "rmsprop": torch.optim.RMSprop,
-    "adagrad": torch.optim.Adagrad,
-    "lamb": timm.optim.Lamb,
-    "lars": timm.optim.Lars,
-    "lion": timm.optim.Lion,
-}
+_LOOKAHEAD_STEPS = 6
+_ONE_SLOT = ("sgd", "adagrad", "lars", "lion", "adafactor")
 
 
 class Optimizer:
@@ -31,46 +21,43 @@ class Optimizer:
         self.config = config = config.resolve()
         self.parameters = dict(parameters)
         device = next(iter(parameters.values())).device
-        options: dict[str, Any] = config.model_dump(
-            include=set(OPTIONS[config.type]), exclude_none=True
-        )
-        if "momentum" in OPTIONS[config.type]:
-            options.setdefault("momentum", 0.9)
-        # Fused SGD is left out: it fails when some parameters get their first gradient late.
-        if config.type in ("adamw", "adam"):
-            options["fused"] = True
-        self.rule = _RULES[config.type](self._groups(), lr=config.lr, **options)  # type: ignore[call-arg]
+        self.rule = rules.build(config, groups.group(config, self.parameters))
         self.scaler = torch.amp.GradScaler(device.type, enabled=scale_loss)
-
-    def _groups(self) -> list[dict[str, Any]]:
-        scales: dict[str, float] = {}
-        for pattern, scale in self.config.lr_scale.items():
-            for name in select(self.parameters, pattern, "optimizer.lr_scale"):
-                scales.setdefault(name, scale)
-        groups = defaultdict(list)
-        for name, parameter in self.parameters.items():
-            decay = self.config.weight_decay if parameter.ndim > 1 else 0.0
-            groups[scales.get(name, 1.0), decay].append(parameter)
-        return [
-            {"params": parameters, "lr_scale": scale, "weight_decay": decay}
-            for (scale, decay), parameters in groups.items()
-        ]
+        self._steps = 0
+        self._slow: dict[str, Tensor] = {}
 
     def step(self, lr_share: float, measure: bool = False) -> Tensor | None:
         """Apply the gradients. Returns their norm, if it was clipped or `measure` is set."""
         for group in self.rule.param_groups:
             group["lr"] = float(self.config.lr) * lr_share * group["lr_scale"]
         self.scaler.unscale_(self.rule)
-        norm = None
-        if measure or self.config.clip_norm:
-            parameters = [p for p in self.parameters.values() if p.grad is not None]
-            norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-            norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
-            if self.config.clip_norm:
-                nn.utils.clip_grads_with_norm_(parameters, self.config.clip_norm, norm)
+        total = self._clip(measure)
+        if self.config.lookahead and not self._slow:
+            self._slow = {name: p.detach().clone() for name, p in self.parameters.items()}
         self.scaler.step(self.rule)
         self.scaler.update()
-        return norm
+        self._steps += 1
+        if self._slow and self._steps % _LOOKAHEAD_STEPS == 0:
+            for name, slow in self._slow.items():
+                fast = self.parameters[name].detach()
+                fast.copy_(slow.lerp_(fast, 0.5))
+        return total
+
+    def _clip(self, measure: bool) -> Tensor | None:
+        config = self.config
+        parameters = [p for p in self.parameters.values() if p.grad is not None]
+        grads = [p.grad for p in parameters if p.grad is not None]
+        if config.clip_value:
+            nn.utils.clip_grad_value_(parameters, config.clip_value)
+        if limit := config.clip_tensor_norm:
+            for grad in grads:
+                grad.mul_(limit / norm(grad).clamp(min=limit))
+        if not (measure or config.clip_norm):
+            return None
+        total = whole(nn.utils.get_total_norm(grads))
+        if config.clip_norm:
+            nn.utils.clip_grads_with_norm_(parameters, config.clip_norm, total)
+        return total
 
     def tensors(self) -> dict[str, Tensor]:
         """The state, as `parameter.slot`. A parameter that never had a gradient has none."""
@@ -78,37 +65,55 @@ class Optimizer:
             f"{name}.{slot}": value
             for name, parameter in self.parameters.items()
             for slot, value in self.rule.state.get(parameter, {}).items()
-            if value is not None
-        }
+            if isinstance(value, Tensor)
+        } | {f"{name}.slow": slow for name, slow in self._slow.items()}
 
     def counters(self) -> dict[str, Any]:
         """The rest of the state, as JSON."""
-        steps = [float(group.get("step", 0)) for group in self.rule.param_groups]
-        return {"scaler": self.scaler.state_dict(), "group_steps": steps}
+        return {
+            "scaler": self.scaler.state_dict(),
+            "steps": self._steps,
+            "group_steps": [float(group.get("step", 0)) for group in self.rule.param_groups],
+            # bitsandbytes counts each parameter's steps in a plain integer.
+            "parameter_steps": {
+                name: step
+                for name, parameter in self.parameters.items()
+                if isinstance(step := self.rule.state.get(parameter, {}).get("step"), int)
+            },
+        }
 
     def restore(self, saved: Mapping[str, Tensor], counters: Mapping[str, Any]) -> None:
         """Take the counters, and make room in `tensors()` for state shaped like `saved`."""
+        self._slow = {}
+        self.rule.state.clear()
         for key, shaped in saved.items():
             name, slot = key.rsplit(".", 1)
             parameter = self.parameters[name]
-            if slot == "step":
-                device = parameter.device if self.rule.defaults.get("fused") else "cpu"
-                room = torch.empty_like(shaped, device=device)
+            room = self._room(parameter, slot, shaped)
+            if slot == "slow":
+                self._slow[name] = room
             else:
-                # Same shards and strides as the parameter: fused kernels assume both.
-                room = torch.empty_like(parameter)
-            self.rule.state[parameter][slot] = room
-        for name, parameter in self.parameters.items():
-            state = self.rule.state.get(parameter, {})
-            for slot in [slot for slot in state if f"{name}.{slot}" not in saved]:
-                del state[slot]
-        if self.config.type == "lamb":  # the one rule that counts steps by group
+                self.rule.state[parameter][slot] = room
+        for name, step in counters.get("parameter_steps", {}).items():
+            self.rule.state[self.parameters[name]]["step"] = step
+        if self.config.type == "lamb" or isinstance(self.rule, keras.Rule):
             for group, step in zip(self.rule.param_groups, counters["group_steps"], strict=True):
-                group["step"] = torch.tensor(step)
+                group["step"] = torch.tensor(step) if self.config.type == "lamb" else int(step)
+        self._steps = counters.get("steps", 0)
         if counters["scaler"]:
             self.scaler.load_state_dict(counters["scaler"])
 
+    def _room(self, parameter: Tensor, slot: str, shaped: Tensor) -> Tensor:
+        if slot == "step" and not self.rule.defaults.get("fused"):
+            return torch.empty_like(shaped, device="cpu")
+        if slot == "step" or shaped.shape != parameter.shape:
+            return torch.empty_like(shaped, device=parameter.device)
+        # Same shards and strides as the parameter: fused kernels assume both.
+        return torch.empty_like(parameter, dtype=shaped.dtype)
+
     def state_bytes(self) -> int:
         """An upper bound on the state's size once every parameter has had a gradient."""
-        slots = 1 if self.config.type in ("sgd", "adagrad", "lars", "lion") else 2
+        config = self.config
+        slots = 1 if config.type.removeprefix("keras_") in _ONE_SLOT else 2
+        slots += config.lookahead + any(config.options.get(key) for key in ("amsgrad", "centered"))
         return slots * sum(p.numel() * p.element_size() for p in self.parameters.values())
