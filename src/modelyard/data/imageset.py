@@ -29,7 +29,7 @@ class ImageSet:
     """Picklable, and safe to use from several threads and after a fork."""
 
     source: Source
-    side: int
+    side: int | None
     cache: Cache
 
     rows: np.ndarray
@@ -61,6 +61,8 @@ class ImageSet:
 
     def load(self, index: int, data: bytes | None = None) -> np.ndarray:
         """Writable uint8 HxWx3 pixels, or a SampleError. Pass `data` if it is already read."""
+        if self.side is None:  # Whole images are too large to be worth caching.
+            return decode(self.read(index) if data is None else data, _Location(self, index))
         key = f"image {DECODER} {self.side} {self.identity(index)}"
         if entry := self.cache.get(key):
             return np.ndarray(_SHAPE.unpack_from(entry, -_SHAPE.size), np.uint8, entry)

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from modelyard.data.images import find_images
-from modelyard.errors import InputError
+from modelyard.errors import InputError, SampleError
 
 
 def expand(inputs: Iterable[Any], field: str) -> Iterator[Any]:
@@ -43,3 +45,24 @@ def _records(path: Path, field: str) -> Iterator[Path]:
             except (ValueError, KeyError, TypeError, RecursionError) as error:
                 example = json.dumps({field: "photo.jpg"})
                 raise InputError(f"{path}:{number}: expected a record like {example}") from error
+
+
+def name_of(item: Any) -> str:
+    return str(item) if isinstance(item, Path) else f"<{type(item).__name__}>"
+
+
+def encoded(item: Any) -> bytes:
+    if isinstance(item, bytes):
+        return item
+    if isinstance(item, Image.Image):
+        # Through a lossless file, so that orientation and colour take the one path of all images.
+        buffer = io.BytesIO()
+        kind = "TIFF" if item.mode in ("CMYK", "F", "I", "LAB", "YCbCr") else "PNG"
+        item.save(buffer, kind, exif=item.getexif(), compress_level=0)
+        return buffer.getvalue()
+    if not isinstance(item, Path):
+        raise SampleError(f"{name_of(item)}: give a path, bytes or a Pillow image")
+    try:
+        return item.read_bytes()
+    except OSError as error:
+        raise SampleError(f"{item}: {error.strerror}") from error

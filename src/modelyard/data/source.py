@@ -12,7 +12,7 @@ class Source(ABC):
     """
 
     classes: tuple[str, ...]
-    """The class names that occur here, sorted."""
+    """The class names that occur here, sorted; or, where labels are numbers, all in their order."""
 
     labels: np.ndarray
     """For each sample, an int32 index into `classes`."""

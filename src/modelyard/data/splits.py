@@ -12,15 +12,19 @@ import numpy as np
 
 from modelyard.console import log
 from modelyard.data.cache import Cache
-from modelyard.data.config import MAX_BAD_SHARE, DataConfig
+from modelyard.data.config import MAX_BAD_SHARE, SYNTHETIC, DataConfig
 from modelyard.data.files import FileSource
 from modelyard.data.folders import open_folder
 from modelyard.data.holdout import hold_out
 from modelyard.data.imageset import ImageSet
+from modelyard.data.records import find_records
 from modelyard.data.scan import scan
 from modelyard.data.shards import find_shards
 from modelyard.data.source import Source
+from modelyard.data.synthetic import open_synthetic
 from modelyard.data.table import open_table
+from modelyard.data.tfds import find_tfds
+from modelyard.data.tfrecord import RecordSource
 from modelyard.errors import InputError, listing
 
 _SPLITS = ("train", "val", "test")
@@ -63,19 +67,42 @@ def open_sources(config: DataConfig) -> dict[str, Source]:
 
 def open_splits(
     config: DataConfig,
-    side: int,
+    side: int | None,
     classes: Sequence[str] | None = None,
     only: Collection[str] = _SPLITS,
+    *,
+    stratify: bool = True,
+    private: bool = False,
 ) -> Splits:
     """Open and check the splits in `only`, with images reduced to a short side of `side`.
+
+    With None, they keep their size.
 
     `classes` is a trained model's list. With it, a given `val` or `test` needs no training data.
     """
     if classes is None:
         sources = open_sources(config)
+        _check_declared(sources, config)
         classes = _training_classes(sources["train"], config)
     else:
         sources = _evaluation_sources(config, only)
+    return check_sources(sources, classes, config, side, only, stratify=stratify, private=private)
+
+
+def check_sources(
+    sources: dict[str, Source],
+    classes: Sequence[str],
+    config: DataConfig,
+    side: int | None,
+    only: Collection[str] = _SPLITS,
+    *,
+    stratify: bool = True,
+    private: bool = False,
+) -> Splits:
+    """Scan the sources, and hold out validation data if they have none.
+
+    Without `stratify`, labels have no say in that. If `private`, no other image has.
+    """
     make = config.val_fraction > 0 and config.val is None and "val" not in sources
     make = make and "train" in sources and ("train" in only or "val" in only)
 
@@ -96,12 +123,17 @@ def open_splits(
     if "train" in sets:
         _report_overlap(sets)
         if make:
-            sets |= _split(sets["train"], config.val_fraction)
+            sets |= _split(sets["train"], config.val_fraction, stratify, private)
     kept = {split: sets[split] for split in _SPLITS if split in sets and split in only}
     return Splits(tuple(classes), kept, made=make and "val" in sets)
 
 
-def _open(location: str, config: DataConfig) -> dict[str, Source]:
+def _open(location: str, config: DataConfig, wanted: Collection[str]) -> dict[str, Source]:
+    if location == SYNTHETIC:
+        return open_synthetic(config)
+    for find in (find_tfds, find_records):
+        if (records := find(location, config, wanted)) is not None:
+            return records
     if (shards := find_shards(location)) is not None:
         return shards
     path = Path(location)
@@ -113,7 +145,8 @@ def _open(location: str, config: DataConfig) -> dict[str, Source]:
 
 
 def _found(config: DataConfig) -> dict[str, Source]:
-    sources = _open(config.train, config)
+    wanted = [split for split in _SPLITS if split == "train" or getattr(config, split) is None]
+    sources = _open(config.train, config, wanted)
     if "train" not in sources:
         raise InputError(
             f"{config.train} has no train split. Point task.data.train at training data."
@@ -125,7 +158,7 @@ def _given(config: DataConfig, only: Collection[str]) -> dict[str, Source]:
     sources = {}
     for split, location in (("val", config.val), ("test", config.test)):
         if location is not None and split in only:
-            found = _open(location, config)
+            found = _open(location, config, [split])
             if split not in found and len(found) != 1:
                 raise InputError(
                     f"{location} has no {split} split. Point task.data.{split} at one."
@@ -150,6 +183,28 @@ def _in_order(sources: dict[str, Source]) -> dict[str, Source]:
     return {split: sources[split] for split in _SPLITS if split in sources}
 
 
+def _check_declared(sources: dict[str, Source], config: DataConfig) -> None:
+    """Hold the data to what the config says of it."""
+    for split, count in (("train", config.train_count), ("val", config.val_count)):
+        stored = len(sources.get(split, ()))
+        if count is not None and count != stored:
+            raise InputError(
+                f"task.data.{split}_count is {count:,}, but there are {stored:,} {split} examples "
+                f"in {getattr(config, split) or config.train}. Correct or remove the key."
+            )
+    found = len(sources["train"].classes)
+    if config.num_classes not in (None, found):
+        raise InputError(
+            f"task.data.num_classes is {config.num_classes:,}, but {config.train} has {found:,} "
+            "classes. Correct or remove the key."
+        )
+    layouts = [source.layout for source in sources.values() if isinstance(source, RecordSource)]
+    if config.label_offset is not None and not layouts and config.train != SYNTHETIC:
+        raise InputError("task.data.label_offset is for TFRecords. Remove it.")
+    if (config.train_split or config.val_split) and not any(each.tfds for each in layouts):
+        raise InputError("task.data.train_split and val_split are for TFDS folders. Remove them.")
+
+
 def _training_classes(source: Source, config: DataConfig) -> tuple[str, ...]:
     if len(source.classes) < 2:
         raise InputError(
@@ -172,14 +227,17 @@ def _plain(name: str) -> str:
 
 def _renumber(source: Source, classes: Sequence[str], split: str) -> np.ndarray:
     number = {name: index for index, name in enumerate(classes)}
-    if unknown := [index for index, name in enumerate(source.classes) if name not in number]:
-        _, first = np.unique(source.labels, return_index=True)
-        lines = [f"{source.classes[i]!r}, as in {source.location(int(first[i]))}" for i in unknown]
+    present, first = np.unique(source.labels, return_index=True)
+    if lines := [
+        f"{source.classes[label]!r}, as in {source.location(index)}"
+        for label, index in zip(present.tolist(), first.tolist(), strict=True)
+        if source.classes[label] not in number
+    ]:
         raise InputError(
             f"The {split} data has classes that training does not have. "
             f"Rename or remove them, or train with them:{listing(lines)}"
         )
-    return np.array([number[name] for name in source.classes], np.int32)[source.labels]
+    return np.array([number.get(name, -1) for name in source.classes], np.int32)[source.labels]
 
 
 def _report_unreadable(
@@ -218,13 +276,16 @@ def _report_overlap(sets: dict[str, ImageSet]) -> None:
             )
 
 
-def _split(images: ImageSet, fraction: float) -> dict[str, ImageSet]:
+def _split(images: ImageSet, fraction: float, stratify: bool, private: bool) -> dict[str, ImageSet]:
     digests = images.digests
     if digests is None:
         log.warning("With task.data.scan off, duplicates may fall on both sides of the split.")
         digests = images.rows.astype(np.uint64) * _GOLDEN
-    held = hold_out(images.labels, digests, fraction)
-    if not held.any():
+    if private:  # Under a quota, one image more would move another across the line.
+        held = digests / 2.0**64 < fraction
+    else:
+        held = hold_out(images.labels * stratify, digests, fraction)
+    if not held.any() or held.all():
         log.warning("There are too few images to hold any out. Going on without validation.")
         return {}
     log.info(f"Held out {held.sum():,} of {len(images):,} images for validation.")

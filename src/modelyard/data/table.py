@@ -38,7 +38,7 @@ class _Columns:
 
 def open_table(file: Path, config: DataConfig) -> dict[str, Source]:
     """The splits in a CSV. Without a split column, every row is "train"."""
-    table = _Table(file)
+    table = Table(file)
     columns = _find_columns(table, config)
     header_line, header = columns.header
     # Rows are packed into one string each, which halves the memory that sorting takes.
@@ -70,7 +70,7 @@ def open_table(file: Path, config: DataConfig) -> dict[str, Source]:
     return {split: FileSource(file.parent, _samples(file, rows)) for split, rows in splits.items()}
 
 
-class _Table:
+class Table:
     """The cells of a file whose encoding and delimiter have to be worked out."""
 
     def __init__(self, file: Path) -> None:
@@ -159,7 +159,7 @@ def _key(header: str) -> str:
     return re.sub(r"[\W_]", "", header.casefold())
 
 
-def _find_columns(table: _Table, config: DataConfig) -> _Columns:
+def _find_columns(table: Table, config: DataConfig) -> _Columns:
     sampled = list(islice(table.rows(), _SAMPLED_ROWS))
     filled = [(line, cells) for line, cells in sampled if sum(map(bool, cells)) > 1]
     body = [(line, cells) for line, cells in filled if any(map(table.names_image, cells))]

@@ -5,7 +5,7 @@ import inspect
 import json
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,9 @@ from torch import Tensor, nn
 
 from modelyard.console import log
 from modelyard.errors import InputError, import_extra, listing
-from modelyard.vision import dinov2
+from modelyard.vision import dinov2, garden
 from modelyard.vision.config import ModelConfig
+from modelyard.vision.norms import to_group_norm
 
 # A config or a stored card must not make a library open other files or fetch code.
 _REFUSED_OPTIONS = ("checkpoint", "pretrained", "cache_dir", "implementation", "auto_map", "remote")
@@ -50,9 +51,22 @@ class Blueprint:
 
 
 def look_up(config: ModelConfig) -> Blueprint:
+    found = _look_up(config)
+    return replace(found, mean=config.mean or found.mean, std=config.std or found.std)
+
+
+def _look_up(config: ModelConfig) -> Blueprint:
     name, options = config.name, dict(config.options)
     if refused := [key for key in options if key in _OURS or _is_refused(key)]:
         raise InputError(f"task.model.options cannot set {', '.join(refused)}")
+    if name.startswith(garden.PREFIX):
+        architecture = name.removeprefix(garden.PREFIX)
+        options = garden.settings(architecture, options)
+        if config.pretrained:
+            raise InputError(
+                f"task.model: {name} has no published weights. Set task.model.pretrained=false."
+            )
+        return Blueprint("garden", architecture, options, name, garden.SIZES[architecture])
     if name in dinov2.ARCHITECTURES:
         architecture = dinov2.ARCHITECTURES[name]
         return Blueprint("timm", architecture, options, name, dinov2.IMAGE_SIZE, fixed_size=True)
@@ -155,6 +169,19 @@ def _unavailable(source: str, error: Exception) -> InputError:
 
 def build(spec: Mapping[str, Any], source: str | None) -> tuple[nn.Module, int]:
     """A module from images to pooled features, and their width; pretrained from `source`."""
+    model, width = _build(spec, source)
+    if spec.get("group_norm"):
+        to_group_norm(model)
+    return model, width
+
+
+def initialise_head(spec: Mapping[str, Any], head: nn.Linear) -> None:
+    """Give a new head the initial weights that its architecture prescribes, if it does."""
+    if spec["library"] == "garden":
+        garden.initialise_head(spec["architecture"], head)
+
+
+def _build(spec: Mapping[str, Any], source: str | None) -> tuple[Any, int]:
     architecture, options = spec["architecture"], spec["options"]
     if _names_more({"architecture": architecture, **options}):
         raise InputError("the model's description names other files or code, which is refused")
@@ -162,7 +189,9 @@ def build(spec: Mapping[str, Any], source: str | None) -> tuple[nn.Module, int]:
         if spec["library"] == "transformers":
             pooled = _Pooled(architecture, options, source)
             return pooled, pooled.width
-        if source is None or source in dinov2.ARCHITECTURES:
+        if spec["library"] == "garden":
+            model: Any = garden.build(architecture, options)
+        elif source is None or source in dinov2.ARCHITECTURES:
             model = timm.create_model(architecture, num_classes=0, **options)
             if source:
                 dinov2.load_pretrained(model, source)

@@ -7,47 +7,56 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from timm.data import RandomResizedCropAndInterpolation, rand_augment_transform
+from timm.data import rand_augment_transform
 from timm.data.mixup import cutmix_bbox_and_lam
 from torch import Tensor
 
 from modelyard.data.imageset import ImageSet
-from modelyard.data.resize import resize
 from modelyard.data.stream import Batch, Stream
-from modelyard.vision.config import AugmentConfig
+from modelyard.vision.config import AugmentConfig, Geometry
+from modelyard.vision.geometry import centre_box, random_crop, to_square
+from modelyard.vision.policies import Policy
 
 _SIZE_STAGES = 4
 
 
-def centre(pixels: np.ndarray, size: int, crop: float) -> Tensor:
-    height, width, _ = pixels.shape
-    side = max(1, round(min(height, width) * crop))
-    top, left = (height - side) // 2, (width - side) // 2
-    view = resize(pixels[top : top + side, left : left + side], size, size)
+def centre(pixels: np.ndarray, size: int, crop: float, geometry: Geometry = "standard") -> Tensor:
+    side, top, left = centre_box(pixels.shape[0], pixels.shape[1], crop, geometry)
+    view = to_square(pixels[top : top + side, left : left + side], size, geometry)
     return torch.from_numpy(np.ascontiguousarray(view))
 
 
 class Centres(Stream):
-    def __init__(self, images: ImageSet, size: int, crop: float, skip_errors: bool) -> None:
+    def __init__(
+        self,
+        images: ImageSet,
+        size: int,
+        crop: float,
+        skip_errors: bool,
+        geometry: Geometry = "standard",
+    ) -> None:
+        self.geometry: Geometry = geometry
         self.images, self.size, self.crop, self.skip_errors = images, size, crop, skip_errors
 
     def __len__(self) -> int:
         return len(self.images)
 
     def load(self, index: int, draw: int) -> Mapping[str, Any]:
-        image = centre(self.images.load(index), self.size, self.crop)
+        image = centre(self.images.load(index), self.size, self.crop, self.geometry)
         return {"image": image, "label": int(self.images.labels[index]), "index": index}
 
 
 class Augmented(Centres):
     def __init__(self, centres: Centres, config: AugmentConfig, steps: int, patch: int) -> None:
-        super().__init__(centres.images, centres.size, centres.crop, centres.skip_errors)
+        super().__init__(
+            centres.images, centres.size, centres.crop, centres.skip_errors, centres.geometry
+        )
         self.config, self.steps, self.patch = config, steps, patch
         self.group = 2 if config.mixup or config.cutmix else 1
-        self.randaugment = None
+        self.policy = Policy(config.policy) if config.policy else None
         if rand := config.randaugment:
             policy = f"rand-m{rand.magnitude}-n{rand.operations}-mstd0.5-inc1"
-            self.randaugment = rand_augment_transform(policy, {})
+            self.policy = rand_augment_transform(policy, {})
 
     def size_at(self, draw: int) -> int:
         """With progressive resizing, each quarter of the run has one size, in whole patches."""
@@ -60,20 +69,21 @@ class Augmented(Centres):
     def load(self, index: int, draw: int) -> Mapping[str, Any]:
         config, pixels, size = self.config, self.images.load(index), self.size_at(draw)
         if config.crop_scale:
-            top, left, height, width = RandomResizedCropAndInterpolation.get_params(
-                torch.from_numpy(pixels).permute(2, 0, 1), config.crop_scale, config.crop_ratio
-            )
-            view = resize(pixels[top:, left:][: max(1, height), : max(1, width)], size, size)
+            view = random_crop(pixels, config.crop_scale, config.crop_ratio, self.geometry)
         else:
-            view = centre(pixels, size, self.crop).numpy()
-        if random.random() < config.hflip:
+            view = centre(pixels, size, self.crop, self.geometry).numpy()
+        flip = random.random() < config.hflip
+        if flip and self.geometry == "garden":  # whose resize is not symmetric
+            view, flip = view[:, ::-1], False
+        view = to_square(view, size, self.geometry)
+        if flip:
             view = _mirrored(view)
         if random.random() < config.vflip:
             view = view[::-1]
         if config.rotate90:
             view = np.rot90(view, random.randrange(4))
-        if self.randaugment:
-            view = np.array(self.randaugment(Image.fromarray(view)))
+        if self.policy:
+            view = np.array(self.policy(Image.fromarray(view)))
         image = torch.from_numpy(np.ascontiguousarray(view))
         sample = {"image": image, "label": int(self.images.labels[index])}
         return sample | self._draw_mix(size) if self.group == 2 else sample

@@ -17,6 +17,7 @@ from modelyard.runs.files import write_json
 from modelyard.runs.folder import WEIGHTS
 from modelyard.runs.weights import CARD_KEY, ONNX, Weights, encode_card, load_strictly
 from modelyard.tasks.classify.model import Classifier
+from modelyard.vision.geometry import geometry_of
 
 _TOLERANCE = 1e-3  # in probability
 
@@ -86,6 +87,11 @@ def to_timm(card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Path) -
     spec, view, classes = card["backbone"], card["input"], card["classes"]
     if spec["library"] != "timm":
         raise InputError("only a timm backbone can be exported as hf. Use safetensors or onnx.")
+    if spec.get("group_norm") or card.get("feature_norm") or geometry_of(view) == "garden":
+        raise InputError(
+            "timm cannot describe this model's private normalisation or Garden's resizing. "
+            "Export as safetensors or onnx."
+        )
     model = restore(card, tensors)
     theirs = timm.create_model(spec["architecture"], num_classes=len(classes), **spec["options"])
     layer, state = theirs.pretrained_cfg.get("classifier"), theirs.state_dict()

@@ -1,69 +1,31 @@
 """The classifier: a backbone and a linear head."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from modelyard.engine.layers import batch_norms
-from modelyard.errors import InputError
 from modelyard.vision import backbone
+from modelyard.vision.trunk import Trunk
 
 
-class Classifier(nn.Module):
+class Classifier(Trunk):
     def __init__(self, card: Mapping[str, Any], source: str | None = None, dropout: float = 0):
-        super().__init__()
-        self.backbone, width = backbone.build(card["backbone"], source)
+        super().__init__(card, source)
+        self.feature_norm: float | None = card.get("feature_norm")
         self.dropout = nn.Dropout(dropout)
-        self.head = nn.Linear(width, len(card["classes"]))
-        mean, std = (torch.tensor(card["input"][key]).view(3, 1, 1) for key in ("mean", "std"))
-        self.scale: Tensor
-        self.shift: Tensor
-        self.register_buffer("scale", 1 / (255 * std), persistent=False)
-        self.register_buffer("shift", -mean / std, persistent=False)
-        self._frozen: list[nn.Module] = []
-
-    def normalise(self, images: Tensor) -> Tensor:
-        """From uint8 NHWC to float NCHW. The bytes keep their order, which is channels-last."""
-        pixels = images.permute(0, 3, 1, 2).float()
-        if pixels.device.type == "mps":  # its backward kernels mishandle channels-last
-            pixels = pixels.contiguous()
-        return pixels.mul_(self.scale).add_(self.shift)
+        self.head = nn.Linear(self.width, len(card["classes"]))
+        backbone.initialise_head(card["backbone"], self.head)
 
     def classify(self, features: Tensor) -> Tensor:
         # In fp32 whatever the backbone ran in: a solved head's weights can be large.
         with torch.autocast(features.device.type, enabled=False):
-            features = self.dropout(features.float())
+            features = features.float()
+            if self.feature_norm:
+                features = nn.functional.normalize(features) * self.feature_norm
+            features = self.dropout(features)
             return nn.functional.linear(features, self.head.weight.float(), self.head.bias.float())
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.classify(self.backbone(pixels))
-
-    def freeze(self, tune: str, statistics: bool) -> None:
-        """Leave trainable only what `tune` names; with `statistics`, fix those of BatchNorm."""
-        self._frozen = [*batch_norms(self)] if statistics else []
-        if tune == "full":
-            return
-        stages = backbone.stages(self.backbone)
-        count = 0 if tune == "head" else int(tune.removeprefix("last:"))
-        if count >= len(stages):
-            raise InputError(
-                f"task.tune={tune}: the backbone has {len(stages) - 1} stages after its stem. "
-                "Use fewer, or full."
-            )
-        for stage in stages[: len(stages) - count]:
-            for name in stage:
-                self.backbone.get_parameter(name).requires_grad_(False)
-        self._frozen += [
-            module
-            for module in self.backbone.modules()
-            if (trainable := [p.requires_grad for p in module.parameters()]) and not any(trainable)
-        ]
-
-    def train(self, mode: bool = True) -> Self:
-        """Frozen parts stay in evaluation mode, so that their BatchNorm statistics stay too."""
-        super().train(mode)
-        for module in self._frozen:
-            module.eval()
-        return self

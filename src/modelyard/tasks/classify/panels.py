@@ -12,8 +12,9 @@ from modelyard.runs.pictures import thumbnail
 
 
 def panels(
-    name: str, result: Mapping[str, Any], classes: Sequence[str], images: ImageSet
+    name: str, result: Mapping[str, Any], classes: Sequence[str], images: ImageSet | None
 ) -> list[dict[str, Any]]:
+    """Without `images`, no picture or file name is shown."""
     values, details = result["values"], result["details"]
     counts: Counter[int] = Counter()
     for label, _, count in details["confusion"]:
@@ -35,6 +36,8 @@ def panels(
         "labels": list(classes),
         "cells": details["confusion"],
     }
+    if images is None:
+        return [table, matrix]
     items = [
         {
             "jpeg": _thumbnail(images, index),

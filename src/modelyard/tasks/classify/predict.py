@@ -1,6 +1,5 @@
 """Labels for new images, read exactly as validation images are."""
 
-import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -8,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from modelyard.data.images import decode
-from modelyard.data.inputs import expand
+from modelyard.data.inputs import encoded, expand, name_of
 from modelyard.engine.hardware import choose_device
 from modelyard.engine.task import Predictor
 from modelyard.errors import SampleError
 from modelyard.tasks.classify import export
+from modelyard.vision.geometry import geometry_of
 from modelyard.vision.views import centre
 
 _BATCH = 32
@@ -38,40 +37,19 @@ class ClassPredictor(Predictor):
                 rows = iter(self._logits(torch.stack(good)).double().softmax(1) if good else ())
                 for item, view in zip(group, views, strict=True):
                     if isinstance(view, SampleError):
-                        yield {"input": _name(item), "error": str(view)}
+                        yield {"input": name_of(item), "error": str(view)}
                         continue
                     row = next(rows)
                     scores = dict(zip(self.classes, row.tolist(), strict=True))
                     label = self.classes[int(row.argmax())]
-                    yield {"input": _name(item), "label": label, "scores": scores}
+                    yield {"input": name_of(item), "label": label, "scores": scores}
 
     def _view(self, item: Any) -> Tensor | SampleError:
         try:
-            pixels = decode(_encoded(item), _name(item), self._input["decode_size"])
+            pixels = decode(encoded(item), name_of(item), self._input["decode_size"])
         except SampleError as error:
             return error
-        return centre(pixels, self._input["size"], self._input["crop"])
-
-
-def _name(item: Any) -> str:
-    return str(item) if isinstance(item, Path) else f"<{type(item).__name__}>"
-
-
-def _encoded(item: Any) -> bytes:
-    if isinstance(item, bytes):
-        return item
-    if isinstance(item, Image.Image):
-        # Through a lossless file, so that orientation and colour take the one path of all images.
-        buffer = io.BytesIO()
-        kind = "TIFF" if item.mode in ("CMYK", "F", "I", "LAB", "YCbCr") else "PNG"
-        item.save(buffer, kind, exif=item.getexif(), compress_level=0)
-        return buffer.getvalue()
-    if not isinstance(item, Path):
-        raise SampleError(f"{_name(item)}: give a path, bytes or a Pillow image")
-    try:
-        return item.read_bytes()
-    except OSError as error:
-        raise SampleError(f"{item}: {error.strerror}") from error
+        return centre(pixels, self._input["size"], self._input["crop"], geometry_of(self._input))
 
 
 def open_predictor(card: Mapping[str, Any], weights: dict[str, Tensor] | Path) -> ClassPredictor:

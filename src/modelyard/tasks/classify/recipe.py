@@ -17,18 +17,27 @@ HEAD_BELOW = 10_000
 _SOLVE_BELOW = 100_000
 # What only gradient steps read.
 _STEP_KEYS = (
-    *("optimizer", "optimizers", "schedule", "task.augment", "task.model.dropout"),
-    *("train.ema", "train.recovery", "evaluation.patience"),
+    *("optimizer", "optimizers", "schedule", "task.augment", "task.model.dropout", "task.l2"),
+    *("task.log_accuracy", "train.ema", "train.recovery", "evaluation.patience"),
 )
 
 
-def decode_size(task: ClassifyConfig, size: int) -> int:
+def eval_crop(task: ClassifyConfig, size: int) -> float:
+    if task.eval_crop != "auto":
+        return task.eval_crop
+    return size / (size + 32) if task.geometry == "garden" else 1.0
+
+
+def decode_size(task: ClassifyConfig, size: int) -> int | None:
+    """None leaves images as large as they are."""
+    if task.decode_size == "full" or (task.decode_size, task.geometry) == ("auto", "garden"):
+        return None
     if task.decode_size != "auto":
         return task.decode_size
-    return max(round(size * 8 / 7), round(size / task.eval_crop))
+    return max(round(size * 8 / 7), round(size / eval_crop(task, size)))
 
 
-def typical_side(images: ImageSet) -> int:
+def typical_side(images: ImageSet, default: int) -> int:
     """The median short side of some images, spread over the set."""
     sides = []
     for index in range(0, len(images), len(images) // 32 + 1):
@@ -36,7 +45,7 @@ def typical_side(images: ImageSet) -> int:
             sides.append(min(images.load(index).shape[:2]))
         except SampleError:
             continue  # the run itself reports it
-    return statistics.median_low(sides or [images.side])
+    return statistics.median_low(sides or [default])
 
 
 def settle(config: ClassifyRun, count: int, has_head: bool) -> ClassifyRun:

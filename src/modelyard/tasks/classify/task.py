@@ -6,113 +6,64 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from modelyard.config.interval import Pace
 from modelyard.console import log
 from modelyard.data.images import DECODER
-from modelyard.data.splits import open_splits
 from modelyard.data.stream import Batch, Stream, TensorStream
+from modelyard.engine.layers import batch_norms
 from modelyard.engine.task import Evaluation, Losses, Predictor, Task, Term, Update, Workbench
 from modelyard.errors import InputError
 from modelyard.metrics.classification import Classification
-from modelyard.runs.weights import read_card
-from modelyard.tasks.classify import export, recipe
+from modelyard.tasks.classify import export, opening, recipe
 from modelyard.tasks.classify.config import ClassifyConfig
 from modelyard.tasks.classify.model import Classifier
 from modelyard.tasks.classify.panels import panels
 from modelyard.tasks.classify.predict import open_predictor
-from modelyard.vision import backbone, head, views
+from modelyard.vision import head, l2, views
+from modelyard.vision.geometry import geometry_of
 
 
 class Classify(Task):
     config_class = ClassifyConfig
+    supports_privacy = True
     config: recipe.ClassifyRun
     model: Classifier
 
     def __init__(self, config: recipe.ClassifyRun, card: Mapping[str, Any] | None = None) -> None:
-        self.config = config
-        self.source: str | None = None
-        if card is None:
-            self._card = self._open_for_training()
-        else:
-            self._card = dict(card)
-            self._open_for_evaluation()
-        self.classes = self._card["classes"]
-        size, crop = self._card["input"]["size"], self._card["input"]["crop"]
+        self.config, self.splits, self._card, self.source = (
+            opening.for_training(config) if card is None else opening.for_evaluation(config, card)
+        )
+        self.classes, view = self._card["classes"], self._card["input"]
+        skip = config.task.data.on_error == "skip"
         self.centres = {
-            name: views.Centres(images, size, crop, config.task.data.on_error == "skip")
+            name: views.Centres(images, view["size"], view["crop"], skip, geometry_of(view))
             for name, images in self.splits.sets.items()
         }
         self.encoded: dict[str, Stream] = {}
-
-    def _open_for_training(self) -> dict[str, Any]:
-        config, task = self.config, self.config.task
-        blueprint = backbone.look_up(task.model)
-        self.source = blueprint.source if task.model.pretrained else None
-        # A missing source is the engine's to report: a run that resumes no longer needs it.
-        source = Path(config.init_from) if config.init_from else None
-        earlier = read_card(source) if source and source.exists() else {}
-        size = task.image_size
-        if size == "auto":
-            size = earlier.get("input", {}).get("size", blueprint.size)
-        task = config.fill({"task.eval_crop": 1.0}).task
-        decode = recipe.decode_size(task, size)
-        self.splits = splits = open_splits(task.data, decode)
-        train, classes = splits.sets["train"], list(splits.classes)
-        counts = ", ".join(f"{len(images):,} {name}" for name, images in splits.sets.items())
-        log.info(f"data: {counts} images in {len(classes):,} classes")
-        if task.image_size == "auto" and not (self.source or config.init_from):
-            size = min(size, max(32, recipe.typical_side(train)))
-        if (task.augment.start_size or 0) > size:
-            raise InputError(f"task.augment.start_size must not exceed the image size, {size}")
-        log.info(f"model: {task.model.name} at {size} px")
-
-        spec = blueprint.spec(size, any_size=task.augment.start_size is not None)
-        config = recipe.settle(config, len(train), has_head=earlier.get("classes") == classes)
-        config = config.fill({"task.image_size": size, "task.decode_size": decode})
-        if config.task.solve_head and "val" in splits.sets:
-            config = config.fill({"evaluation.final": "best"})  # fine-tuning must earn its place
-        if config.optimizers:
-            raise InputError("a classifier has one optimiser: use optimizer, not optimizers")
-        optimizer = config.optimizer.resolve(recipe.lr_factor(config, spec))
-        self.config = config.replace(optimizer=optimizer)
-        self.class_weights = _class_weights(task, classes, train.labels)
-        return {
-            "classes": classes,
-            "backbone": spec,
-            "input": {
-                "decode_size": decode,
-                "crop": task.eval_crop,
-                "size": size,
-                "interpolation": "bicubic",
-                "mean": list(blueprint.mean),
-                "std": list(blueprint.std),
-            },
-            "held_out": splits.sets["val"].fingerprint() if splits.made else None,
-        }
-
-    def _open_for_evaluation(self) -> None:
-        card, data = self._card, self.config.task.data
-        side = card["input"]["decode_size"]
-        self.splits = splits = open_splits(data, side, card["classes"], only=("val", "test"))
-        if splits.made and splits.sets["val"].fingerprint() != card["held_out"]:
-            raise InputError(
-                f"{data.train} is not the data that the run split, so a new split could score "
-                "images that it trained on. Name held-out images with task.data.val=DIR."
+        if card is None:
+            # A private run weighs as if each class had one image.
+            labels = (
+                np.arange(len(self.classes)) if config.privacy else self.splits.sets["train"].labels
             )
+            self.class_weights = _class_weights(config.task, self.classes, labels)
 
     def build(self, load: bool) -> Classifier:
         task = self.config.task
         model = Classifier(self._card, self.source if load else None, task.model.dropout)
         model.freeze(task.tune, statistics=task.freeze_batchnorm is True)
+        if self.config.privacy and task.tune == "head":
+            # A few noisy steps would not outgrow a random start.
+            nn.init.zeros_(model.head.weight)
+            nn.init.zeros_(model.head.bias)
         return model
 
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         if not any(name.startswith("backbone.") for name in tensors):  # a plain timm file
             return {f"backbone.{name}": tensor for name, tensor in tensors.items()}
-        if card.get("classes") == self.classes:
+        if opening.head_fits(card, self._card):
             return tensors
         return {name: tensor for name, tensor in tensors.items() if not name.startswith("head.")}
 
@@ -129,8 +80,12 @@ class Classify(Task):
                 task.label_smoothing,
             )
             bench.assign({"head.weight": weight, "head.bias": bias})
+        if self.config.privacy and self._card["backbone"].get("group_norm"):
+            log.info("privacy: any BatchNorm is replaced by GroupNorm, which sees one image")
+        elif self.config.privacy and batch_norms(self.model):
+            log.info("privacy: BatchNorm keeps its stored statistics")
         if task.tune == "head":
-            for name in self.evaluations():
+            for name in self.centres if self.config.privacy else self.evaluations():
                 self.encoded[name] = TensorStream(**self._encode(bench, name))
 
     def _encode(self, bench: Workbench, name: str) -> dict[str, Tensor]:
@@ -153,6 +108,8 @@ class Classify(Task):
 
     def streams(self) -> Mapping[str, Stream]:
         centres, train = self.centres["train"], self.config.train
+        if self.config.privacy and self.config.task.tune == "head":
+            return {"train": self.encoded.get("train", centres)}
         steps = train.total_steps(Pace(train.batch_size_of("train"), len(centres)))
         return {"train": views.Augmented(centres, self.config.task.augment, steps, self._patch())}
 
@@ -162,23 +119,32 @@ class Classify(Task):
         return spec["options"].get("patch_size") or (int(named) if named.isdigit() else 8)
 
     def plan(self, step: int) -> Sequence[Update]:
-        return [Update("main", [Term("train", self._loss)])]
+        return [Update("main", [Term("train", self._loss, {"loss": 1, "accuracy": 0})])]
 
     def _loss(self, batch: Batch) -> Losses:
-        pixels = self.model.normalise(batch["image"])
-        targets = batch["label"]
+        task, targets, weight = self.config.task, batch["label"], batch["weight"]
         if "box" in batch:
             targets = functional.one_hot(targets, len(self.classes)).float()
-            pixels, targets = views.mix(pixels, targets, batch)
-        self.class_weights = self.class_weights.to(pixels.device)
+            pixels, targets = views.mix(self.model.normalise(batch["image"]), targets, batch)
+            logits = self.model(pixels)
+        else:
+            logits = self.model.classify(self._features(batch))
+        self.class_weights = self.class_weights.to(logits.device)
         losses = functional.cross_entropy(
-            self.model(pixels),
+            logits,
             targets,
             self.class_weights,
             reduction="none",
-            label_smoothing=self.config.task.label_smoothing,
+            label_smoothing=task.label_smoothing,
         )
-        return {"loss": ((losses * batch["weight"]).sum(), batch["weight"].sum())}
+        if task.l2:
+            losses = losses + l2.penalty(self.model, task.l2)
+        values = {"loss": losses}
+        if task.log_accuracy:
+            values["accuracy"] = logits.argmax(1) == (
+                targets.argmax(1) if "box" in batch else targets
+            )
+        return {name: ((each * weight).sum(), weight.sum()) for name, each in values.items()}
 
     def evaluations(self) -> Mapping[str, Evaluation]:
         return {
@@ -189,24 +155,36 @@ class Classify(Task):
 
     def _score(self, batch: Batch) -> Classification:
         logits, real = self.model.classify(self._features(batch)), batch["weight"] > 0
-        return Classification(
-            self.classes, logits[real], batch["label"][real], batch["index"][real]
-        )
+        task, logits, labels = self.config.task, logits[real], batch["label"][real]
+        metric = Classification(self.classes, logits, labels, batch["index"][real])
+        loss, count = metric.means.pairs["loss"]
+        if task.smooth_eval_loss:
+            smooth = functional.cross_entropy(
+                logits, labels, reduction="sum", label_smoothing=task.label_smoothing
+            )
+            loss = float(smooth)
+        if task.l2:
+            loss += count * float(l2.penalty(self.model, task.l2))
+        metric.means.pairs["loss"] = loss, count
+        return metric
 
     def fingerprint(self) -> dict[str, Any]:
         return self.splits.fingerprint()
 
     def records(self) -> Iterable[Mapping[str, str]]:
-        return self.splits.records()
+        return () if self.config.privacy else self.splits.records()
 
     def card(self) -> dict[str, Any]:
         return self._card
 
     def panels(self, results: Mapping[str, Any]) -> list[dict[str, Any]]:
+        shown = dict(self.splits.sets)
+        if self.config.privacy and self.splits.made:
+            del shown["val"]
         return [
             panel
             for name, result in results.items()
-            for panel in panels(name, result, self.classes, self.splits.sets[name])
+            for panel in panels(name, result, self.classes, shown.get(name))
         ]
 
     @classmethod
