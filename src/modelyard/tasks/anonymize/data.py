@@ -1,0 +1,136 @@
+"""Opens a config's data, and finds out from it what the config leaves open."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from modelyard.console import log
+from modelyard.errors import InputError, SampleError
+from modelyard.tasks.anonymize import tables
+from modelyard.tasks.anonymize.config import AnonymizeConfig, CropDataConfig
+from modelyard.tasks.anonymize.sources import Crops, Masked, open_crops, open_split
+from modelyard.tasks.anonymize.stream import CropStream, Needs
+
+T = TypeVar("T")
+
+_TRIES = 20
+_WAYS_OUT = {
+    "vertices.npy": "task.generator.embedding and task.discriminator.embedding need vertices",
+    "keypoints.npy": "task.generator.keypoints needs them",
+    "condition.png": "task.data.stored_condition needs it",
+}
+
+
+class CropData:
+    """The streams by split, and the card of a model for them unless one is given."""
+
+    def __init__(self, task: AnonymizeConfig, card: Mapping[str, Any] | None) -> None:
+        self.task, data = task, task.data
+        self.embed_map: Tensor | None = None
+        splits = {} if card and data.val else open_crops(data.train)
+        if data.val:
+            splits["val"] = open_split(data.val, "val")
+        if card is None and "train" not in splits:
+            raise InputError(f"{data.train} has no train split, only {', '.join(splits)}.")
+        self.card = dict(card or self._describe(splits["train"]))
+        wanted = ("val",) if card else ("train", "val")
+        self.streams = {name: self._stream(name, splits[name]) for name in wanted if name in splits}
+        if card is None:
+            self.streams["train"] = self._for_training(self.streams["train"])
+
+    def _describe(self, train: Crops) -> dict[str, Any]:
+        task = self.task
+        shape = _first(lambda index: train.read(index)[1]["image"].shape[:2], len(train))
+        size = shape if task.image_size == "auto" else task.image_size
+        if isinstance(train, Masked):
+            _warn_of_squeezing(train, size)
+        if task.generator.embedding or task.discriminator.embedding:
+            self.embed_path = _find_embed_map(task.data)
+            self.embed_map = tables.read_embed_map(self.embed_path)
+        return {
+            "size": list(size),
+            "subject": train.subject if task.subject == "auto" else task.subject,
+            "embed_map": None if self.embed_map is None else list(self.embed_map.shape),
+            "stored_condition": task.data.stored_condition,
+            "generator": task.generator.model_dump(mode="json"),
+            "discriminator": task.discriminator.model_dump(mode="json"),
+        }
+
+    def _stream(self, split: str, crops: Crops) -> CropStream:
+        task, needs = self.task, Needs.of(self.card)
+        stream = CropStream(crops, needs, task.generator.z_size, task.data.on_error == "skip")
+        if path := getattr(task.data, f"{split}_keypoints"):
+            if needs.keypoints:
+                stream.keypoints = tables.read_keypoints(Path(path))
+            else:
+                log.warning(f"{path} is not read, since task.generator.keypoints is empty")
+        _first(stream.crop, len(stream))
+        return stream
+
+    def _for_training(self, stream: CropStream) -> CropStream:
+        data, twins = self.task.data, None
+        hflip = data.hflip
+        if hflip and self.embed_map is not None:
+            path = Path(data.symmetry or self.embed_path.with_name("symmetry_smpl_27554.pkl"))
+            if data.symmetry or path.exists():
+                twins = tables.read_symmetry(path, len(self.embed_map))
+            else:
+                hflip = 0
+                log.warning(
+                    "Crops are not mirrored: that swaps each vertex for its twin, and there is no "
+                    f"{path}. Name DensePose's file in task.data.symmetry, or set task.data.hflip=0."
+                )
+        return replace(stream, group=self.task.discriminator.group, hflip=hflip, twins=twins)
+
+    def fingerprint(self) -> dict[str, Any]:
+        found = {}
+        for name, stream in self.streams.items():
+            digest = hashlib.sha256(stream.crops.fingerprint().encode())
+            arrays = [stream.twins, *(stream.keypoints or {}).values()]
+            arrays += [] if self.embed_map is None else [self.embed_map.numpy()]
+            for table in arrays:
+                digest.update(b"" if table is None else table.tobytes())
+            found[name] = {"count": len(stream), "fingerprint": digest.hexdigest()}
+        return found
+
+
+def _first(read: Callable[[int], T], count: int) -> T:
+    """The first sample that can be read. If none of the first few can, the data is unfit."""
+    faults = []
+    for index in range(min(count, _TRIES)):
+        try:
+            return read(index)
+        except SampleError as error:
+            faults.append(str(error))
+    hints = [f" {hint}." for name, hint in _WAYS_OUT.items() if f"has no {name}" in faults[0]]
+    raise InputError(f"{faults[0]}.\nNone of the first samples can be used.{''.join(hints)}")
+
+
+def _warn_of_squeezing(crops: Masked, size: tuple[int, ...]) -> None:
+    for index in range(0, len(crops), len(crops) // 8 + 1):
+        try:
+            height, width = crops.person(index)[1].shape
+        except SampleError:
+            continue  # the run itself reports it
+        if not 0.8 < height * size[1] / (width * size[0]) < 1.25:
+            log.warning(
+                f"{crops.location(index)} is {height}x{width}, and is squeezed to "
+                f"{size[0]}x{size[1]}. To cut people out of photos, use modelyard pack --crops."
+            )
+            return
+
+
+def _find_embed_map(data: CropDataConfig) -> Path:
+    if data.embed_map:
+        return Path(data.embed_map)
+    for folder in (Path(data.train), *Path(data.train).parents[:2]):
+        if (folder / "embed_map.torch").is_file():
+            return folder / "embed_map.torch"
+    raise InputError(
+        f"There is no embed_map.torch near {data.train}. Name it in task.data.embed_map, or train "
+        "without the surface embedding: task.generator.embedding=false."
+    )

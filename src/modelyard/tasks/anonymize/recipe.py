@@ -1,0 +1,58 @@
+"""StyleGAN's way of training, for all that a config leaves open."""
+
+from typing import Any
+
+from modelyard.engine.config import Config
+from modelyard.errors import InputError
+from modelyard.optim.config import EmaConfig, OptimizerConfig, ScheduleConfig
+from modelyard.tasks.anonymize.config import AnonymizeConfig
+
+AnonymizeRun = Config[AnonymizeConfig]
+
+_HALF_LIFE = 312.5  # steps: 10,000 images in batches of 32
+
+
+def settle(config: AnonymizeRun) -> AnonymizeRun:
+    if config.runtime.parallel.param_dtype not in (None, "fp32"):
+        raise InputError("runtime.parallel.param_dtype: a GAN's styles need fp32 parameters")
+    config = _with_optimizers(config)
+    if "schedule" not in config.model_fields_set:
+        config = config.replace(schedule=ScheduleConfig(type="constant", warmup=0))
+    train = config.train
+    if train.ema or "ema" not in train.model_fields_set:
+        given = train.ema.model_dump(exclude_unset=True) if train.ema else {}
+        usual = {"decay": 0.5 ** (1 / _HALF_LIFE), "modules": ["generator"], "buffers": "copy"}
+        usual |= {"ramp": 0.05} if given.get("warmup", True) else {}
+        config = config.replace(train=train.replace(ema=EmaConfig.model_validate(usual | given)))
+    ranked = config.evaluation.metric or next(iter(config.task.metrics.during), "")
+    config = config.fill({"evaluation.goal": "max" if "diversity" in ranked else "min"})
+    return config.fill({"train.epochs": 100} if train.steps is None else {})
+
+
+def _with_optimizers(config: AnonymizeRun) -> AnonymizeRun:
+    """`optimizer` holds for a network with no section of its own, whose numbers stand as given."""
+    r1, named = config.task.loss.r1, dict(config.optimizers)
+    # A lazy penalty is made up for as if it were a step of its own.
+    lazy = r1.every / (r1.every + 1) if r1.weight and r1.every > 1 else 1
+    if {"generator", "discriminator"} - named.keys():
+        for name, share in (("generator", 1), ("discriminator", lazy)):
+            named.setdefault(name, _slowed(_filled(config.optimizer, 1), share))
+        config = config.replace(optimizer=OptimizerConfig())
+    shares = {name: lazy if name == "discriminator" else 1 for name in named}
+    return config.replace(optimizers={name: _filled(named[name], shares[name]) for name in named})
+
+
+def _filled(section: OptimizerConfig, share: float) -> OptimizerConfig:
+    kind = section.type if "type" in section.model_fields_set else "adam"
+    changes: dict[str, Any] = {"type": kind}
+    if section.weight_decay == "auto":
+        changes["weight_decay"] = 0
+    if kind in ("adam", "adamw"):
+        changes["lr"] = 0.002 * share if section.lr == "auto" else section.lr
+        changes["betas"] = section.betas or (0, 0.99**share)
+    return section.replace(**changes).resolve()
+
+
+def _slowed(section: OptimizerConfig, share: float) -> OptimizerConfig:
+    betas = section.betas and tuple(beta**share for beta in section.betas)
+    return section.replace(lr=float(section.lr) * share, betas=betas)

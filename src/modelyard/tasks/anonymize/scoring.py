@@ -1,0 +1,193 @@
+"""Scores repainted validation crops: two for each, from different latents."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import safetensors.torch
+import torch
+import xxhash
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from modelyard.data.cache import Cache
+from modelyard.data.stream import Batch
+from modelyard.engine.passes import digest
+from modelyard.errors import InputError, listing
+from modelyard.metrics import distances
+from modelyard.metrics.metric import Metric
+from modelyard.runs.pictures import thumbnail
+from modelyard.tasks.anonymize import extractors
+from modelyard.tasks.anonymize.config import MetricsConfig
+from modelyard.tasks.anonymize.networks import Gan, Scene, normalise, quantise
+
+_SHOWN = 8
+_PATH_STEP = 1e-4
+_BETWEEN_SETS = {"fd": distances.frechet_distance, "kid": distances.kernel_distance}
+
+
+class Measure(NamedTuple):
+    kind: str
+    network: str
+
+
+_PUBLISHED = {
+    "fid": Measure("fd", "inception"),
+    "kid": Measure("kid", "inception"),
+    "fid_clip": Measure("fd", "clip"),
+    "lpips": Measure("distance", "vgg"),
+    "lpips_diversity": Measure("diversity", "vgg"),
+    "ppl": Measure("ppl", "vgg"),
+}
+
+
+def measure(name: str) -> Measure:
+    return _PUBLISHED.get(name) or Measure(*name.split("_"))
+
+
+class Scores(Metric):
+    """Rows by sample. They are put in order before use, so that ranks change no result."""
+
+    def __init__(
+        self, names: Sequence[str], rows: dict[str, np.ndarray], shown: dict[int, np.ndarray]
+    ) -> None:
+        self.names, self.parts, self.shown = names, [rows], shown
+
+    def merge(self, other: Self) -> None:
+        self.parts += other.parts
+        self.shown |= other.shown
+
+    def values(self) -> dict[str, float]:
+        order = np.argsort(np.concatenate([part["index"] for part in self.parts]))
+
+        def column(key: str) -> np.ndarray:
+            return np.concatenate([part[key] for part in self.parts])[order]
+
+        values: dict[str, Any] = {}
+        for name in self.names if len(order) else ():
+            kind, network = measure(name)
+            if kind == "ppl":
+                lengths = distances.trimmed(column(name).astype(np.float64))
+                values |= {name: lengths.mean(), f"{name}_std": lengths.std()}
+            elif kind not in _BETWEEN_SETS:
+                values[name] = column(name).mean(dtype=np.float64)
+            elif len(order) > 1:
+                sets = column(f"real {network}"), column(f"fake {network}")
+                values[name] = _BETWEEN_SETS[kind](*sets)
+        if len(order):
+            values["hole_error"] = column("hole_error").mean(dtype=np.float64)
+        return {name: float(value) for name, value in values.items()}
+
+    def details(self) -> dict[str, Any]:
+        if not self.shown:
+            return {}
+        grid = Image.fromarray(np.hstack([self.shown[index] for index in sorted(self.shown)]))
+        zoom = max(1, 640 // max(grid.size))
+        grid = grid.resize((grid.width * zoom, grid.height * zoom), Image.Resampling.NEAREST)
+        return {"grid": thumbnail(grid, (960, 960))}
+
+
+def hole_error(scene: Scene, fake: Tensor, real: Tensor) -> Tensor:
+    """Each picture's mean absolute error in its hole."""
+    hole = ~scene.mask
+    return ((fake - real).abs() * hole).sum((1, 2, 3)) / (3 * hole.sum((1, 2, 3)).clamp(min=1))
+
+
+class Scorer:
+    def __init__(self, config: MetricsConfig, size: tuple[int, int]) -> None:
+        """Loads every network now, so that a missing one does not end a finished run."""
+        self.config, self._cache = config, Cache()
+        self.networks: dict[str, extractors.Extractor] = {}
+        names, faults = dict.fromkeys([*config.during, *config.final]), {}
+        for network in dict.fromkeys(measure(name).network for name in names):
+            try:
+                self.networks[network] = extractors.load(network, config.networks, size)
+            except InputError as error:
+                faults[network] = str(error)
+        if faults:
+            raise _unavailable(faults, names)
+        self._digests: dict[str, str] = {}
+
+    def score(self, model: Gan, names: Sequence[str], exact: bool, batch: Batch) -> Scores:
+        """With `exact`, the generator runs in fp32. The metrics' networks always do."""
+        scene, generator, real = model.scene(batch), model.generator, normalise(batch["image"])
+        fp32 = torch.autocast(real.device.type, enabled=False)
+        styles = [generator.mapping(z) for z in batch["z"].unbind(1)]
+        with fp32 if exact else nullcontext():
+            encoded = generator.encode(scene)
+            fakes = [normalise(quantise(generator.decode(scene, encoded, w))) for w in styles]
+        errors = sum(hole_error(scene, fake, real) for fake in fakes) / 2
+        rows = {"index": batch["index"], "hole_error": errors}
+        with torch.autocast(real.device.type, enabled=False):
+            for network in dict.fromkeys(measure(name).network for name in names):
+                self.networks[network].to(real.device)
+                kinds = {measure(n).kind: n for n in names if measure(n).network == network}
+                rows |= self._compare(network, kinds, real, fakes)
+                if "ppl" in kinds:
+                    rows[kinds["ppl"]] = self._path_lengths(network, model, scene, styles)
+        counted = batch["weight"] > 0
+        chosen = counted & (batch["index"] < _SHOWN)
+        strips = quantise(torch.cat([real, scene.condition, *fakes], 2)[chosen]).movedim(1, 3)
+        shown = dict(zip(batch["index"][chosen].tolist(), strips.cpu().numpy(), strict=True))
+        return Scores(names, {key: row[counted].cpu().numpy() for key, row in rows.items()}, shown)
+
+    def _compare(
+        self, network: str, kinds: Mapping[str, str], pictures: Tensor, fakes: list[Tensor]
+    ) -> dict[str, Tensor]:
+        extractor, rows = self.networks[network], {}
+        sets, paired = kinds.keys() & _BETWEEN_SETS, kinds.keys() & {"distance", "diversity"}
+        vectors = [extractor(fake) for fake in fakes[: 2 if paired else 1 if sets else 0]]
+        if sets:
+            real = self._real_features(network, pictures)
+            rows = {f"real {network}": real, f"fake {network}": vectors[0]}
+        if "distance" in kinds:
+            real = real if sets else extractor(pictures)
+            first, second = (extractor.distance(real, each) for each in vectors)
+            rows[kinds["distance"]] = (first + second) / 2
+        if "diversity" in kinds:
+            rows[kinds["diversity"]] = extractor.distance(*vectors)
+        return rows
+
+    def _real_features(self, network: str, pictures: Tensor) -> Tensor:
+        """Cached by the pixels and weights themselves, in whole batches so that hits round alike."""
+        extractor, device = self.networks[network], pictures.device
+        if network not in self._digests:
+            shaping = [getattr(extractor, key, None) for key in ("size", "colours")]
+            machine = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+            setting = f"{machine} {torch.get_num_threads()} {torch.__version__}"
+            self._digests[network] = f"{digest(extractor)} {shaping} {setting}"
+        pixels = xxhash.xxh3_128_hexdigest(quantise(pictures).cpu().contiguous().numpy())
+        key = f"real features 1 {self._digests[network]} {tuple(pictures.shape)} {pixels}"
+        if (kept := self._cache.get(key)) is not None:
+            return safetensors.torch.load(bytes(kept))["rows"].to(device)
+        rows = extractor(pictures)
+        self._cache.put(key, safetensors.torch.save({"rows": rows.cpu().contiguous()}))
+        return rows
+
+    def _path_lengths(self, network: str, model: Gan, scene: Scene, styles: list[Tensor]) -> Tensor:
+        """The distance that a tiny step from one style towards the other makes, over its square."""
+        extractor, size, vectors = self.networks[network], self.config.ppl_size, []
+        cudnn = torch.backends.cudnn
+        # TensorFloat-32, CUDA's default for convolutions, is coarser than the step.
+        with cudnn.flags(True, cudnn.benchmark, deterministic=True, allow_tf32=False):
+            encoded = model.generator.encode(scene)
+            for w in (styles[0], styles[0].lerp(styles[1], _PATH_STEP)):
+                picture = model.generator.decode(scene, encoded, w)
+                if size and (picture.shape[2] < size[0] or picture.shape[3] < size[1]):
+                    picture = functional.interpolate(picture, size, mode="bilinear")
+                vectors.append(extractor(functional.adaptive_avg_pool2d(picture, 64)))
+        return extractor.distance(*vectors) / _PATH_STEP**2
+
+
+def _unavailable(faults: Mapping[str, str], names: Iterable[str]) -> InputError:
+    failed = [name for name in names if measure(name).network in faults]
+    other = next((each for each in ("dinov2", "siglip") if each not in faults), "dinov2")
+    stand_ins = dict.fromkeys(f"{measure(name).kind}_{other}" for name in failed)
+    causes = [f"task.metrics.networks.{network}: {cause}" for network, cause in faults.items()]
+    return InputError(
+        f"The networks for {', '.join(failed)} cannot be loaded:{listing(causes)}\n"
+        "Name local copies under those keys, or change task.metrics.during and "
+        f"task.metrics.final: the stand-ins are [{', '.join(stand_ins)}], and [] needs no network."
+    )
