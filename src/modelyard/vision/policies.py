@@ -53,7 +53,7 @@ _TONAL: dict[str, Callable[[Image.Image, float], Image.Image]] = {
     "AutoContrast": lambda image, x: ImageOps.autocontrast(image),
     "Equalize": lambda image, x: ImageOps.equalize(image),
     "Invert": lambda image, x: ImageOps.invert(image),
-    "Posterize": lambda image, x: ImageOps.posterize(image, min(8, int(4 * x))),
+    "Posterize": lambda image, x: image.point(lambda value: value & 0xFF00 >> min(8, int(4 * x))),
     "Solarize": lambda image, x: ImageOps.solarize(image, int(256 * x)),
     "SolarizeAdd": lambda image, x: image.point(
         [min(255, value + int(110 * x)) if value < 128 else value for value in range(256)] * 3
