@@ -1,1 +1,85 @@
 """The anonymize command."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from modelyard.cli.group import PATH, command, dialect_option, trust_option
+from modelyard.errors import InputError
+
+
+@command()
+@click.argument("arguments", nargs=-1, metavar="INPUT [KEY=VALUE]...")
+@click.option(
+    "--to", type=PATH, metavar="OUT", help="The folder to write into, or one file's name."
+)
+@click.option(
+    "--target",
+    type=click.Choice(["bodies", "faces", "both"]),
+    help="What to cover. The default, bodies, includes their faces.",
+)
+@click.option(
+    "--method",
+    type=click.Choice(["blur", "pixelate", "mask", "generate"]),
+    help="How to cover it. The default is blur, or generate with --run.",
+)
+@click.option(
+    "--run",
+    "runs",
+    type=PATH,
+    multiple=True,
+    metavar="RUN",
+    help="A generator that you have trained: no generator is shipped. Give one for each target.",
+)
+@click.option(
+    "--detections", type=PATH, metavar="COCO.json", help="Cover these instead of detecting people."
+)
+@click.option("--no-sound", is_flag=True, help="Drop the sound of videos.")
+@click.option("--review-originals", is_flag=True, help="Show the originals on the review page.")
+@click.option("--config", type=PATH, metavar="FILE", help="An anonymiser's config. Flags win.")
+@dialect_option
+@trust_option
+def anonymize(
+    arguments: tuple[str, ...],
+    to: Path | None,
+    target: str | None,
+    method: str | None,
+    runs: tuple[Path, ...],
+    detections: Path | None,
+    no_sound: bool,
+    review_originals: bool,
+    config: Path | None,
+    dialect: str | None,
+) -> None:
+    """Cover the people in an image, a video or a folder.
+
+    A detector can miss people: open review.html and look at the outputs before you share them.
+    Other settings are keys, such as bodies.threshold=0.1 or faces.detector=centerface.onnx.
+    """
+    from modelyard import api
+    from modelyard.tasks.anonymize.cover.config import AnonymizeJob
+
+    overrides = list(arguments)
+    named = overrides and ("=" not in overrides[0] or Path(overrides[0]).exists())
+    source = overrides.pop(0) if named else None
+    if extra := [each for each in overrides if "=" not in each]:
+        raise click.UsageError(f"give one INPUT, such as the folder that holds {extra[0]}")
+    flags: dict[str, Any] = {
+        "input": source,
+        "output": to,
+        "target": target,
+        "method": method,
+        "runs": runs,
+        "detections": detections,
+        "review_originals": review_originals,
+    }
+    job, _ = api.open_config([config or {"job": "anonymize"}], overrides, dialect)
+    if not isinstance(job, AnonymizeJob):
+        raise InputError(f"{config} is not an anonymiser's config, which has `job: anonymize`.")
+    if no_sound:
+        flags["video"] = job.video.replace(sound=False)
+    for subject in ("bodies", "faces"):  # a file's methods by subject would outrank the flag
+        if method and not any(each.startswith(f"{subject}.method=") for each in overrides):
+            flags[subject] = getattr(job, subject).replace(method=None)
+    job.replace(**{key: value for key, value in flags.items() if value}).run()

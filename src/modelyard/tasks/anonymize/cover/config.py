@@ -41,7 +41,7 @@ class Bodies(Search):
     """A hub id or folder of a transformers detection or instance-segmentation model."""
     threshold: Score = 0.3
     """The lowest score that is covered."""
-    margin: Margin = 0.03
+    margin: Margin = 0.02
     """How far the cover reaches beyond a box or mask, as a share of the root of the box's area."""
 
 
@@ -49,7 +49,7 @@ class Faces(Search):
     """How faces are found. A word alone is the detector."""
 
     detector: NameOrPath = "opencv/face_detection_yunet"
-    """A YuNet or CenterFace ONNX file, or a hub id or folder that holds one or a transformers
+    """A YuNet or CenterFace ONNX file or its folder, or a hub id or folder of a transformers
     model with a label `face`."""
     threshold: Score = 0.3
     """The lowest score that is covered."""

@@ -1,0 +1,160 @@
+"""The review page. Unless originals are asked for, all but the covered pixels are smeared away.
+
+That goes for the rest of a picture too, since it may show someone who was missed.
+"""
+
+import heapq
+import os
+from collections.abc import Iterable, Sequence
+from importlib.resources import files
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from modelyard.runs.markup import Html, card, note, table, tag
+from modelyard.runs.pictures import thumbnail
+from modelyard.tasks.anonymize.cover.destination import Record
+from modelyard.tasks.anonymize.cover.methods import Covered, blur
+
+DOUBTFUL = 0.7
+_SIZE = (320, 240)
+_MAX_CARDS = 500
+_CARDS_A_VIDEO = 8
+_SLOT_SECONDS = 2  # a video's cards are from different stretches of this length
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; base-uri 'none'"
+
+
+def add_card(
+    record: Record,
+    pixels: np.ndarray,
+    covered: Covered,
+    original: np.ndarray | None,
+    time: float | None = None,
+) -> None:
+    """Keep a picture for the page, if it is among its file's most doubtful."""
+    scores = [each.detection.score for each in covered.regions if not each.detection.bridged]
+    if not scores:
+        if original is not None and time is None:
+            record.cards.append({"score": None, "pictures": [thumbnail(_small(original), _SIZE)]})
+        return
+    cards, score, slot = record.cards, min(scores), (time or 0) // _SLOT_SECONDS
+    rivals = [each for each in cards if each["slot"] == slot]
+    if rivals or len(cards) == _CARDS_A_VIDEO:
+        rival = max(rivals or cards, key=lambda each: each["score"])
+        if rival["score"] <= score:
+            return
+        cards.remove(rival)
+    pictures = [_outlined(pixels, covered, hide=original is None)]
+    pictures += [] if original is None else [_small(original)]
+    encoded = [thumbnail(picture, _SIZE) for picture in pictures]
+    cards.append(
+        {"score": score, "slot": slot, "time": time, "found": len(scores), "pictures": encoded}
+    )
+
+
+def _small(pixels: np.ndarray) -> Image.Image:
+    image = Image.fromarray(pixels)
+    image.thumbnail(_SIZE)
+    return image
+
+
+def _outlined(pixels: np.ndarray, covered: Covered, hide: bool) -> Image.Image:
+    image = _small(pixels)
+    if hide:
+        smear = Image.fromarray(blur(np.asarray(image), max(image.size) / 12)).convert("L")
+        inside = Image.fromarray(covered.changed).resize(image.size, Image.Resampling.NEAREST)
+        image = Image.composite(image, smear.convert("RGB"), inside)
+    zoom = image.width / pixels.shape[1]
+    for region in sorted(covered.regions, key=lambda each: -each.detection.score):
+        colour = "#ff8c00" if region.detection.score < DOUBTFUL else "#1cd09a"
+        box = [edge * zoom for edge in region.window]
+        ImageDraw.Draw(image).rectangle(box, outline=colour, width=2)
+    return image
+
+
+def render(records: Iterable[Record], failures: Sequence[str], left_out: Sequence[str]) -> str:
+    cards: list[tuple[float, str, Html]] = []
+    nobody: list[tuple[str, Html]] = []
+    videos, written, too_small = [], 0, 0
+    for record in records:
+        written, too_small = written + 1, too_small + record.too_small
+        if record.frames:
+            videos.append(_video_row(record))
+        if not record.people:
+            shown = record.cards[0]["pictures"] if record.cards and len(nobody) < _MAX_CARDS else []
+            nobody.append((record.name, _figure(record.name, shown)))
+            continue
+        cards += [(each["score"], record.name, _card(record.name, each)) for each in record.cards]
+        cards = heapq.nsmallest(_MAX_CARDS, cards) if len(cards) > _MAX_CARDS else cards
+    facts = {
+        "written": written,
+        "with nobody found": len(nobody),
+        "not written": len(failures),
+        "too small to generate, masked": too_small,
+    }
+    pairs = (tag("div", tag("dt", key), tag("dd", f"{n:,}")) for key, n in facts.items())
+    columns = ["file", "frames", "tracks", "frames bridged", "nothing covered (s)"]
+    body = [
+        tag("header", note("modelyard anonymize"), tag("h1", "Review")),
+        tag("dl", *pairs, class_="facts results"),
+        tag("p", "A detector can miss people. Look at the outputs before you share them."),
+        *_section("Not written", failures, table(["error"], zip(failures))),
+        *_section(
+            "Covered, most doubtful first",
+            cards,
+            _gallery(figure for *_, figure in sorted(cards)),
+            note(
+                f"Orange marks scores under {DOUBTFUL}. At most {_MAX_CARDS} pictures are shown, "
+                "and what lies outside the covers only with --review-originals."
+            ),
+        ),
+        *_section(
+            "Nobody found",
+            nobody,
+            _gallery(figure for _, figure in sorted(nobody)),
+            note("Nothing is covered in these files. Anyone who is in them is plain to see."),
+        ),
+        *_section("Videos", videos, table(columns, sorted(videos))),
+        *_section("Left out", left_out, table(["not an image or a video"], zip(left_out))),
+    ]
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", "Review \N{MIDDLE DOT} modelyard"),
+        tag("style", Html(files("modelyard.runs").joinpath("report.css").read_text("utf-8"))),
+        tag("style", "a { color: var(--c0); }"),
+    )
+    return f"<!doctype html>\n{tag('html', head, tag('body', *body), lang='en')}\n"
+
+
+def _section(title: str, entries: Sequence[object], *content: Html) -> list[Html]:
+    return [tag("h2", title), card(f"{len(entries):,} listed", *content)] if entries else []
+
+
+def _gallery(figures: Iterable[Html]) -> Html:
+    return tag("div", *figures, class_="gallery")
+
+
+def _link(name: str) -> Html:
+    return tag("a", name, href=quote(os.fsencode(name)))
+
+
+def _figure(name: str, pictures: Sequence[str], *lines: str) -> Html:
+    images = (tag("img", src=f"data:image/jpeg;base64,{each}", alt="") for each in pictures)
+    caption = (tag("div", line) for line in [_link(name), *lines])
+    return tag("figure", *images, tag("figcaption", *caption))
+
+
+def _card(name: str, stored: dict[str, Any]) -> Html:
+    when = "" if stored["time"] is None else f"at {stored['time']:.1f} s: "
+    line = f"{when}{stored['found']} found, lowest score {stored['score']:.2f}"
+    return _figure(name, stored["pictures"], line)
+
+
+def _video_row(record: Record) -> list[object]:
+    stretches = ", ".join(f"{start:.1f} to {end:.1f}" for start, end in record.empty)
+    return [_link(record.name), record.frames, record.people, record.bridged, stretches or None]

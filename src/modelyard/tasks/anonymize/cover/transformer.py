@@ -1,0 +1,107 @@
+"""A transformers model for object detection or instance segmentation, as a detector."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from modelyard.config.trust import is_trusted
+from modelyard.errors import InputError, import_extra
+from modelyard.tasks.anonymize.cover.config import Search, Subject
+from modelyard.tasks.anonymize.cover.regions import LABELS, Detection, from_mask
+
+_MASK_SIDE = 1024  # masks are made no larger, since a model gives a hundred of them
+
+
+class Transformer:
+    def __init__(self, subject: Subject, search: Search) -> None:
+        self.subject, self.search = subject, search
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.processor, model, self.segments = _load(search.detector)
+        self.model = model.to(self.device, memory_format=torch.channels_last).eval()
+        names = model.config.id2label
+        self.labels = [int(i) for i, name in names.items() if name.lower() in LABELS[subject]]
+        if not self.labels:
+            raise ValueError(f"it has none of the labels {', '.join(LABELS[subject])}")
+
+    @torch.inference_mode()
+    def __call__(self, pixels: np.ndarray, video: bool) -> list[Detection]:
+        height, width = pixels.shape[:2]
+        inputs = self.processor(
+            images=np.require(pixels, requirements="CW"),
+            input_data_format="channels_last",
+            return_tensors="pt",
+            **self._resizing(height, width, video),
+        ).to(self.device)
+        outputs = self.model(**inputs)
+        scores = outputs.get("logits", outputs.get("class_queries_logits"))
+        if not scores.isfinite().all():
+            raise InputError(f"{self.search.detector} gives NaN scores. Choose another detector.")
+        if self.segments:
+            return self._masks(outputs, scores[0], height, width)
+        return self._boxes(outputs, scores[0], height, width)
+
+    def _resizing(self, height: int, width: int, video: bool) -> dict[str, Any]:
+        own, side = dict(self.processor.size), self.search.size
+        if not own.get("shortest_edge"):
+            return {} if side == "auto" else {"size": {"height": side, "width": side}}
+        if side == "auto":
+            if not video or min(height, width) >= own["shortest_edge"]:
+                return {}
+            side = min(height, width)
+            return {"size": {"shortest_edge": side, "longest_edge": max(height, width)}}
+        return {"size": {"shortest_edge": side, "longest_edge": 2 * side}}
+
+    def _scores(self, logits: torch.Tensor) -> torch.Tensor:
+        """Of each query being a person, even where another label is likelier."""
+        if logits.shape[-1] > len(self.model.config.id2label):  # the last is "no object"
+            return logits.softmax(-1)[:, self.labels].sum(-1)
+        return logits.sigmoid()[:, self.labels].amax(-1)
+
+    def _boxes(
+        self, outputs: Any, logits: torch.Tensor, height: int, width: int
+    ) -> list[Detection]:
+        scores = self._scores(logits)
+        kept = scores >= self.search.threshold
+        centres, sides = outputs.pred_boxes[0, kept].split(2, -1)
+        corners = torch.cat([centres - sides / 2, centres + sides / 2], -1).clamp(0, 1)
+        return [
+            Detection(self.subject, tuple(box), score).moved(0, 0, width, height)
+            for box, score in zip(corners.tolist(), scores[kept].tolist(), strict=True)
+        ]
+
+    def _masks(
+        self, outputs: Any, logits: torch.Tensor, height: int, width: int
+    ) -> list[Detection]:
+        scores = self._scores(logits)
+        kept = scores >= self.search.threshold
+        masks = outputs.get("pred_masks", outputs.get("masks_queries_logits"))[0, kept]
+        boxes = self._boxes(outputs, logits, height, width) if "pred_boxes" in outputs else None
+        shrink = min(1, _MASK_SIDE / max(height, width))
+        shape = max(1, round(height * shrink)), max(1, round(width * shrink))
+        found = []
+        for index, score in enumerate(scores[kept].tolist()):
+            mask = torch.nn.functional.interpolate(masks[index, None, None], shape, mode="bilinear")
+            if outlined := from_mask(self.subject, (mask[0, 0] > 0).cpu().numpy(), score):
+                found.append(outlined.moved(0, 0, width / shape[1], height / shape[0]))
+            elif boxes:
+                found.append(boxes[index])
+        return found
+
+
+def _load(name: str) -> tuple[Any, Any, bool]:
+    """The processor, the model, and whether that gives masks."""
+    transformers = import_extra("transformers", "anonymize", f"The detector {name}")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    trust = {"trust_remote_code": is_trusted()}
+    config = transformers.AutoConfig.from_pretrained(name, **trust)
+    saved_as = (config.architectures or [""])[0]
+    segments = saved_as.endswith("Segmentation")
+    kind = getattr(transformers, saved_as) if segments else transformers.AutoModelForObjectDetection
+    model, loaded = kind.from_pretrained(
+        name, config=config, dtype=torch.float32, output_loading_info=True, **trust
+    )
+    if missing := sorted(loaded["missing_keys"]):
+        raise ValueError(f"{len(missing):,} of its weights are missing, such as {missing[0]}")
+    return transformers.AutoImageProcessor.from_pretrained(name, **trust), model, segments
