@@ -23,7 +23,7 @@ class Schedule:
         # Not rounded: a staircase of 2.4 epochs would drift.
         end = config.end or 1
         if isinstance(end, str) or end > 1:
-            self.span = pace._exact(str(end)) - self.start
+            self.span = pace.exact(str(end)) - self.start
         else:
             self.span = Fraction(str(end)) * total - self.start
         if self.span <= 0:

@@ -1,0 +1,143 @@
+"""What both of Model Garden's trainers have: `runtime`, data locations and initial weights."""
+
+import glob
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt
+
+from modelyard.dialects.garden_keys import Keys
+
+Dtype = Literal["float32", "float16", "bfloat16", "fp32", "bf16"]
+TUNING = "tunes TensorFlow's speed"
+SHUFFLED = "every epoch is a full shuffle"
+
+# The resolution of each variant.
+EFFICIENTNETS = {
+    f"efficientnet-{name}": size
+    for name, size in zip(
+        ("b0", "b1", "b2", "b3", "b4", "b5", "b6", "b7", "b8", "l2"),
+        (224, 240, 260, 300, 380, 456, 528, 600, 672, 800),
+        strict=True,
+    )
+}
+_Strategy = Literal[
+    "mirrored", "off", "one_device", "multi_worker_mirrored", "parameter_server", "tpu"
+]
+_RUNTIME_TUNING = (
+    *("enable_xla", "run_eagerly", "batchnorm_spatial_persistent", "use_tpu_mp_strategy"),
+    *("gpu_thread_mode", "dataset_num_private_threads", "all_reduce_alg", "num_packs"),
+    *("tpu_enable_xla_dynamic_padder", "per_gpu_thread_count", "num_cores_per_replica"),
+    "default_shard_dim",
+)
+
+
+def read_runtime(runtime: Keys, dtype: str) -> tuple[dict[str, Any], int | None]:
+    """The native section, and the number of replicas, which a TPU's file does not give."""
+    runtime.inert(TUNING, *_RUNTIME_TUNING)
+    runtime.inert(
+        "--nproc or torchrun starts the processes, and none on a TPU", "tpu", "task_index"
+    )
+    runtime.inert("fp16 always has a dynamic loss scale", "loss_scale")
+    mixed = dtype not in ("float32", "fp32")
+    if mixed:
+        runtime.file.note(
+            f"{dtype} becomes runtime.precision auto: the half precision that the hardware is "
+            "fast in, or fp32 if there is none. runtime.precision=fp16 or bf16 forces one."
+        )
+    section = {"precision": "auto" if mixed else "fp32"}
+    strategy = runtime.get("distribution_strategy", _Strategy, "mirrored")
+    gpus = runtime.get("num_gpus", NonNegativeInt)
+    if strategy == "parameter_server":
+        runtime.refuse("distribution_strategy", "updates are synchronous here. Use mirrored.")
+    hosts = 1
+    if strategy == "multi_worker_mirrored":
+        hosts = len(runtime.get("worker_hosts", str, "").split(","))
+    else:
+        runtime.inert("only multi_worker_mirrored has workers", "worker_hosts")
+    if strategy == "tpu":
+        runtime.inert("the strategy is tpu", "num_gpus")
+        return section, None
+    if gpus == 0:
+        section["device"] = "cpu"
+    return section, 1 if strategy in ("off", "one_device") else hosts * (gpus or 1)
+
+
+def initial_weights(keys: Keys, name: str) -> str | None:
+    path: str = keys.get(name, str, "")
+    marks = (f"{path}.index", f"{path}/saved_model.pb", f"{path}/checkpoint")
+    if path and ("://" in path or path.endswith(".h5") or any(map(os.path.exists, marks))):
+        keys.refuse(name, "TensorFlow's weights cannot be read. Name a local modelyard run.")
+    return path or None
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one split's images are."""
+
+    location: str
+    kind: Literal["records", "tfds", "other"]
+    split: str | None = None
+    """For TFDS."""
+
+    def may_hold(self, count: int) -> bool:
+        """False if a look at the files shows that they are not so many encoded images."""
+        if self.kind == "other":
+            return False
+        patterns = self.location.split(",")
+        if self.kind == "tfds":
+            patterns = [f"{glob.escape(self.location)}/**/*.tfrecord*"]
+        files = [Path(f) for each in patterns for f in glob.glob(each, recursive=True)]  # noqa: PTH207
+        sizes = [file.stat().st_size for file in files if file.is_file()]
+        return not sizes or sum(sizes) > 500 * count
+
+
+def is_folder(path: str) -> bool:
+    return os.path.isdir(os.path.expanduser(path))  # noqa: PTH111, PTH112 (Path raises if too long)
+
+
+def place_of(patterns: str) -> Place:
+    """TFRecords, unless the user has put one of our own kinds of data in their place."""
+    if patterns == "synthetic" or patterns.endswith((".csv", ".tsv", ".tar")):
+        return Place(patterns, "other")
+    return Place(patterns, "other" if _has_folders(patterns) else "records")
+
+
+def _has_folders(path: str) -> bool:
+    return is_folder(path) and any(each.is_dir() for each in Path(path).expanduser().iterdir())
+
+
+def find_split(folder: str, split: str, tfds_name: str | None, pattern: str) -> Place | None:
+    """A split under a data folder. None if that is class folders without such a split."""
+    name, _, version = (tfds_name or "").partition(":")
+    prepared = "/".join(filter(None, (folder, name, "" if "*" in version else version)))
+    if name and is_folder(f"{folder}/{name.partition('/')[0]}"):
+        return Place(prepared, "tfds", split)
+    if _has_folders(f"{folder}/train"):
+        spellings = (split, "val", "valid") if split == "validation" else (split,)
+        found = [f"{folder}/{each}" for each in spellings if is_folder(f"{folder}/{each}")]
+        if found or split != "validation":
+            return Place(found[0] if found else f"{folder}/{split}", "other")
+        return None
+    if is_folder(f"{folder}/{split}") and any(Path(folder, split).expanduser().iterdir()):
+        return Place(f"{folder}/{split}/*", "records")
+    if any(Path(folder).expanduser().glob("*/*.jp*g")) or any(Path(folder).glob("*/*.png")):
+        return Place(folder, "other") if split == "train" else None
+    return Place(prepared, "tfds", split) if name else Place(f"{folder}/{pattern}", "records")
+
+
+def tfds_home() -> str:
+    return os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
+
+
+def data_section(train: Place, val: Place | None) -> dict[str, Any]:
+    section: dict[str, Any] = {"train": train.location}
+    if train.split not in (None, "train"):
+        section["train_split"] = train.split
+    if val:
+        section["val"] = val.location
+        if val.split not in (None, "validation"):
+            section["val_split"] = val.split
+    return section

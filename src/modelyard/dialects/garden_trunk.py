@@ -1,0 +1,99 @@
+"""The model that the tasks of a Model Garden experiment share."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from modelyard.dialects.garden_keys import Amount, Keys, Positive, agreed, given
+from modelyard.dialects.garden_shared import EFFICIENTNETS, initial_weights
+from modelyard.optim.config import Share
+
+_PLAIN_RESNET = {
+    "depth_multiplier": 1.0,
+    "stem_type": "v0",
+    "se_ratio": 0.0,
+    "scale_stem": True,
+    "resnetd_shortcut": False,
+    "replace_stem_max_pool": False,
+    "bn_trainable": True,
+}
+_Modules = Literal["all", "backbone_projection", "backbone"]
+
+
+def read_trunk(task: Keys, routines: Sequence[Keys], simclr: bool) -> dict[str, Any]:
+    """The keys of the native `task` that no routine has. `routines` are their task configs."""
+    file, model = task.file, task / "model"
+    models = [model, *(routine / "model" for routine in routines)]
+    shape = agreed(file, [each.key("input_size") for each in models], list[int], [224, 224, 3])
+    if shape != [shape[0], shape[0], 3]:
+        model.refuse("input_size", "images are square, with 3 channels, as in [224, 224, 3].")
+    crops = [routine.key("validation_data.parser.test_crop") for routine in routines]
+    cropped = agreed(file, crops, bool, True) and shape[0] > 32
+    if task in routines:
+        decay = agreed(
+            file, [task.key("loss.l2_weight_decay"), model.key("l2_weight_decay")], Amount
+        )
+    else:
+        decay = model.get("l2_weight_decay", Amount)
+        for routine in routines:
+            routine.inert("task.model.l2_weight_decay is the one term", "loss.l2_weight_decay")
+    return given(
+        model=_backbone(model) | {"pretrained": False, "mean": [0, 0, 0], "std": [1, 1, 1]},
+        tune="full" if model.get("backbone_trainable", bool, True) else "head",
+        solve_head=False,
+        freeze_batchnorm=False,
+        image_size=shape[0],
+        eval_crop=0.875 if cropped else "whole",
+        l2=decay / 2 if decay else None,
+        projection=_projection(model / "projection_head") if simclr else None,
+    )
+
+
+def read_start(task: Keys) -> tuple[str | None, str | None]:
+    """The initial weights, and which of their modules are taken."""
+    holders = [task, task / "model"]
+    paths = [initial_weights(each, "init_checkpoint") for each in holders]
+    keys = [each.key("init_checkpoint_modules") for each in holders]
+    if not any(paths):
+        task.file.inert("there is no init_checkpoint", *keys)
+        return None, None
+    if all(paths) and paths[0] != paths[1]:
+        task.error("init_checkpoint", "task.model.init_checkpoint names another. Keep one.")
+    return paths[0] or paths[1], agreed(task.file, keys, _Modules, "backbone_projection")
+
+
+def _backbone(model: Keys) -> dict[str, Any]:
+    choice, norm = model / "backbone", model / "norm_activation"
+    if choice.one_of(("resnet", "efficientnet"), "resnet") == "efficientnet":
+        keys = choice / "efficientnet"
+        name = f"efficientnet-{keys.get('model_id', str, 'b0')}"
+        if name not in EFFICIENTNETS:
+            keys.error("model_id", "expected b0 to b8, or l2.")
+        keys.only("se_ratio", 0.25, "EfficientNet's is 0.25 here.")
+    else:
+        keys = choice / "resnet"
+        name = f"resnet{keys.get('model_id', Literal[18, 34, 50, 101, 152, 200], 50)}"
+        for key, value in _PLAIN_RESNET.items():
+            keys.only(key, value, "only the plain ResNet is built. task.model.name takes timm's.")
+    options = {
+        "bn_momentum": round(1 - norm.get("norm_momentum", Share, 0.9), 12),
+        "bn_eps": norm.get("norm_epsilon", Positive, 1e-5),
+        "activation": norm.get("activation", str, "relu"),
+        "drop_rate": 0,
+        "drop_path_rate": keys.get("stochastic_depth_drop_rate", Share, 0),
+    }
+    # These options would mean nothing to a backbone that an override puts in its place.
+    if not str(model.peek("name") or "garden/").startswith("garden/"):
+        model.file.note("task.model.name replaces the file's backbone and norm_activation.")
+        options = {}
+    return {"name": f"garden/{name}", "options": options}
+
+
+def _projection(head: Keys) -> dict[str, Any]:
+    layers = head.get("num_proj_layers", NonNegativeInt, 3)
+    read_layer = head.get("ft_proj_idx", NonNegativeInt, min(1, layers))
+    if read_layer > layers:
+        head.error("ft_proj_idx", f"expected at most num_proj_layers, {layers}.")
+    size = head.get("proj_output_dim", PositiveInt, 128)
+    return {"layers": layers, "size": size, "read_layer": read_layer}
