@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import secrets
 import signal
 import socket
 import sys
@@ -160,6 +161,14 @@ def print_encoded_samples():
         return original(self, batch)
 
     Classify._features = features
+
+
+KEY = b"a fixed key, for comparing runs!"
+
+
+def fixed_key():
+    """A hook that gives private runs the same samples and noise."""
+    secrets.token_bytes = lambda count: KEY[:count]
 
 
 DIE, AWAIT_SAVE = _die, _await_save

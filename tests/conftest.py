@@ -7,6 +7,8 @@ from modelyard.console import log
 
 # Tests run side by side, and OpenMP crawls when its threads outnumber the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+# No tracker may report home from a test.
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -15,6 +17,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("MODELYARD_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("MODELYARD_KEYS", str(tmp_path_factory.mktemp("keys")))
 
 
 @pytest.fixture(autouse=True)

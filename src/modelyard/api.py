@@ -4,7 +4,7 @@ import inspect
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,6 +12,7 @@ from modelyard.config.document import Document
 from modelyard.config.dump import changes, outside
 from modelyard.config.job import JobConfig
 from modelyard.config.references import escape, escape_all
+from modelyard.console import log
 from modelyard.dialects.reading import Reading, read, refuse_flags
 from modelyard.engine.config import Config
 from modelyard.errors import InputError
@@ -27,7 +28,10 @@ Scores = dict[str, dict[str, float]]
 
 FORMATS = ("safetensors", "onnx", "hf", "pops")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".py")
-_EVAL_KEYS = ("runtime", "train.batch_size", "train.micro_batch_size")
+_EVAL_KEYS = (
+    *("runtime", "evaluation.sets", "evaluation.limit"),
+    *("train.batch_size", "train.batch_sizes", "train.micro_batch_size"),
+)
 
 
 def load_config(
@@ -134,6 +138,25 @@ def evaluate(
     return jobs.evaluate(registry.task_class(config.task.type), config, trained, test=final)
 
 
+def watch(
+    run: StrPath, overrides: Sequence[str] = (), *, weights: Variant = None, timeout: float = 3600
+) -> Iterator[tuple[int, Scores]]:
+    """Score each checkpoint as it appears, until the run ends or `timeout` seconds bring none."""
+    from modelyard.runs.folder import RunFolder
+    from modelyard.runs.watch import new_checkpoints
+
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError("eval --watch runs in one process")
+    folder = RunFolder(Path(run))
+    for step in new_checkpoints(folder, timeout):
+        try:
+            yield step, evaluate(run, overrides, checkpoint=step, weights=weights)
+        except (InputError, OSError):
+            if step in folder.checkpoints.steps():
+                raise
+            log.warning(f"the run removed step {step} before it was scored. Raise checkpoint.keep.")
+
+
 def load(
     path: StrPath, *, checkpoint: Checkpoint = None, weights: Variant = None, **options: Any
 ) -> "Predictor":
@@ -142,7 +165,7 @@ def load(
     `options` are the task's, named as the flags of `predict` are. Nothing is downloaded but the
     frozen base of an adapter or an operator.
     """
-    from modelyard.runs.weights import ONNX, read_card, read_weights
+    from modelyard.runs.weights import ONNX, decode_card, read_card, read_weights
 
     path = Path(path)
     stored: Any
@@ -150,6 +173,10 @@ def load(
         path /= ONNX
     if path.suffix == ".onnx" and checkpoint is None and weights is None:
         card, stored = read_card(path), path
+    elif (path / "tokenizer_config.json").is_file() and checkpoint is None and weights is None:
+        # transformers' and peft's own files cannot hold the card.
+        text = (path / "card.json").read_text("utf-8") if (path / "card.json").exists() else None
+        card, stored = decode_card(text, path), path
     else:
         trained = read_weights(path, checkpoint, weights)
         card, stored = trained.card, trained.tensors

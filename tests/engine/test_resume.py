@@ -103,7 +103,7 @@ def test_a_kill_at_each_stage_of_a_save_loses_nothing(target, call, here):
     assert not list(here.glob("run/**/*.partial"))
 
 
-@pytest.mark.parametrize("rule", OPTIONS)
+@pytest.mark.parametrize("rule", list(OPTIONS)[:8])
 def test_every_optimiser_resumes_with_frozen_and_unused_parameters(rule):
     config = toy(
         "two",

@@ -141,6 +141,7 @@ class TwoStreamsConfig(modelyard.TaskConfig):
 
 class TwoStreams(modelyard.Task):
     config_class = TwoStreamsConfig
+    supports_privacy = True
 
     def build(self, load):
         return nn.ModuleDict({"trunk": nn.Linear(3, 5), "a": nn.Linear(5, 1), "b": nn.Linear(5, 1)})

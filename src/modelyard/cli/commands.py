@@ -155,6 +155,7 @@ def _evaluate(
     "--seed", type=click.IntRange(0), multiple=True, help="operator, anonymize: repeatable."
 )
 @click.option("--guidance", type=click.FloatRange(0), multiple=True, help="operator: repeatable.")
+@click.option("--steps", type=click.IntRange(1, 1000), help="operator: denoising steps.")
 @click.option("--drop", metavar="SLOT", multiple=True, help="operator: let it invent this input.")
 @click.option("--gallery", type=PATH, metavar="DIR", help="operator: show the nearest pictures.")
 @click.option("--decoder", metavar="MODEL", help="operator: render with this diffusers pipeline.")

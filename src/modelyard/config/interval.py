@@ -50,15 +50,15 @@ class Pace:
     batch_size: int
     epoch_size: int
 
-    def _exact(self, interval: int | str) -> Fraction:
+    def exact(self, interval: int | str) -> Fraction:
         amount, unit = _parse(interval)
         samples = {"step": self.batch_size, "epoch": self.epoch_size, "sample": 1}
         return amount * samples[unit.removesuffix("s")] / self.batch_size
 
     def steps(self, interval: int | str) -> int:
-        return math.ceil(self._exact(interval))
+        return math.ceil(self.exact(interval))
 
     def due(self, interval: int | str, step: int) -> bool:
         """Whether a whole interval ended during the step that brought the count to `step`."""
-        length = self._exact(interval)
+        length = self.exact(interval)
         return step > 0 and step // length > (step - 1) // length

@@ -7,9 +7,16 @@ from modelyard.errors import InputError
 
 
 def select(names: Iterable[str], pattern: str, key: str) -> list[str]:
-    """The names that match: `*` is any text within one part of a name, `**` any text at all."""
+    """The names that match: `*` is any text within one part of a name, `**` any text at all.
+
+    After `re:` comes a regular expression.
+    """
     names = list(names)
-    regex = re.compile(re.escape(pattern).replace(r"\*\*", ".*").replace(r"\*", "[^.]*"))
+    glob = re.escape(pattern).replace(r"\*\*", ".*").replace(r"\*", "[^.]*")
+    try:
+        regex = re.compile(pattern[3:] if pattern.startswith("re:") else glob)
+    except re.error as error:
+        raise InputError(f"{key}: {pattern!r} is not a regular expression ({error}).") from None
     if chosen := [name for name in names if regex.fullmatch(name)]:
         return chosen
     examples = ", ".join(name for name in names[:: len(names) // 6 + 1] if name)

@@ -1,6 +1,7 @@
 """Which samples a step gets, computed from the seed, and how ranks share them."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -82,17 +83,22 @@ class Order:
         block = _permuted_block(derive_seed(self.seed, "epoch", epoch), self.size, place // _BLOCK)
         return Slot(int(block[place % _BLOCK]), derive_seed(self.seed, "sample", position))
 
+    def slots(self, draw: int) -> Sequence[Slot]:
+        """The global batch."""
+        return [self.slot(draw * self.batch_size + place) for place in range(self.batch_size)]
+
     def requests(self, draw: int) -> list[Request]:
         """This rank's micro-batches of a draw. All ranks get equally many, of near-equal size."""
-        groups = self.batch_size // self.group
-        fit = (self.micro_batch_size or self.batch_size) // self.group
-        count = -(-groups // (fit * self.ranks))
+        batch = self.slots(draw)
+        groups = len(batch) // self.group
+        fit = max(1, (self.micro_batch_size or len(batch)) // self.group)
+        count = max(1, -(-groups // (fit * self.ranks)))
         parts = count * self.ranks
         requests = []
         for turn in range(count):
             part = turn * self.ranks + self.rank
             start, stop = (-(-groups * edge // parts) * self.group for edge in (part, part + 1))
-            slots = [self.slot(draw * self.batch_size + place) for place in range(start, stop)]
+            slots = list(batch[start:stop])
             requests.append(Request(slots or padding(self.group), draw, turn == count - 1))
         return requests
 

@@ -51,6 +51,7 @@ class Foreign:
         self._root = self._layers[0]
         for layer in self._layers[1:]:
             self._root = _by_position(self._root, layer)
+        self._files = self._root
         self._written = {key for key, _ in _leaves(self._root)}
         for _, layer in self._overrides:
             self._root = merge(self._root, layer)
@@ -64,8 +65,8 @@ class Foreign:
         """Take the text of `--name=text`. A flag that nothing takes is an error."""
         return self.flags.pop(name, None)
 
-    def _node(self, key: str) -> Node | None:
-        node: Node | None = self._root
+    def _node(self, key: str, root: Node | None = None) -> Node | None:
+        node: Node | None = root or self._root
         for name in filter(None, key.split(".")):
             node = node and node.child(name)
         return node
@@ -73,6 +74,11 @@ class Foreign:
     def peek(self, key: str = "") -> Any:
         """The plain value, or None, without counting the key as honoured."""
         node = self._node(key)
+        return node and node.plain()
+
+    def written(self, key: str) -> Any:
+        """The plain value that the files hold, whatever the overrides say."""
+        node = self._node(key, self._files)
         return node and node.plain()
 
     def names(self, key: str = "") -> list[str]:

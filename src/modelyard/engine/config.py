@@ -256,6 +256,25 @@ class Config(Section, Generic[TaskConfigT]):
     tracking: TrackingConfig = TrackingConfig()
     runtime: RuntimeConfig = RuntimeConfig()
 
+    @model_validator(mode="after")
+    def _privacy_holds(self) -> Self:
+        runtime, parallel = self.runtime, self.runtime.parallel
+        obstacles = {
+            "train.recovery": self.train.recovery,
+            "runtime.compile": runtime.compile is True,
+            "runtime.precision fp16": runtime.precision == "fp16",
+            "runtime.parallel.type": parallel.type != "ddp",
+            "runtime.parallel.recompute": parallel.recompute,
+            "runtime.parallel.sync_batchnorm": parallel.sync_batchnorm,
+            "runtime.parallel.reduce_dtype": parallel.reduce_dtype != "fp32",
+        }
+        if self.privacy and (found := [key for key, value in obstacles.items() if value]):
+            raise ValueError(
+                "privacy clips each sample's exact gradient on one device, and takes every step "
+                f"whatever its loss. Leave out {', '.join(found)}."
+            )
+        return self
+
     def fill(self, defaults: Mapping[str, Any]) -> Self:
         """A copy in which each dotted key that is `auto` or None takes the given value."""
         config = self

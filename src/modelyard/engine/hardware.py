@@ -117,10 +117,13 @@ def _keep_freed_memory() -> None:
 
 
 @contextmanager
-def tuned(hardware: Hardware, deterministic: bool) -> Iterator[None]:
+def tuned(hardware: Hardware, deterministic: bool, tf32: bool = False) -> Iterator[None]:
     """Set torch's global switches for the length of a run."""
     threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
     was_deterministic = torch.are_deterministic_algorithms_enabled()
+    products = torch.backends.cuda.matmul.fp32_precision
+    if tf32:
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
     torch.set_num_threads(hardware.threads)
     torch.backends.cudnn.benchmark = not deterministic
     if deterministic:
@@ -132,6 +135,8 @@ def tuned(hardware: Hardware, deterministic: bool) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+        if tf32:
+            torch.backends.cuda.matmul.fp32_precision = products
         torch.backends.cudnn.benchmark = benchmark
         if deterministic:
             torch.use_deterministic_algorithms(was_deterministic)

@@ -4,6 +4,7 @@ import itertools
 import shutil
 import uuid
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from modelyard.console import log
 from modelyard.engine import resume
 from modelyard.engine.config import Config
 from modelyard.engine.hardware import Hardware
+from modelyard.engine.held_out import HeldOut
 from modelyard.engine.loop import Loop
 from modelyard.engine.parallel import Placed
 from modelyard.engine.passes import Passes
@@ -79,13 +81,22 @@ def _record_launch(run: RunFolder, setup: Setup, hardware: Hardware, start: int 
     launch = world.on_main(record)
     if not all(world.gather(run.exists() and run.info()["launch"] == launch)):
         raise InputError(f"{run.path} must be on a file system that all the machines share")
+    if setup.budget:
+        setup.budget.take_up(run, world, start or 0)
     log.info(_summary(setup, hardware))
 
 
 def _summary(setup: Setup, hardware: Hardware) -> str:
     where = f"{setup.world.size} x {hardware.device.type}, {hardware.precision}"
     steps = f", steps: {setup.steps:,}, batch: {setup.pace.batch_size}" if setup.steps else ""
-    return f"{where}, threads: {hardware.threads}{steps}"
+    summary = f"{where}, threads: {hardware.threads}{steps}"
+    if budget := setup.budget:
+        summary += (
+            f"\nprivacy: noise multiplier {budget.noise:.3g}, epsilon "
+            f"{budget.spent(budget.last_step):.3g} at delta {budget.config.delta:g} after step "
+            f"{budget.last_step:,}"
+        )
+    return summary
 
 
 def _require_space(folder: Path, setup: Setup) -> None:
@@ -107,10 +118,14 @@ def _run(run: RunFolder, setup: Setup, start: int | None) -> None:
     loop = Loop(setup, run)
     try:
         loop.go_to(start)
+        if setup.world.is_main:
+            loop.journal.trackers.start(run, setup.config.tracking, start or 0)
         setup.prepare(fresh=start is None)
         loop.train()
         _finish(run, setup, loop)
+        loop.journal.trackers.close(finished=True)
     except Exception as error:
+        loop.journal.trackers.close(finished=False)
         stopped = isinstance(error, Stopped)
         if setup.world.is_main:
             with suppress(OSError):  # a full disk must not hide the error itself
@@ -126,9 +141,13 @@ def _run(run: RunFolder, setup: Setup, start: int | None) -> None:
 def _finish(run: RunFolder, setup: Setup, loop: Loop) -> None:
     """Choose the final weights, score the test sets on them, and write them with the report."""
     progress, world = loop.progress, setup.world
-    if progress.step < setup.steps:
+    if progress.step < setup.last_step:
         log.info(f"stopping early: {progress.stale} evaluations without a new best")
-    chosen = progress.evaluated or {"step": progress.step, "results": {}}
+    elif progress.step < setup.steps:
+        log.warning(f"stopping at step {progress.step:,} of {setup.steps:,}: the budget is spent")
+    chosen = progress.evaluated or {}
+    if chosen.get("step") != progress.step:
+        chosen = {"step": progress.step, "results": {}}
     best = progress.best[0] if progress.best else None
     if best and setup.config.evaluation.final == "best" and best["step"] != progress.step:
         if damage := world.on_main(lambda: run.checkpoints.damage(best["step"]), patient=True):
@@ -137,11 +156,15 @@ def _finish(run: RunFolder, setup: Setup, loop: Loop) -> None:
             log.info(f"keeping the weights of step {best['step']:,}, which scored best")
             loop.load_weights(best["step"])
             chosen = best
-    results = chosen["results"] | loop.score(test=True)
+    results = loop.scorer.complete(chosen["results"], progress.step)
+    if loop.clock.counts:
+        log.info(f"time: {loop.clock}")
 
     def write() -> None:
-        read_checkpoint(run, chosen["step"]).write(run.weights)
-        write_json(run.panels, setup.task.panels(results))
+        # Later steps took part in choosing these weights, so the whole run's epsilon is theirs.
+        card = setup.card(progress.step)
+        replace(read_checkpoint(run, chosen["step"]), card=card).write(run.weights)
+        write_json(run.panels, setup.task.panels(loop.scorer.for_task(results, progress)))
         ending = {
             "status": "finished",
             "last_step": progress.step,
@@ -149,10 +172,13 @@ def _finish(run: RunFolder, setup: Setup, loop: Loop) -> None:
             "best_step": best and best["step"],
             "results": {name: result["values"] for name, result in results.items()},
             "unreadable": {name: len(bad) for name, bad in progress.unreadable.items()},
-        }
+            "speed": loop.clock.summary(),
+        } | ({"privacy_spent": card["privacy"]} if setup.budget else {})
         # The status comes last: a finished run has all its files.
         write_report([run], run.report, ending)
         run.update(**ending)
+        if setup.budget:
+            setup.budget.secret.forget()
         log.info(f"done. Weights: {run.weights}  Report: {run.report}")
 
     world.on_main(write, patient=True)
@@ -179,7 +205,8 @@ def evaluate(kind: type[Task], config: Config[Any], weights: Weights, test: bool
 
         placed = Placed(task, build, config.runtime, hardware, world)
         passes = Passes(config, placed, Signals(world))
-        wanted = {name: each for name, each in task.evaluations().items() if test or not each.test}
+        sets = HeldOut(task, world).all()
+        wanted = {name: each for name, each in sets.items() if test or not each.test}
         if not wanted:
             raise InputError("the run has no validation data. Name some, as in task.data.val=DIR.")
         return {name: passes.evaluate(name, each)["values"] for name, each in wanted.items()}

@@ -16,6 +16,7 @@ from modelyard.engine.progress import Progress
 from modelyard.engine.world import World
 from modelyard.errors import ModelyardError
 from modelyard.runs.log import MetricLog
+from modelyard.runs.trackers import Trackers
 
 _SETTLING_STEPS = 20  # before these, the running mean says too little about spikes
 
@@ -47,6 +48,7 @@ class Journal:
         self, metrics: MetricLog, world: World, sizes: Mapping[str, int], spike: float | None
     ) -> None:
         self.metrics, self.world, self.sizes, self.spike = metrics, world, sizes, spike
+        self.trackers = Trackers()
         self.pending: list[Entry] = []
         self.latest: dict[str, float] = {}
         """The mean losses of the last line."""
@@ -54,6 +56,7 @@ class Journal:
     def write(self, step: int, values: Mapping[str, Any]) -> None:
         if self.world.is_main:
             self.metrics.append(step, values)
+            self.trackers.log(step, values)
 
     def flush(self, progress: Progress) -> None:
         """Take in the pending steps. Raises Diverged, on all ranks, at the first bad one."""

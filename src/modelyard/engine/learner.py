@@ -71,6 +71,7 @@ class Learner:
             for name, group in owned.items()
         }
         self.average = Average(config.train.ema, self.model) if config.train.ema else None
+        self.measure = config.train.recovery is not None
         self._verified: set[str] = set()
         self._apply: Callable[[Any, Batch], Losses] = lambda loss, batch: loss(batch)
         if placed.compile:
@@ -92,7 +93,7 @@ class Learner:
         for number, update in enumerate(plan):
             self._accumulate(update, batches, outcome, seed=(step, number))
             optimizer = self.optimizers[update.optimizer]
-            norm = optimizer.step(lr_share, measure=self.config.train.recovery is not None)
+            norm = optimizer.step(lr_share, measure=self.measure)
             # With loss scaling, an infinite norm is routine: the scaler skips that update.
             if norm is not None and not optimizer.scaler.is_enabled():
                 outcome.norms[update.optimizer] = norm

@@ -9,18 +9,17 @@ from typing import Any
 from modelyard.config.interval import seconds
 from modelyard.console import log
 from modelyard.console import progress as progress_bar
+from modelyard.data.loader import Loaded
+from modelyard.engine.clock import Clock, profiled
 from modelyard.engine.journal import Diverged, Entry, Journal
 from modelyard.engine.learner import Outcome
 from modelyard.engine.progress import Progress
 from modelyard.engine.saver import Saver
+from modelyard.engine.scorer import Scorer
 from modelyard.engine.setup import Setup, streams_of
 from modelyard.errors import ModelyardError, Stopped
 from modelyard.runs.folder import RunFolder
-from modelyard.runs.log import headline
-
-
-def _listed(values: Mapping[str, float]) -> str:
-    return ", ".join(f"{key} {value:.4g}" for key, value in values.items() if key != "count")
+from modelyard.runs.log import listed
 
 
 class Loop:
@@ -31,8 +30,9 @@ class Loop:
         sizes = {name: order.size for name, order in setup.feed.orders.items()}
         recovery = config.train.recovery
         self.journal = Journal(run.metrics, self.world, sizes, recovery.spike if recovery else None)
+        self.scorer = Scorer(setup, run, self.journal)
         self.saver = Saver(run, self.world, config.checkpoint.keep, setup.infinite_tensors())
-        self.progress = Progress()
+        self.progress, self.clock = Progress(), Clock(setup.feed.hardware)
         self.saved_step: int | None = None
         self.saved_time = time.monotonic()
         # In run.json, not in checkpoints: going back to one must not forget a recovery.
@@ -49,52 +49,66 @@ class Loop:
                 self.saver.wait()
 
     def _train(self) -> None:
-        steps = self.setup.steps
+        setup, trace = self.setup, self.run.path / "profile" / f"rank-{self.world.rank}.json"
         self.learner.model.train()
         with (
-            closing(self.setup.feed),
-            progress_bar("training", steps, "steps", self.progress.step) as advance,
+            closing(setup.feed),
+            progress_bar("training", setup.last_step, "steps", self.progress.step) as advance,
+            profiled(self.config.runtime.profile, trace) as tick,
         ):
             try:
                 self._after_step()
                 while not self._finished():
                     self._step()
                     self._after_step()
-                    advance(1, _listed(self.journal.latest))
+                    tick()
+                    advance(1, listed(self.journal.latest))
             except Stopped:
                 self._save()
                 raise
 
     def _finished(self) -> bool:
         patience = self.config.evaluation.patience
-        return self.progress.step >= self.setup.steps or self.progress.stale == patience
+        return self.progress.step >= self.setup.last_step or self.progress.stale == patience
 
     def _step(self) -> None:
         setup, step = self.setup, self.progress.step
-        plan = setup.task.plan(step)
-        batches = setup.feed.take(streams_of(plan), self.progress.draws)
-        share = setup.schedule(step)
-        if reason := self.recoveries.get(str(step + 1)):
-            outcome, event = Outcome(), f"went past this batch, because {reason}"
-        else:
-            outcome, event = self.learner.step(step, plan, batches, share), None
-        step = self.progress.step = step + 1
+        plan, share = setup.task.plan(step), setup.schedule(step)
+        if setup.budget and self.world.is_main:
+            setup.budget.reserve(self.run, step + 1)
+        with self.clock.spending("data"):
+            batches = setup.feed.take(streams_of(plan), self.progress.draws)
+        with self.clock.spending("step"):
+            if reason := self.recoveries.get(str(step + 1)):
+                outcome, event = Outcome(), f"went past this batch, because {reason}"
+            else:
+                outcome, event = self.learner.step(step, plan, batches, share), None
+            self.progress.step = step + 1
+            self._log(batches, outcome, share, event)
 
-        optimizers = self.learner.optimizers
+    def _log(
+        self, batches: Mapping[str, list[Loaded]], outcome: Outcome, share: float, event: str | None
+    ) -> None:
+        setup, step, optimizers = self.setup, self.progress.step, self.learner.optimizers
         rates = {
             "lr" if len(optimizers) == 1 else f"{name}_lr": float(optimizer.config.lr) * share
             for name, optimizer in optimizers.items()
         }
-        faults = {
-            (stream, index): message
-            for stream, parts in batches.items()
-            for part in parts
-            for index, message in part.faults.items()
-        }
-        due = setup.pace.due(self.config.train.log_every, step) or step == setup.steps
+        faults = {}
+        for stream, parts in batches.items():
+            self.clock.counts["samples"] += setup.feed.orders[stream].batch_size
+            for part in parts:
+                faults |= {(stream, index): message for index, message in part.faults.items()}
+                if "token_count" in part.batch:  # this rank's, standing for all
+                    self.clock.counts["tokens"] += int(part.batch["token_count"]) * self.world.size
+        due = setup.pace.due(self.config.train.log_every, step) or step == setup.last_step
         self.journal.pending.append(Entry(step, outcome, rates, due, faults, event))
         if due:
             self.journal.flush(self.progress)
+            if step > 1:
+                speed = {f"speed/{name}": rate for name, rate in self.clock.rates().items()}
+                self.journal.trackers.log(step, speed)
+                self.clock.advise_if_starved()
 
     def _after_step(self) -> None:
         """Evaluate and save, if due. A resumed run starts here, to catch up on what it missed."""
@@ -104,40 +118,12 @@ class Loop:
         save = self.setup.signals.poll(bool(period and time.monotonic() - self.saved_time > period))
         save |= not period and pace.due(config.checkpoint.every, step)
         save |= step == 0 and config.train.recovery is not None
-
-        evaluate = pace.due(config.evaluation.every, step) or step == self.setup.steps
-        evaluate |= step == 0 and config.evaluation.final == "best"
-        if evaluate and (self.progress.evaluated or {}).get("step") != step:
-            save |= self._evaluate()
+        if due := self.scorer.due(self.progress):
+            with self.clock.spending("evaluation"):
+                save |= self.scorer.evaluate(due, self.progress)
         if save or self._finished():
-            self._save()
-
-    def _evaluate(self) -> bool:
-        """Score the validation sets. Returns whether this step is among the best."""
-        progress, ranking = self.progress, self.setup.ranking
-        self.journal.flush(progress)
-        results = self.score(test=False)
-        progress.evaluated = {"step": progress.step, "results": results}
-        if not ranking:
-            return False
-        return ranking.admit(progress, results, self.config.checkpoint.keep_best)
-
-    def score(self, test: bool) -> dict[str, Any]:
-        """Evaluate the validation sets or the test sets, and log their scores."""
-        with self.learner.averaged():
-            results = {
-                name: self.setup.passes.evaluate(name, evaluation)
-                for name, evaluation in self.setup.task.evaluations().items()
-                if evaluation.test == test
-            }
-        self.learner.model.train()
-        step = self.progress.step
-        for name, result in results.items():
-            values = headline(result["values"])
-            self.journal.write(step, {f"{name}/{key}": value for key, value in values.items()})
-            where = f"step {step:,}/{self.setup.steps:,}, " if self.setup.steps and not test else ""
-            log.info(f"{where}{name} ({values['count']:,} samples): {_listed(values)}")
-        return results
+            with self.clock.spending("saving"):
+                self._save()
 
     def _save(self) -> None:
         progress = self.progress
@@ -148,7 +134,7 @@ class Loop:
         state = {
             "progress": asdict(progress),
             "optimizers": self.learner.counters(),
-            "card": self.setup.card,
+            "card": self.setup.card(progress.step),
         }
         protect = [entry["step"] for entry in progress.best]
         self.saver.save(progress.step, self.learner.tensors(), state, protect)
@@ -166,6 +152,7 @@ class Loop:
             self.progress = Progress(**self.load_weights(step)["progress"])
         self.saved_step = step
         self.world.on_main(lambda: self.run.metrics.roll_back(self.progress.log_size))
+        self.world.on_main(lambda: self.run.previews.roll_back(-1 if step is None else step))
 
     def _recover(self, diverged: Diverged) -> None:
         self.saver.wait()

@@ -104,12 +104,12 @@ class Passes:
         stream: Stream,
         encoder: Callable[[Batch], Mapping[str, Tensor]],
         *,
-        module: str,
+        module: str | None,
         key: Callable[[int], str],
     ) -> dict[str, Tensor]:
         # Whole chunks are cached: a sample's rounding can depend on the batch it is computed in.
         cache = Cache()
-        weights = digest(self.placed.model.get_submodule(module), self.hardware.device)
+        weights = module and digest(self.placed.model.get_submodule(module), self.hardware.device)
         setting = f"{weights} {self.hardware.describe()} {torch.__version__}"
 
         def entry(chunk: range) -> str:

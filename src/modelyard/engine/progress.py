@@ -20,6 +20,8 @@ class Progress:
     """The samples of each stream that were found corrupt midway."""
     evaluated: dict[str, Any] | None = None
     """The latest evaluation: its `step` and `results`."""
+    before: dict[str, Any] = field(default_factory=dict)
+    """The results of the sets that are scored before step 1."""
     best: list[dict[str, Any]] = field(default_factory=list)
     """The best evaluations, best first: `step`, `value` and `results`."""
     stale: int = 0

@@ -19,8 +19,11 @@ from modelyard.errors import InputError, listing
 from modelyard.runs.folder import RunFolder
 from modelyard.runs.table import read_csv
 
-_PACKAGES = ("torch", "torchvision", "timm", "transformers", "numpy", "pillow")
-_HARMLESS = ("runtime", "checkpoint", "train.log_every", "train.micro_batch_size", "train.recovery")
+_PACKAGES = ("torch", "torchvision", "timm", "transformers", "peft", "diffusers", "numpy", "pillow")
+_HARMLESS = (
+    *("runtime", "checkpoint", "tracking"),
+    *("train.log_every", "train.micro_batch_size", "train.recovery"),
+)
 
 
 def environment(config: Config[Any], hardware: Hardware, world: World) -> dict[str, Any]:

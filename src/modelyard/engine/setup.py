@@ -17,14 +17,16 @@ from modelyard.engine import hardware as hardware_module
 from modelyard.engine.config import Config
 from modelyard.engine.feed import Feed
 from modelyard.engine.hardware import Hardware
+from modelyard.engine.held_out import HeldOut
 from modelyard.engine.learner import Learner
 from modelyard.engine.parallel import Placed
 from modelyard.engine.passes import Passes
+from modelyard.engine.privacy.randomness import PoissonOrder
 from modelyard.engine.ranking import Ranking
 from modelyard.engine.signals import Signals
 from modelyard.engine.task import Evaluation, Task, Update
 from modelyard.engine.world import World, joined
-from modelyard.errors import InputError, ModelyardError, listing
+from modelyard.errors import InputError, ModelyardError, import_extra, listing
 from modelyard.optim.schedule import Schedule
 from modelyard.runs.weights import read_weights
 
@@ -41,8 +43,10 @@ def machine(config: Config[Any]) -> Iterator[tuple[World, Hardware]]:
         precisions = set(world.gather(hardware.precision))
         if len(precisions) > 1:
             hardware = replace(hardware, precision="fp32" if "fp32" in precisions else "fp16")
+        if config.privacy and hardware.precision == "fp16":  # it would need a loss scale
+            hardware = replace(hardware, precision="fp32")
         try:
-            with hardware_module.tuned(hardware, runtime.deterministic):
+            with hardware_module.tuned(hardware, runtime.deterministic, runtime.tf32):
                 yield world, hardware
         except (RuntimeError, MemoryError, ValueError, AssertionError) as error:
             if advice := _advice(error, config, world):
@@ -87,6 +91,8 @@ def open_task(
         seed_host(derive_seed(config.seed, "open"))
         return kind(config, card)
 
+    if config.privacy and not kind.supports_privacy:
+        raise InputError(f"privacy: the task {config.task.type} cannot be trained privately")
     task = world.in_turn(make)
     config = task.config
     task.config = config.fill(
@@ -113,15 +119,25 @@ class Setup:
         self.schedule = Schedule(config.schedule, self.steps, self.pace)
 
         placed = Placed(task, lambda: self._build(fresh), config.runtime, hardware, world)
-        self.card: Mapping[str, Any] = {**task.card(), "task": config.task.type}
-        self.learner = Learner(config, task, placed)
+        self._card = {**task.card(), "task": config.task.type}
+        self.learner: Learner
+        self.budget = None
+        if config.privacy:
+            import_extra("opacus", "privacy", "Private training")
+            from modelyard.engine.privacy.learner import PrivateLearner
+
+            self.learner = private = PrivateLearner(task, placed, self.feed.orders, self.steps)
+            self.budget = private.budget
+        else:
+            self.learner = Learner(config, task, placed)
+        self.held_out = HeldOut(task, world)
         self.passes = Passes(config, placed, self.signals)
         if self.steps:
             plan = task.plan(0)
             self.learner.trial(plan, self.feed.sample(streams_of(plan)))
         trial = {
             name: self._try_out(name, evaluation)
-            for name, evaluation in task.evaluations().items()
+            for name, evaluation in self.held_out.all().items()
             if not evaluation.test
         }
         self.ranking = Ranking.choose(config.evaluation, trial)
@@ -147,8 +163,22 @@ class Setup:
         self.task.prepare(self.passes, fresh)
         # The task may now serve other streams, such as cached features.
         self.feed = Feed(self.config, self.task.streams(), self.feed.hardware, self.world)
+        if self.budget:
+            self.feed.orders = {
+                name: PoissonOrder(**vars(order), secret=self.budget.secret)
+                for name, order in self.feed.orders.items()
+            }
         if fresh and self.learner.average:
             self.learner.average.reset()
+
+    @property
+    def last_step(self) -> int:
+        """Where the run ends: at the schedule's end, or before it if the privacy budget does."""
+        return self.budget.last_step if self.budget else self.steps
+
+    def card(self, step: int) -> dict[str, Any]:
+        """What is stored with weights that `step` steps have had a say in."""
+        return self._card | ({"privacy": self.budget.statement(step)} if self.budget else {})
 
     def infinite_tensors(self) -> set[str]:
         buffers = self.learner.model.named_buffers()
@@ -158,6 +188,11 @@ class Setup:
 
 def _start_from(path: Path, task: Task, model: nn.Module) -> None:
     weights = read_weights(path)
+    if earlier := weights.card.get("privacy"):
+        log.warning(
+            f"init_from has spent epsilon {earlier['epsilon']:.3g}, which this run does not count. "
+            "If it was on the same data, add it."
+        )
     offered, own = task.adopt(weights.card, weights.tensors), model.state_dict()
     for name in set(task.borrowed(model)) - offered.keys():
         del own[name]

@@ -68,12 +68,13 @@ class Workbench(Protocol):
         stream: Stream,
         encoder: Callable[[Batch], Mapping[str, Tensor]],
         *,
-        module: str,
+        module: str | None,
         key: Callable[[int], str],
     ) -> dict[str, Tensor]:
         """The encoder's outputs, and `weight`, for a whole stream: shared among ranks and cached.
 
         The outputs may depend only on the weights under `module`, and on what `key(index)` says.
+        For an encoder outside the model, `module` is None, and the key must name it.
         """
 
     def assign(self, tensors: Mapping[str, Tensor]) -> None:

@@ -12,6 +12,7 @@ from modelyard.errors import InputError
 from modelyard.runs.checkpoints import Checkpoints
 from modelyard.runs.files import PARTIAL, read_json, require_version, write_json
 from modelyard.runs.log import MetricLog
+from modelyard.runs.previews import Previews
 
 FORMAT = 1
 WEIGHTS = "model.safetensors"
@@ -29,6 +30,7 @@ class RunFolder:
         self.report = path / "report.html"
         self.metrics = MetricLog(path / "metrics.jsonl")
         self.checkpoints = Checkpoints(path / "checkpoints")
+        self.previews = Previews(path / "previews")
         self._info = path / "run.json"
 
     def exists(self) -> bool:

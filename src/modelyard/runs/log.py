@@ -14,6 +14,10 @@ def headline(values: Mapping[str, float]) -> dict[str, float]:
     return {name: value for name, value in values.items() if "/" not in name}
 
 
+def listed(values: Mapping[str, float]) -> str:
+    return ", ".join(f"{key} {value:.4g}" for key, value in values.items() if key != "count")
+
+
 class MetricLog:
     def __init__(self, path: Path) -> None:
         self.path = path

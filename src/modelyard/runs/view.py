@@ -26,9 +26,12 @@ def write_report(
     write_text(to, render(views))
 
 
+def flat_config(run: RunFolder) -> dict[str, Any]:
+    return _flat(YAML(typ="safe", pure=True).load(run.config))
+
+
 def _view(run: RunFolder, name: str, info: Mapping[str, Any]) -> RunView:
-    config = _flat(YAML(typ="safe", pure=True).load(run.config))
-    hardware = info["hardware"]
+    config, hardware, spent = flat_config(run), info["hardware"], info.get("privacy_spent")
     facts = {
         "status": info["status"],
         "task": config["task.type"],
@@ -38,6 +41,7 @@ def _view(run: RunFolder, name: str, info: Mapping[str, Any]) -> RunView:
         if info.get("final_step") != info.get("last_step")
         else None,
         "hardware": f"{hardware['processes']} x {hardware['name']}, {hardware['precision']}",
+        "privacy": spent and f"epsilon {spent['epsilon']:.3g}, delta {spent['delta']:g}",
         "error": info.get("error"),
     }
     return RunView(
@@ -45,7 +49,7 @@ def _view(run: RunFolder, name: str, info: Mapping[str, Any]) -> RunView:
         facts={key: value for key, value in facts.items() if value},
         results={dataset: headline(values) for dataset, values in info.get("results", {}).items()},
         metrics=run.metrics.read(),
-        panels=read_json(run.panels) if run.panels.exists() else [],
+        panels=(read_json(run.panels) if run.panels.exists() else []) + run.previews.panels(),
         config=config,
     )
 

@@ -1,0 +1,129 @@
+"""Private training against Opacus' make_private, and against training without privacy."""
+
+import resource
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import main, step_by_step
+
+MODEL, SIZE, BATCH, CLASSES, COUNT = "resnet18", 128, 32, 5, 3200
+SIDES = ["modelyard", "modelyard, not private", "Opacus, default", "Opacus, ghost clipping"]
+
+
+def network():
+    import timm
+    from torch import nn
+
+    return timm.create_model(MODEL, num_classes=CLASSES, norm_layer=lambda n: nn.GroupNorm(32, n))
+
+
+def report() -> None:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    Path(sys.argv[3]).write_text(str(peak))
+    print(flush=True)
+
+
+def data():
+    """Rows of one picture, so that no side spends time or memory on loading."""
+    import torch
+
+    return torch.randn(1, 3, SIZE, SIZE).expand(COUNT, -1, -1, -1), torch.arange(COUNT) % CLASSES
+
+
+def fix_batch_size() -> None:
+    """Poisson batches would make the sides' work and memory differ by chance."""
+    from modelyard.data.order import Order
+    from modelyard.engine.privacy.randomness import PoissonOrder
+
+    PoissonOrder.slots = Order.slots
+
+
+def ours(private: bool) -> None:
+    from torch.nn.functional import cross_entropy
+
+    import modelyard
+    from modelyard.tasks import registry
+
+    class Plain(modelyard.Task):
+        supports_privacy = True
+
+        def build(self, load):
+            return network()
+
+        def streams(self):
+            return {"train": modelyard.TensorStream(**dict(zip("xy", data(), strict=True)))}
+
+        def plan(self, step):
+            return [modelyard.Update("main", [modelyard.Term("train", self.loss)])]
+
+        def loss(self, batch):
+            losses = cross_entropy(self.model(batch["x"]), batch["y"], reduction="none")
+            return {"loss": ((losses * batch["weight"]).sum(), batch["weight"].sum())}
+
+    from modelyard.engine.loop import Loop
+
+    step = Loop._step
+    Loop._step = lambda self: (step(self), report())
+    registry.task_class = lambda name: Plain
+    fix_batch_size()
+    config = {"task": {"type": "plain"}, "train": {"batch_size": BATCH}}
+    config |= {"optimizer": {"type": "sgd", "lr": 1e-3}, "runtime": {"precision": "fp32"}}
+    modelyard.train(config | ({"privacy": {"noise_multiplier": 1}} if private else {}), "run")
+
+
+def theirs(mode: str) -> None:
+    import torch
+    from opacus import PrivacyEngine
+    from torch import nn
+    from torch.utils.data import DataLoader, TensorDataset
+
+    class Copy(nn.Module):
+        def forward(self, x):
+            return x.clone()
+
+    model = network()
+    for module in model.modules():  # Opacus' hooks refuse layers that work in place
+        if isinstance(module, nn.ReLU):
+            module.inplace = False
+        if hasattr(module, "bn2"):
+            module.bn2 = nn.Sequential(module.bn2, Copy())
+    criterion = nn.CrossEntropyLoss()
+    model, optimizer, *rest = PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9),
+        data_loader=DataLoader(TensorDataset(*data()), BATCH),
+        criterion=criterion,
+        noise_multiplier=1,
+        max_grad_norm=1,
+        poisson_sampling=False,
+        grad_sample_mode=mode,
+    )
+    criterion = rest[0] if mode == "ghost" else criterion
+    for x, y in rest[-1]:
+        optimizer.zero_grad()
+        criterion(model(x), y).backward()
+        optimizer.step()
+        report()
+
+
+def steps(_flowers: Path) -> None:
+    """ResNet-18 with GroupNorm, 128 px, batch 32, SGD, fp32; medians of 8 steps taken in turn"""
+    with tempfile.TemporaryDirectory() as scratch:
+        logs = {side: Path(scratch, str(number)) for number, side in enumerate(SIDES)}
+        keys = f"MODELYARD_KEYS={scratch}"
+        script = ["env", keys, sys.executable, Path(__file__).resolve(), "--side"]
+        seconds = step_by_step({side: [*script, side, log] for side, log in logs.items()}, 2, 8)
+        for side, log in logs.items():
+            peak = float(log.read_text())
+            print(f"  {side}: {statistics.median(seconds[side]):.3f} s a step, {peak:,.0f} MB")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] != ["--side"]:
+        main({"steps": steps})
+    elif sys.argv[2].startswith("modelyard"):
+        ours(private=sys.argv[2] == "modelyard")
+    else:
+        theirs("ghost" if "ghost" in sys.argv[2] else "hooks")

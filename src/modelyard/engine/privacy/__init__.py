@@ -1,0 +1,1 @@
+"""Differentially private training: DP-SGD, on Opacus' gradient rules and accountant."""

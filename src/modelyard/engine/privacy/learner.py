@@ -1,0 +1,132 @@
+"""A Learner whose gradients are clipped by sample and noised, and that reports no loss."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from modelyard.console import log
+from modelyard.data.loader import Loaded
+from modelyard.data.order import Order, derive_seed
+from modelyard.data.stream import Batch
+from modelyard.engine.learner import Learner, Outcome
+from modelyard.engine.parallel import Placed
+from modelyard.engine.privacy import clipping
+from modelyard.engine.privacy.terms import plan_budget
+from modelyard.engine.task import Task, Term, Update
+from modelyard.errors import InputError, ModelyardError
+
+
+class PrivateLearner(Learner):
+    def __init__(self, task: Task, placed: Placed, orders: Mapping[str, Order], steps: int) -> None:
+        super().__init__(task.config, task, placed)
+        self.budget = plan_budget(task, orders, steps)
+        self.clip = self.budget.config.clip
+        self.measure = True  # of the noised gradient: all that can show divergence here
+        self._sizes = {name: order.size for name, order in orders.items()}
+        self._batched: dict[str, bool] = {}
+        self._reached: dict[str, set[Tensor]] = {}
+
+    def trial(self, plan: Sequence[Update], batches: Mapping[str, Sequence[Loaded]]) -> None:
+        super().trial(plan, batches)
+        self._batched, self._reached = {}, {}  # `prepare` may yet change the streams
+
+    def _accumulate(
+        self,
+        update: Update,
+        batches: Mapping[str, Sequence[Loaded]],
+        outcome: Outcome,
+        seed: tuple[int, int],
+    ) -> None:
+        owned = self.optimizers[update.optimizer].parameters.values()
+        parameters = [parameter for parameter in owned if parameter.requires_grad]
+        means: clipping.Gradients = {}
+        for term in update.terms:
+            sums: clipping.Gradients = {}
+            for number, part in enumerate(batches[term.stream]):
+                batch = self.placed.to_device(part.batch)
+                if term.stream not in self._batched:
+                    self._batched[term.stream] = self._probe(term, batch, parameters)
+                self.placed.seed(derive_seed(self.config.seed, *seed, self.world.rank, number))
+                for gradients in self._clipped(term, batch, parameters):
+                    self._require_same_parameters(term, set(gradients))
+                    _add(sums, gradients)
+            _add(means, self._release(term, sums, seed))
+        for parameter, mean in means.items():
+            # Fused optimisers assume the parameter's own strides.
+            parameter.grad = torch.empty_like(parameter).copy_(mean)
+
+    def _total(self, term: Term, batch: Batch) -> Tensor:
+        with self.placed.hardware.autocast():
+            losses = term.loss(batch)
+        weights = term.weight if isinstance(term.weight, Mapping) else dict.fromkeys(losses, 1)
+        return torch.stack([total * weights[name] for name, (total, _) in losses.items()]).sum()
+
+    def _probe(self, term: Term, batch: Batch, parameters: list[Tensor]) -> bool:
+        """Whether the model can be clipped by the batch. No other axis has both these sizes."""
+        buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        try:
+            for count in (2, 3):
+                loss = partial(self._total, term, _repeated(batch, 0, count))
+                clipping.all_at_once(loss, parameters, count, self.clip)
+            batched = True
+        except clipping.Unsupported as reason:
+            self._drop_gradients()
+            log.warning(f"privacy: {term.stream} runs one sample at a time, since {reason}")
+            clipping.of_one_sample(partial(self._total, term, _repeated(batch, 0)), parameters, 1)
+            batched = False
+        for name, buffer in self.model.named_buffers():
+            if not torch.equal(buffer, buffers[name]):
+                raise InputError(f"privacy: the buffer {name} learns from the data without noise")
+        return batched
+
+    def _clipped(
+        self, term: Term, batch: Batch, parameters: list[Tensor]
+    ) -> Iterator[clipping.Gradients]:
+        count = len(batch["weight"])
+        if self._batched[term.stream]:
+            loss = partial(self._total, term, batch)
+            yield clipping.all_at_once(loss, parameters, count, self.clip)
+            return
+        for index in range(count):
+            loss = partial(self._total, term, _repeated(batch, index))
+            yield clipping.of_one_sample(loss, parameters, self.clip)
+
+    def _require_same_parameters(self, term: Term, reached: set[Tensor]) -> None:
+        # Only these get noise, so the set must say nothing about the batch.
+        if self._reached.setdefault(term.stream, reached) != reached:
+            raise ModelyardError(
+                f"privacy: the loss on {term.stream} uses other parameters from batch to batch"
+            )
+
+    def _release(
+        self, term: Term, sums: clipping.Gradients, seed: tuple[int, int]
+    ) -> clipping.Gradients:
+        """Sum over ranks, add the noise once, and divide by the expected batch size."""
+        generator = self.budget.secret.generator("noise", term.stream, *seed)
+        expected = self.budget.rates[term.stream] * self._sizes[term.stream]
+        weight = 1 if isinstance(term.weight, Mapping) else term.weight
+        released = {}
+        for parameter, total in sums.items():
+            if self.world.size > 1:
+                dist.all_reduce(total := total.contiguous())
+            noise = torch.from_numpy(generator.standard_normal(total.shape, np.float32))
+            noise = noise.to(total.device).mul_(self.budget.noise * self.clip)
+            released[parameter] = noise.add_(total).mul_(weight / expected)
+        return released
+
+
+def _add(sums: clipping.Gradients, more: clipping.Gradients) -> None:
+    for parameter, gradient in more.items():
+        sums[parameter] = sums[parameter].add_(gradient) if parameter in sums else gradient
+
+
+def _repeated(batch: Any, index: int, count: int = 1) -> Any:
+    """A batch that holds one sample of this one, so many times."""
+    if isinstance(batch, Mapping):
+        return {key: _repeated(value, index, count) for key, value in batch.items()}
+    return batch[[index] * count] if isinstance(batch, Tensor) else [batch[index]] * count

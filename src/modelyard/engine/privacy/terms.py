@@ -1,0 +1,43 @@
+"""The terms on which a run can be private: whatever would void the guarantee is refused."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from modelyard.console import log
+from modelyard.data.order import Order
+from modelyard.engine.privacy.budget import Budget
+from modelyard.engine.privacy.randomness import sample_rate
+from modelyard.engine.task import Task
+from modelyard.errors import InputError
+
+
+def plan_budget(task: Task, orders: Mapping[str, Order], steps: int) -> Budget:
+    """`orders` are those that the task would have without privacy."""
+    privacy = task.config.privacy
+    assert privacy
+    for name, stream in task.streams().items():
+        if stream.group > 1 or stream.coupled:
+            raise InputError(
+                f"privacy: the loss on {name} couples samples, so clipping one would not bound "
+                "its influence on the others"
+            )
+        if type(orders[name]) is not Order:
+            raise InputError(
+                f"privacy: {name} orders or weights its samples itself, while the guarantee needs "
+                "each to be drawn with the same chance"
+            )
+        if privacy.delta >= 1 / len(stream):
+            log.warning(
+                f"privacy.delta is not below one over the {len(stream):,} samples of {name}, so "
+                "the guarantee allows for giving some of them away. Lower it."
+            )
+    turns = defaultdict(list)
+    for step in range(steps):
+        names = [term.stream for update in task.plan(step) for term in update.terms]
+        if len(set(names)) < len(names):
+            raise InputError("privacy: a step may use each stream's batch in one term only")
+        for name in names:
+            turns[name].append(step)
+    if not turns:
+        raise InputError("privacy: the run takes no gradient steps. Set train.epochs.")
+    return Budget(privacy, {name: sample_rate(orders[name]) for name in turns}, turns, steps)
