@@ -1,0 +1,160 @@
+"""What the files of MindSpeed-MM and LLaMA-Factory have in common: mostly their data keys."""
+
+import os
+from collections.abc import Callable
+from typing import Annotated, Any, get_args
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from modelyard.dialects.foreign import Foreign
+from modelyard.tasks.vlm.config import TemplateName
+
+
+def _split(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return [name.strip() for name in value.split(",") if name.strip()]
+
+
+Names = Annotated[list[str], BeforeValidator(_split)]
+"""A list, or text with commas."""
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+ONLY_SPEED = "it changes only speed or memory"
+_TEMPLATES = {
+    **{name: name for name in get_args(TemplateName)},
+    "qwen": "chatml",
+    "qwen2vl": "qwen2_vl",
+    "qwen3_5": "qwen3_6",
+    "qwen3_5_nothink": "qwen3_6_nothink",
+}
+_NO_MODELS_OWN = ("default", "empty", "alpaca", "vicuna", "fewshot")
+_QWEN_SYSTEM = "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
+
+
+def given(**values: Any) -> dict[str, Any]:
+    """Without the values that are None, so that the native defaults apply."""
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def only(file: Foreign, key: str, allowed: tuple[Any, ...], reason: str) -> None:
+    """Refuse a key unless it is null or has one of the values that need nothing done."""
+    if file.get(key, Any) not in (None, *allowed):
+        file.refuse(key, reason)
+
+
+def off(file: Foreign, reason: str, *keys: str) -> None:
+    """Refuse each of these keys that is switched on."""
+    for key in keys:
+        only(file, key, (False, "", [], {}), reason)
+
+
+def under(file: Foreign, section: str) -> Callable[..., Any]:
+    """`file.get` for the keys of one section."""
+    return lambda key, *rest: file.get(f"{section}.{key}".lstrip("."), *rest)
+
+
+def inert(file: Foreign, section: str, reason: str, names: str) -> None:
+    """`file.inert` for the keys of one section, separated by spaces."""
+    file.inert(reason, *(f"{section}.{name}".lstrip(".") for name in names.split()))
+
+
+def launched_ranks() -> int | None:
+    """The number of processes that torchrun or `--nproc` has started."""
+    text = os.environ.get("WORLD_SIZE", "")
+    return int(text) if text.isdecimal() and int(text) else None
+
+
+def global_batch(file: Foreign, micro: int, accumulation: int, copies: int, why: str) -> int:
+    batch = micro * accumulation * copies
+    if file.peek("train.batch_size") is None:
+        file.note(
+            f"the global batch is {batch:,}: {micro} per device x {accumulation} accumulated x "
+            f"{copies} data-parallel ({why}). To keep a batch on any number of processes, "
+            "set train.batch_size."
+        )
+    return batch
+
+
+def length(file: Foreign, steps: int | None, epochs: float | None) -> dict[str, Any]:
+    """The run's length, unless a native override gives it in either unit."""
+    if native := given(steps=file.peek("train.steps"), epochs=file.peek("train.epochs")):
+        return native
+    return {"epochs": epochs} if steps is None else {"steps": steps}
+
+
+def warmup(share: float, steps: Any, rounding: Callable[[float], int]) -> float:
+    """A share, unless their rounding and ours give different numbers of steps."""
+    if not isinstance(steps, int) or rounding(steps * share) == round(steps * share):
+        return share
+    return rounding(steps * share)
+
+
+def untrusted(file: Foreign, *keys: str) -> None:
+    file.inert("no file can allow code to run; a model's own code needs --trust-code", *keys)
+
+
+def media(file: Foreign, section: str) -> dict[str, Any]:
+    get = under(file, section)
+    limits = {"video_max_frames": get("video_maxlen", PositiveInt)}
+    for kind in ("image", "video"):
+        limits[f"{kind}_max_pixels"] = get(f"{kind}_max_pixels", PositiveInt)
+        least = get(f"{kind}_min_pixels", NonNegativeInt)
+        limits[f"{kind}_min_pixels"] = 1 if least == 0 else least
+    off(file, "audio is not supported.", f"{section}.use_audio_in_video".lstrip("."))
+    inert(file, section, "records with audio are refused", "audio_sampling_rate")
+    inert(file, section, "transformers has one tokenizer for each model", "use_fast_tokenizer")
+    return given(**limits, video_fps=get("video_fps", PositiveFloat))
+
+
+def template(file: Foreign, key: str) -> dict[str, Any]:
+    name = file.get(key, str)
+    if name in _TEMPLATES:
+        return given(template=_TEMPLATES[name], system=_QWEN_SYSTEM if name == "qwen" else None)
+    if name in _NO_MODELS_OWN:
+        file.refuse(
+            key, f"{name} is not built in. Give null, and a Jinja file as task.chat_template."
+        )
+    elif name:
+        file.note(f"the template {name} is not built in, so the model's own chat template is used.")
+    return {}
+
+
+def labels(file: Foreign, section: str, stage: str, cutoff: int, plain: str) -> dict[str, Any]:
+    """What is learnt, truncation and packing. `plain` is what `packing` alone stands for."""
+    get = under(file, section)
+    neat, packed = get("neat_packing", bool, False), get("packing", bool, stage == "pretrain")
+    if stage == "rm":
+        inert(file, section, "ranked pairs are not packed", "packing neat_packing")
+        neat = packed = False
+    keys = {
+        "stage": stage,
+        "max_length": get("cutoff_len", Annotated[int, Field(ge=3)], cutoff),
+        "train_on_prompt": get("train_on_prompt", bool),
+        "mask_history": get("mask_history", bool),
+        "enable_thinking": get("enable_thinking", bool),
+        "packing": "none",
+    }
+    inert(file, section, ONLY_SPEED, "preprocessing_batch_size preprocessing_num_workers")
+    if stage == "pretrain" and (neat or packed):
+        keys["packing"] = "isolated" if neat else "joined"
+    elif neat or packed:
+        keys["packing"] = "isolated" if neat else plain
+        keys["max_length"] -= 1
+        keys["pack_window"] = get("preprocessing_batch_size", PositiveInt)
+    inert(file, section, "the cache is keyed by content; see MODELYARD_CACHE", "cache_dir")
+    inert(file, section, "the cache is keyed by content; see MODELYARD_CACHE", "overwrite_cache")
+    return given(**keys)
+
+
+def attention(file: Foreign, key: str, names: dict[str, str]) -> str:
+    name = file.get(key, str, "auto")
+    if name not in (names := {"auto": "auto", "sdpa": "sdpa", **names}):
+        file.error(key, f"expected one of {', '.join(names)}, got {name!r}.")
+    elif names[name] == "auto" != name:
+        file.note(f"{name} stands for FlashAttention 2 where it can run, and otherwise for SDPA.")
+    return names.get(name, "auto")
+
+
+def note_checkpoints(file: Foreign) -> None:
+    file.note("the newest 3 checkpoints are kept, not all of them. Set checkpoint.keep for more.")

@@ -1,0 +1,118 @@
+"""The `data` block of a MindSpeed-MM file."""
+
+from typing import Any, Literal, get_args
+
+from pydantic import PositiveInt
+
+from modelyard.dialects import conversations as common
+from modelyard.dialects.conversations import Names, given, inert, only, under
+from modelyard.dialects.foreign import Foreign
+from modelyard.tasks.vlm.records.config import Column, Tag
+
+_TRAIN, _VAL = "data.dataset_param", "data.val_dataset_param"
+_BASIC, _PREPROCESS = f"{_TRAIN}.basic_parameters", f"{_TRAIN}.preprocess_parameters"
+_LOADER = "data.dataloader_param"
+_UNREAD_UNLESS_NAMED = ("system", "tools", "images", "videos", "audios", "query", "history")
+_UNUSED = "MindSpeed-MM does not use it either"
+
+
+def task(file: Foreign, validated: bool) -> dict[str, Any]:
+    """The task's keys that the block decides."""
+    basic, preprocess = under(file, _BASIC), under(file, _PREPROCESS)
+    stage = basic("stage", str, "sft")
+    if stage not in ("sft", "pretrain", "rm"):
+        file.refuse(f"{_BASIC}.stage", f"{stage} is not supported. Use sft, pretrain or rm.")
+    keys = common.labels(file, _BASIC, stage, cutoff=1024, plain="isolated")
+    if jinja := basic("chat_template", str):
+        keys["chat_template"] = jinja
+        inert(file, _BASIC, "chat_template beats it", "template")
+    elif stage == "pretrain":
+        inert(file, _BASIC, "pretraining reads plain text", "template")
+    else:
+        keys |= common.template(file, f"{_BASIC}.template")
+    if preprocess("split_special_tokens", bool):
+        keys["special_tokens"] = "split"
+    pan = {"do_pan_and_scan": True} if preprocess("image_do_pan_and_scan", bool) else {}
+
+    common.untrusted(file, f"{_PREPROCESS}.trust_remote_code")
+    inert(file, _PREPROCESS, _UNUSED, "crop_to_patches image_resolution video_resolution")
+    inert(file, _BASIC, _UNUSED, "val_rate tool_format")
+    inert(file, _PREPROCESS, "the tokenizer is loaded as it was saved", "fix_mistral_regex")
+    threads = "preprocess_on_fly async_preprocess async_preprocess_buffer_size"
+    inert(file, _BASIC, common.ONLY_SPEED, threads)
+    return keys | {
+        "data": _data(file, stage, validated),
+        "media": common.media(file, _PREPROCESS),
+        "model": {"processor_options": pan},
+        **_loader(file),
+    }
+
+
+def _data(file: Foreign, stage: str, validated: bool) -> dict[str, Any]:
+    get = under(file, _BASIC)
+    val = None
+    unread = "val_dataset_param beats it" if validated else "training.val_interval is 0"
+    inert(file, _BASIC, unread, "val_dataset val_max_samples")
+    if not validated:
+        file.inert(unread, _VAL)
+    elif file.peek(_VAL):
+        shared = "validation records are tokenised as the training ones are"
+        inert(file, _VAL, shared, "basic_parameters preprocess_parameters")
+        val = _sets(file, _VAL, "dataset", stage, "max_samples")
+    else:
+        val = _sets(file, _TRAIN, "val_dataset", stage, "val_max_samples")
+    return given(
+        train=_sets(file, _TRAIN, "dataset", stage),
+        val=val,
+        max_samples=get("max_samples", PositiveInt),
+        streaming=get("streaming", bool),
+    )
+
+
+def _sets(
+    file: Foreign, block: str, key: str, stage: str, limit_key: str | None = None
+) -> list[dict[str, Any]]:
+    basic, attr = under(file, f"{block}.basic_parameters"), under(file, f"{block}.attr")
+    only(file, f"{block}.dataset_type", ("huggingface",), "only `huggingface` records are read.")
+    if not (paths := basic(key, Names, [])):
+        file.error(f"{block}.basic_parameters.{key}", "missing. Give the files of records.")
+    if attr("ranking", bool) and stage != "rm":
+        file.error(f"{block}.attr.ranking", "ranked pairs need the stage rm.")
+    columns: dict[str, str | None] = dict.fromkeys(_UNREAD_UNLESS_NAMED)
+    form = attr(
+        "formatting", Literal["sharegpt", "alpaca", "openai", "multimodal_tool"], "sharegpt"
+    )
+    if form == "multimodal_tool":
+        file.note("multimodal_tool is read as sharegpt with tools; the order of roles is checked.")
+        form, columns["tools"] = "sharegpt", "tools"
+    options = given(
+        formatting=form,
+        columns=columns | given(**{name: attr(name, str) for name in get_args(Column)}),
+        tags=given(**{name: attr(f"{name}_tag", str) for name in get_args(Tag)}),
+        rules="mindspeed",
+        media_dir=basic("dataset_dir", str, "data"),
+        max_samples=basic(limit_key, PositiveInt) if limit_key else None,
+    )
+    if "max_samples" in options and len(paths) > 1:
+        file.note(f"{limit_key} limits each file of validation records, not their total.")
+    return [{"path": path, **options} for path in paths]
+
+
+def _loader(file: Foreign) -> dict[str, Any]:
+    get, collate = under(file, _LOADER), f"{_LOADER}.collate_param"
+    only(file, f"{_LOADER}.sampler_type", ("BaseRandomBatchSampler",), "there is no such sampler.")
+    reason = "epochs run into each other, in an order that the seed decides"
+    inert(file, _LOADER, reason, "dataloader_mode drop_last data_sharding")
+    inert(file, _LOADER, common.ONLY_SPEED, "pin_memory enable_preload prefetch_factor")
+    inert(file, _LOADER, common.ONLY_SPEED, "persistent_workers")
+    names = {file.get(f"{collate}.{key}", str) for key in ("collator_id", "model_name")} - {None}
+    inert(file, collate, "the model's own processor makes the batches", "collator_id model_name")
+    if len(names) > 1:
+        file.error(f"{collate}.collator_id", "it contradicts model_name, its old name. Keep one.")
+    elif "qwen3asr" in names:
+        file.refuse(collate, "qwen3asr is for audio, which is not supported.")
+    inert(file, collate, "padding is never trained on", "ignore_pad_token_for_loss")
+    return {
+        "shuffle": get("shuffle", bool, True),
+        "pad_to_multiple_of": file.get(f"{collate}.pad_to_multiple_of", PositiveInt, 8),
+    }

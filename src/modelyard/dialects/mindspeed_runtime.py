@@ -1,0 +1,111 @@
+"""The `parallel` and `tools` blocks of a MindSpeed-MM file, and its features that save memory."""
+
+import math
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from modelyard.dialects.conversations import ONLY_SPEED, given, inert, launched_ranks, only, under
+from modelyard.dialects.foreign import Foreign
+from modelyard.engine.config import Precision
+
+_PLAN = "parallel.fsdp_plan"
+_PLACES = ("features", "parallel", "model")
+_SEQUENCE_SIZES = ("ulysses_parallel_size", "ring_attention_size", "kvallgather_parallel_size")
+_MEMORY_FEATURES = (
+    *("enable_activation_offload", "activation_offload_plan"),
+    *("enable_chunk_mbs", "chunkmbs_plan", "enable_ep_balance", "ep_balance_plan"),
+)
+
+
+def feature(file: Foreign, name: str) -> str:
+    """The key of a feature. Older files have them under `parallel` or `model`."""
+    keys = [f"{place}.{name}" for place in _PLACES]
+    first, *others = [key for key in keys if file.peek(key) is not None] or keys
+    file.inert(f"{first} beats it", *others)
+    return first
+
+
+def runtime(file: Foreign) -> tuple[dict[str, Any], int, str]:
+    """The `runtime` section, the data-parallel size, and what that size rests on."""
+    shards = file.get("parallel.fully_shard_parallel_size", PositiveInt | Literal["auto"], "auto")
+    parallel = _sharding(file, shards)
+    dtype = file.get(f"{_PLAN}.param_dtype", Precision, "fp32")
+    if parallel["type"] != "ddp" and file.peek("runtime.precision") in (None, dtype):
+        parallel["param_dtype"] = dtype
+    parallel["reduce_dtype"] = file.get(f"{_PLAN}.reduce_dtype", Precision, "fp32")
+    parallel["recompute"] = file.get(feature(file, "recompute"), bool, False)
+    file.inert("all the model's blocks are recomputed, or none", feature(file, "recompute_plan"))
+    file.inert(ONLY_SPEED, *(feature(file, name) for name in _MEMORY_FEATURES))
+    file.inert("it is a switch of the NPU", "training.allow_hf32")
+    get = under(file, "training")
+    exact = [get(key, bool, False) for key in ("use_deter_comp", "enable_full_determinism")]
+    section = given(
+        precision=dtype,
+        workers=file.get("data.dataloader_param.num_workers", NonNegativeInt, 2),
+        deterministic=any(exact),
+        profile=_profile(file),
+        parallel=parallel,
+    )
+    return section, *_copies(file, 1 if shards == "auto" else shards)
+
+
+def _sharding(file: Foreign, shards: int | str) -> dict[str, Any]:
+    only(file, "parallel.tensor_parallel_size", (1,), "MindSpeed-MM takes only 1, too.")
+    units = "apply_modules ignored_modules hook_modules"
+    inert(file, _PLAN, "the model's blocks are the units; see runtime.parallel.units", units)
+    inert(file, _PLAN, "the loss is computed in fp32", "output_dtype cast_forward_inputs")
+    order = "reshard_after_forward num_to_forward_prefetch num_to_backward_prefetch pregather"
+    inert(file, _PLAN, ONLY_SPEED, order)
+    meta, offload = "training.init_model_with_meta_device", f"{_PLAN}.cpu_offload"
+    if shards == 1 or "ddp" in (file.peek("runtime.parallel"), file.peek("runtime.parallel.type")):
+        file.inert("the model is not sharded", meta, offload)
+        return {"type": "ddp"}
+    options = given(meta_init=file.get(meta, bool), cpu_offload=file.get(offload, bool))
+    if isinstance(shards, int) and (launched_ranks() or shards) % shards == 0:
+        return {"type": "hybrid", "shard_size": shards, **options}
+    if shards != "auto":
+        file.note(f"{shards} does not divide the processes, so the model is sharded over them all.")
+    return {"type": "fsdp", **options}
+
+
+def _copies(file: Foreign, shards: int) -> tuple[int, str]:
+    get = under(file, "parallel")
+    sequence = math.prod(get(key, PositiveInt, 1) for key in _SEQUENCE_SIZES)
+    experts = get("expert_parallel_size", PositiveInt, 1)
+    plans = "ep_plan tp_plan expert_fully_shard_parallel_size expert_data_parallel_size"
+    inert(file, "parallel", "experts are sharded with their blocks, by FSDP2", plans)
+    if sequence > 1 or experts > 1:
+        file.note(
+            f"expert parallelism ({experts}) and sequence parallelism ({sequence}) are not used. "
+            "The run keeps the global batch, on FSDP2, and a device needs more memory for it."
+        )
+    if copies := get("data_parallel_size", PositiveInt):
+        return copies, "parallel.data_parallel_size"
+    least, ranks = math.lcm(sequence, experts, shards), launched_ranks()
+    if ranks and ranks % least == 0:
+        return ranks // sequence, f"WORLD_SIZE is {ranks}"
+    return least // sequence, f"a world size of {least}, the least that the file allows"
+
+
+def _profile(file: Foreign) -> dict[str, Any] | None:
+    traced, memory = (
+        file.get(f"tools.{name}.enable", bool, False) for name in ("profile", "memory_profile")
+    )
+    for name, enabled in (("profile", traced), ("memory_profile", memory)):
+        kept = "torch's profiler writes one trace, into the run's profile folder"
+        file.inert(kept if enabled else "it is not enabled", f"tools.{name}")
+    if not (traced or memory):
+        return None
+    if traced:
+        only(file, "tools.profile.profile_type", ("static",), "only static profiles are made.")
+    get = under(file, "tools.profile.static_param" if traced else "tools.memory_profile")
+    start = get("start_step", NonNegativeInt, 10 if traced else 1)
+    steps = max(1, get("end_step", PositiveInt, start + 1) - start)
+    return {
+        "start": start,
+        "steps": steps,
+        "memory": get("with_memory", bool, False) or memory,
+        "shapes": get("record_shapes", bool, False),
+        "stacks": get("with_stack", bool, False),
+    }
