@@ -10,6 +10,7 @@ from pydantic import (
     model_validator,
 )
 
+from modelyard.config.paths import Written
 from modelyard.config.section import Section
 from modelyard.engine.config import Name, TaskConfig
 from modelyard.tasks.multitask.routines import (
@@ -79,8 +80,8 @@ class TrunkConfig(TaskConfig):
     backbone. Frozen stages keep their BatchNorm statistics. `auto` is full."""
     solve_head: bool | Literal["auto"] = "auto"
     """Fit each linear head on frozen features before any step. `auto`: for a pretrained backbone,
-    unless a routine is contrastive, has `zero_init` or over 100,000 images, or `init_from` is
-    set, or the run is private."""
+    unless there is a projection head, a `zero_init`, a set of over 100,000 images, `init_from`
+    or privacy."""
     head_l2: PositiveFloat = 10
     """A solved head minimises the summed loss plus half this times its squared weights."""
     freeze_batchnorm: bool | Literal["auto"] = "auto"
@@ -160,3 +161,16 @@ class ContrastiveConfig(ContrastiveKeys, _Projected):
     """SimCLR: two views of an image must find each other in the whole global batch."""
 
     data_keys = _DATA_KEYS
+
+
+def as_multitask(task: TrunkConfig) -> MultitaskConfig:
+    """A flat config as one routine, which is named after its type."""
+    if isinstance(task, MultitaskConfig):
+        return task
+    # Text that is marked as validated stays as it is: a model's name must not become a path.
+    values = {key: Written(value) if type(value) is str else value for key, value in task}
+    shared = {key: values.pop(key) for key in _Projected.model_fields if key in values}
+    routine = values | {"type": task.type}
+    return MultitaskConfig.model_validate(
+        shared | {"type": "multitask", "routines": {task.type: routine}}
+    )

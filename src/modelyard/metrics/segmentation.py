@@ -1,0 +1,50 @@
+"""Intersection over union and pixel accuracy, from pixel counts over a whole set."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from modelyard.metrics.metric import Means, Metric
+
+
+class Segmentation(Metric):
+    def __init__(self, classes: Sequence[str], loss: tuple[Tensor, Tensor]) -> None:
+        """`loss` is a sum and a count. The masks follow through `add`."""
+        self.classes, self.means = classes, Means({"loss": loss})
+        # For each class, the pixels that are rightly predicted, labelled, and predicted.
+        self.counts = torch.zeros(3, len(classes), dtype=torch.int64)
+        self.examples: dict[int, str] = {}
+        """Pictures of some predictions, by sample."""
+
+    def add(self, predicted: Tensor, mask: Tensor) -> None:
+        """Class ids of one shape. Where the mask is negative, nothing counts."""
+        counted = mask >= 0
+        predicted, mask = predicted[counted].long(), mask[counted].long()
+        for row, ids in zip(self.counts, (mask[mask == predicted], mask, predicted), strict=True):
+            row += ids.bincount(minlength=len(self.classes)).cpu()
+
+    def merge(self, other: Self) -> None:
+        self.means.merge(other.means)
+        self.counts += other.counts
+        self.examples |= other.examples
+
+    def values(self) -> dict[str, float]:
+        """A class that is neither labelled nor predicted has no IoU, and stays out of the mean."""
+        right, labelled, predicted = self.counts.tolist()
+        ious = {
+            f"iou/{name}": both / (true + guessed - both)
+            for name, both, true, guessed in zip(
+                self.classes, right, labelled, predicted, strict=True
+            )
+            if true or guessed
+        }
+        if not ious:
+            return {}
+        mean, accuracy = sum(ious.values()) / len(ious), sum(right) / sum(labelled)
+        return {"mean_iou": mean, "pixel_accuracy": accuracy, **self.means.values(), **ious}
+
+    def details(self) -> dict[str, Any]:
+        examples = [list(item) for item in sorted(self.examples.items())]
+        return {"pixels": self.counts[1].tolist(), "examples": examples}
