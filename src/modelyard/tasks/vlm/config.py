@@ -150,13 +150,15 @@ class VlmConfig(TaskConfig):
     packing: Literal["auto", "none", "isolated", "joined"] = "auto"
     """Fill rows of `max_length` with records, which are `isolated`, or `joined` so that they see
     earlier ones. A batch then counts rows. `auto` is joined for `pretrain`, where texts run on
-    from row to row, and otherwise none."""
+    from row to row, and otherwise none. A stream is never packed."""
     pack_window: PositiveInt = 1000
     """Rows are filled from so many neighbouring records at a time."""
     shuffle: bool = True
     """Shuffle the training records in each epoch."""
     group_by_length: bool = False
     """Put records of like length into the same step."""
+    group_by_image: bool = False
+    """Put records about the same image into the same step, where they share its tokens' work."""
     pad_to_multiple_of: PositiveInt = 1
     """Pad each micro-batch to a multiple of so many tokens. No result depends on it."""
     loss: Literal["per_token", "per_sample", "per_micro_batch"] = "per_token"
@@ -177,8 +179,8 @@ class VlmConfig(TaskConfig):
             raise ValueError("train_on_prompt and mask_history contradict each other")
         if self.stage == "rm" and self.packing not in ("auto", "none"):
             raise ValueError("the stage rm compares pairs of records, which cannot be packed")
-        if self.group_by_length and not self.shuffle:
-            raise ValueError("group_by_length reorders the records, so it needs shuffle")
+        if self.group_by_length + self.group_by_image + (not self.shuffle) > 1:
+            raise ValueError("choose one of group_by_length, group_by_image and shuffle: false")
         if self.model.dtype == "bf16" and not self.lora:
             raise ValueError("model.dtype bf16 is for a base under lora; see runtime.precision")
         return self

@@ -1,0 +1,86 @@
+"""The losses of training and validation, and the scoring of answers."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from modelyard.data.stream import Batch
+from modelyard.engine.task import Losses, Term
+from modelyard.tasks.vlm.answers import Answers
+from modelyard.tasks.vlm.runner import NOTHING
+from modelyard.tasks.vlm.tuned import Tuned
+
+
+def _weights(batch: Batch) -> list[float]:
+    """For each example, 1 or 0."""
+    weights = zip(batch["rows"], batch["weight"].tolist(), strict=True)
+    return [weight for row, weight in weights for _ in row]
+
+
+def _count_pairs(batch: Batch) -> float:
+    return sum(_weights(batch)) / 2
+
+
+def _scales(batch: Batch, mean: str) -> tuple[list[float], float]:
+    """What each example's token losses are multiplied by, and the count that their sum has."""
+    weights = _weights(batch)
+    labels = [int(example.labelled.sum()) for row in batch["rows"] for example in row]
+    total = sum(weight * count for weight, count in zip(weights, labels, strict=True))
+    if mean == "per_sample":
+        return [weight / count for weight, count in zip(weights, labels, strict=True)], sum(weights)
+    if mean == "per_micro_batch":
+        return [weight / (total or 1) for weight in weights], float(total > 0)
+    return weights, total
+
+
+class Objective:
+    def __init__(self, tuned: Tuned) -> None:
+        self.tuned, self.task = tuned, tuned.task
+
+    def term(self) -> Term:
+        if self.task.stage == "rm":
+            return Term("train", self._rank, {"loss": 1, "accuracy": 0}, _count_pairs)
+        weights = {"loss": 1, "router_loss": self.task.router_loss}
+        return Term("train", self._loss, weights, self._count)
+
+    def _count(self, batch: Batch) -> dict[str, float]:
+        _, count = _scales(batch, self.task.loss)
+        return {"loss": count, "router_loss": float(count > 0)}
+
+    def _loss(self, batch: Batch) -> Losses:
+        task = self.task
+        scales, count = _scales(batch, task.loss)
+        total, router = self._summed(batch, scales, joined=task.packing == "joined")
+        losses = {"loss": (total, count)}
+        if router is not None:
+            losses["router_loss"] = (router * (count > 0), float(count > 0))
+        return losses
+
+    def _summed(
+        self, batch: Batch, scales: list[float], joined: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        rows = [row for row in batch["rows"] if row]
+        chains = rows if joined else [[example] for row in rows for example in row]
+        return self.tuned.runner.loss(chains or [[NOTHING]], scales or [0], batch["media"])
+
+    def _rank(self, batch: Batch) -> Losses:
+        examples = [example for row in batch["rows"] for example in row] or [NOTHING] * 2
+        chosen, rejected = self.tuned.rewards(examples, batch["media"]).view(-1, 2).T
+        weights = chosen.new_tensor(_weights(batch)[::2] or [0])
+        count = _count_pairs(batch)
+        return {
+            "loss": ((functional.softplus(rejected - chosen) * weights).sum(), count),
+            "accuracy": (((chosen > rejected) * weights).sum(), count),
+        }
+
+    def score(self, batch: Batch) -> Losses:
+        if self.task.stage == "rm":
+            return self._rank(batch)
+        scales, count = _scales(batch, "per_token")
+        return {"loss": (self._summed(batch, scales, joined=False)[0], count)}
+
+    def answer(self, batch: Batch) -> Answers:
+        assert self.task.answers
+        prompts, most = [prompt for (prompt,) in batch["rows"]], self.task.answers.max_new_tokens
+        answers = self.tuned.answer(prompts, batch["media"], most)
+        answered = zip(batch["index"], answers, batch["truth"], strict=True)
+        return Answers(each for each, real in zip(answered, batch["weight"], strict=True) if real)

@@ -1,0 +1,88 @@
+"""What people are shown: `check`'s view of the data, and the report's answers."""
+
+import itertools
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from modelyard.errors import SampleError
+from modelyard.runs.pictures import thumbnail
+from modelyard.tasks.vlm.answers import is_near
+from modelyard.tasks.vlm.corpus import Corpus
+from modelyard.tasks.vlm.pictures import Pictures
+from modelyard.tasks.vlm.records.record import Record
+from modelyard.tasks.vlm.records.sets import Records
+from modelyard.tasks.vlm.templates import PLACEHOLDER
+from modelyard.tasks.vlm.tokens import Example
+
+_SHOWN = 24
+
+
+def marked(example: Example, tokenizer: Any) -> str:
+    """The example's text, with what is learnt in [[ ]] and each picture's tokens counted."""
+    kinds = example.labelled.astype(int)
+    for number, span in enumerate(example.spans, 2):
+        kinds[span.start : span.stop] = number
+    parts = []
+    for kind, group in itertools.groupby(
+        zip(kinds, example.ids.tolist(), strict=True), lambda x: x[0]
+    ):
+        ids = [token for _, token in group]
+        if kind > 1:
+            parts.append(f"({example.spans[kind - 2].kind}: {len(ids)} tokens)")
+        else:
+            parts.append(f"[[{tokenizer.decode(ids)}]]" if kind else tokenizer.decode(ids))
+    return "".join(parts)
+
+
+def lengths(corpus: Corpus) -> str:
+    shares = {"least": 0, "median": 50, "90%": 90, "99%": 99, "most": 100}
+    found = np.percentile(corpus.lengths, list(shares.values()), method="nearest")
+    spread = ", ".join(f"{name} {value:,}" for name, value in zip(shares, found, strict=True))
+    return (
+        f"{corpus.name}: {len(corpus):,} records, {corpus.truncated:,} truncated, "
+        f"{corpus.dropped:,} dropped; {corpus.labels:,} tokens to learn\n"
+        f"  tokens in a record: {spread}"
+    )
+
+
+def _picture(record: Record, pictures: Pictures) -> str:
+    try:
+        if record.images:
+            pixels = pictures.load("image", record.images[-1]).pixels
+        else:
+            pixels = pictures.load("video", record.videos[-1]).pixels[0]
+    except SampleError:  # damaged since it was scored; the caption still names it
+        pixels = np.full((180, 240, 3), 128, np.uint8)
+    return thumbnail(Image.fromarray(pixels), (480, 360))
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= 240 else textwrap.wrap(text, 240)[0] + " ..."
+
+
+def panels(result: Mapping[str, Any], records: Records, pictures: Pictures) -> list[dict[str, Any]]:
+    """A gallery of the answers about pictures, and a table of the others."""
+    earlier = (result.get("before") or {}).get("details", {}).get("answers", [])
+    before = {index: answer for index, answer, _ in earlier}
+    items: list[dict[str, Any]] = []
+    rows: list[list[str]] = []
+    for index, answer, truth in result["details"].get("answers", []):
+        record = records[index]
+        given = {"before": before[index]} if index in before else {}
+        cells = {"question": _short(PLACEHOLDER.sub("", record.messages[-2].content).strip())}
+        for name, text in (given | {"after": answer}).items():
+            cells[name] = f"{_short(text)} ({'right' if is_near(text, truth) else 'wrong'})"
+        cells["truth"] = _short(truth)
+        if not record.images and not record.videos:
+            rows.append([cells.get(name, "") for name in ("question", "before", "after", "truth")])
+        elif len(items) < _SHOWN:
+            caption = [cells.pop("question"), *(f"{name}: {text}" for name, text in cells.items())]
+            items.append({"jpeg": _picture(record, pictures), "caption": caption})
+    gallery = {"type": "gallery", "title": "Answers about pictures", "items": items}
+    table = {"type": "table", "title": "Answers to text", "rows": rows[:_SHOWN]}
+    table["columns"] = ["question", "before", "after", "truth"]
+    return [panel for panel, filled in ((gallery, items), (table, rows)) if filled]  # type: ignore[misc]

@@ -1,0 +1,121 @@
+"""Answers, or rewards, for new pictures and conversations."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from modelyard.console import log
+from modelyard.data.inputs import encoded, expand, name_of
+from modelyard.engine.hardware import Hardware
+from modelyard.engine.task import Predictor
+from modelyard.errors import InputError, SampleError
+from modelyard.tasks.vlm.config import AnswersConfig
+from modelyard.tasks.vlm.pictures import Inputs
+from modelyard.tasks.vlm.records.record import IMAGE, VIDEO, Media, Message, Record
+from modelyard.tasks.vlm.records.sets import open_inputs
+from modelyard.tasks.vlm.tokens import Example
+from modelyard.tasks.vlm.tuned import Tuned
+
+_BATCH = 8
+_RECORDS = (".json", ".jsonl", ".parquet")
+_VIDEOS = (".mp4", ".mkv", ".mov", ".avi", ".webm")
+
+
+class VlmPredictor(Predictor):
+    """Takes files of records; or, with a prompt, images, videos, folders of images, or nothing."""
+
+    def __init__(
+        self, tuned: Tuned, hardware: Hardware, prompt: str | None, max_new_tokens: int | None
+    ) -> None:
+        self._tuned, self._hardware, self._prompt = tuned, hardware, prompt
+        self._most = max_new_tokens or (tuned.task.answers or AnswersConfig()).max_new_tokens
+        self._rewarding = tuned.task.stage == "rm"
+        if self._rewarding and (prompt or max_new_tokens):
+            raise InputError("a reward model scores records that end with a reply; it writes none")
+
+    def stream(self, inputs: Iterable[Any]) -> Iterator[dict[str, Any]]:
+        records = self._records(list(inputs))
+        while group := list(itertools.islice(records, _BATCH)):
+            media: dict[str, Inputs] = {}
+            results, examples = [], []
+            for name, record in group:
+                try:
+                    if isinstance(record, SampleError):
+                        raise record
+                    examples.append(self._example(record, media))
+                    results.append({"input": name})
+                except SampleError as error:
+                    results.append({"input": name, "error": str(error)})
+            outputs = iter(self._run(examples, media) if examples else ())
+            for result in results:
+                yield result if "error" in result else result | next(outputs)
+
+    def _example(self, record: Record, media: dict[str, Inputs]) -> Example:
+        if self._rewarding and record.messages[-1].role != "assistant":
+            raise SampleError(f"{record.label}: it has no last reply to score")
+        tokens = self._tuned.encoder.encode(record, prompt=not self._rewarding)
+        if tokens.truncated:
+            log.warning(f"{record.label} is truncated to {self._tuned.task.max_length:,} tokens")
+        self._tuned.supply.load(tokens.examples[0], record, media)
+        return tokens.examples[0]
+
+    def _run(self, examples: list[Example], media: dict[str, Inputs]) -> list[dict[str, Any]]:
+        with torch.no_grad(), self._hardware.autocast():
+            if self._rewarding:
+                return [{"reward": each} for each in self._tuned.rewards(examples, media).tolist()]
+            return [{"answer": each} for each in self._tuned.answer(examples, media, self._most)]
+
+    def _records(self, inputs: list[Any]) -> Iterator[tuple[str, Record | SampleError]]:
+        if not inputs:
+            yield str(self._prompt), self._asked("the prompt")
+        for item in inputs:
+            if isinstance(item, str | os.PathLike) and Path(item).suffix.lower() in _RECORDS:
+                yield from self._listed(os.fspath(item))
+                continue
+            for picture in expand([item], "image"):
+                name = name_of(picture)
+                try:
+                    yield name, self._asked(name, picture)
+                except SampleError as error:
+                    yield name, error
+
+    def _listed(self, path: str) -> Iterator[tuple[str, Record | SampleError]]:
+        if self._prompt is not None:
+            raise InputError(f"{path} has questions of its own. Leave out --prompt.")
+        records = open_inputs(
+            path, "pretrain" if self._tuned.task.stage == "pretrain" else "predict"
+        )
+        for index in range(len(records)):
+            try:
+                record = records[index]
+                yield record.label, record
+            except SampleError as error:
+                yield path, error
+
+    def _asked(self, name: str, picture: Any = None) -> Record:
+        if self._prompt is None:
+            raise InputError("give a question with --prompt, or a JSON or JSONL file of records")
+        if picture is not None and self._tuned.task.stage == "pretrain":
+            raise InputError("a run of the stage pretrain continues text, and takes no picture")
+        is_video = isinstance(picture, Path) and picture.suffix.lower() in _VIDEOS
+        mark, text = "" if picture is None else VIDEO if is_video else IMAGE, self._prompt
+        text = text if mark in text else mark + text
+        if text.count(IMAGE) + text.count(VIDEO) != bool(mark):
+            raise InputError("--prompt may mark only the place of the one picture that it is given")
+        shown = () if picture is None else (_medium(picture, name),)
+        messages = (Message("user", text),)
+        return (
+            Record(name, messages, videos=shown)
+            if is_video
+            else Record(name, messages, images=shown)
+        )
+
+
+def _medium(picture: Any, name: str) -> Media:
+    if isinstance(picture, Path):
+        return Media(str(picture.absolute()))
+    return Media(name, encoded(picture))

@@ -1,0 +1,165 @@
+"""What the task asks of a model, and the plain way to get it from any that transformers has."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+from modelyard.errors import InputError
+from modelyard.tasks.vlm.base import transformers
+from modelyard.tasks.vlm.config import VlmConfig
+from modelyard.tasks.vlm.pictures import WHITE, Inputs
+from modelyard.tasks.vlm.supply import Supply, key_of
+from modelyard.tasks.vlm.tokens import Example
+from modelyard.tasks.vlm.tuning import Parts
+
+Media = Mapping[str, Inputs]
+Chain = Sequence[Example]
+"""Examples of which each sees those before it. There is just one unless packing joins them."""
+
+NOTHING = Example(np.zeros(1, np.int32), np.zeros(1, bool))
+"""Work for a rank that has none."""
+
+
+class Runner(ABC):
+    def __init__(self, model: Any, task: VlmConfig, supply: Supply, sharded: bool) -> None:
+        self.model, self.task, self.supply, self.sharded = model, task, supply, sharded
+
+    @property
+    def device(self) -> torch.device:
+        if self.sharded and torch.cuda.is_initialized():  # parameters may wait on the host
+            return torch.device("cuda", torch.cuda.current_device())
+        return self.model.device
+
+    def largest(self, number: int) -> int:
+        """Over all ranks, if they share the model and so must run it equally often."""
+        if not self.sharded:
+            return number
+        shared = torch.tensor(number, device=self.device)
+        dist.all_reduce(shared, dist.ReduceOp.MAX)
+        return int(shared)
+
+    @abstractmethod
+    def unsharded(self) -> list[str]:
+        """Frozen modules that ranks run unequally often."""
+
+    def weights_changed(self) -> None:  # noqa: B027
+        """Frozen weights may have been replaced by a checkpoint's."""
+
+    @abstractmethod
+    def loss(
+        self, chains: Sequence[Chain], scales: Sequence[float], media: Media
+    ) -> tuple[Tensor, Tensor | None]:
+        """The sum of labelled tokens' losses, each times its example's scale; and the router's."""
+
+    @abstractmethod
+    def last_states(self, examples: Sequence[Example], media: Media) -> Tensor:
+        """The final hidden state of each example's last token."""
+
+    @abstractmethod
+    def answer(
+        self, prompts: Sequence[Example], media: Media, most: int, stops: Collection[int]
+    ) -> list[list[int]]:
+        """The likeliest token again and again, up to a stop, which is left out."""
+
+
+class Plain(Runner):
+    """Runs one example at a time through the model's own forward pass."""
+
+    def __init__(self, model: Any, task: VlmConfig, supply: Supply, sharded: bool) -> None:
+        super().__init__(model, task, supply, sharded)
+        self._parts = parts = Parts(model)
+        trained = {parts.of(name) for name, p in model.named_parameters() if p.requires_grad}
+        self._needs_picture = bool(trained - {"language"})
+        self._keeps = "logits_to_keep" in inspect.signature(model.forward).parameters
+        if task.packing == "joined" and task.stage == "sft":
+            raise InputError("task.packing: this kind of model cannot be joined; use isolated")
+
+    def unsharded(self) -> list[str]:
+        names = (name for name, _ in self.model.named_modules() if name.count(".") == 1)
+        return [n for n in names if self._parts.of(n) != "language" and not self._needs_picture]
+
+    def _inputs(self, example: Example, media: Media, prompt: bool = False) -> dict[str, Tensor]:
+        ids = torch.from_numpy(example.ids).long()[None]
+        given = media[key_of(*example.spans)] if example.spans else None
+        if self._needs_picture and self.sharded and prompt and given is None:
+            raise InputError("a sharded model of this kind answers only records with pictures")
+        if self._needs_picture and self.sharded and any(s.kind == "video" for s in example.spans):
+            raise InputError("a sharded model of this kind takes videos only with a frozen tower")
+        if given is None and self._needs_picture and not prompt:
+            # After the text, where no labelled token sees it.
+            given = self.supply.pictures.process([WHITE])
+            ids = torch.cat([ids, given["input_ids"]], 1)
+        inputs = dict(given or {})
+        if "cross_attention_mask" in inputs:
+            raise InputError(
+                "task.model: models that see images by cross-attention are not supported"
+            )
+        for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
+            types = torch.zeros(
+                int(max(ids.max(), inputs["input_ids"].max())) + 1, dtype=torch.long
+            )
+            types[inputs["input_ids"]] = inputs[name].long()
+            inputs[name] = types[ids]
+        if (
+            "token_type_ids" in inspect.signature(self.model.forward).parameters
+            and self._parts.tower
+        ):
+            inputs.setdefault("token_type_ids", torch.zeros_like(ids))
+        inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        return {name: value.to(self.device) for name, value in inputs.items()}
+
+    def loss(
+        self, chains: Sequence[Chain], scales: Sequence[float], media: Media
+    ) -> tuple[Tensor, Tensor | None]:
+        examples, totals, routers = [example for (example,) in chains], [], []
+        spare = self.largest(len(examples)) - len(examples)
+        routing = {"output_router_logits": True} if self.task.router_loss else {}
+        for example, scale in zip(
+            [*examples, *[NOTHING] * spare], [*scales, *[0] * spare], strict=True
+        ):
+            inputs = self._inputs(example, media)
+            places = torch.from_numpy(np.flatnonzero(example.labelled)).to(self.device)
+            kept = {"logits_to_keep": places - 1} if self._keeps else {}
+            output = self.model(**inputs, use_cache=False, **kept, **routing)
+            logits = output.logits[0] if self._keeps else output.logits[0, places - 1]
+            targets = inputs["input_ids"][0, places]
+            totals.append(
+                functional.cross_entropy(logits.float(), targets, reduction="sum") * scale
+            )
+            routers += [output.aux_loss] if routing and scale else []
+        total = torch.stack(totals).sum()
+        return total, sum(routers, total * 0) / max(len(routers), 1) if routing else None
+
+    def last_states(self, examples: Sequence[Example], media: Media) -> Tensor:
+        spare = self.largest(len(examples)) - len(examples)
+        states = [
+            self.model.base_model(**self._inputs(each, media), use_cache=False)[0][0, len(each) - 1]
+            for each in [*examples, *[NOTHING] * spare]
+        ]
+        return torch.stack(states)[: len(examples)]
+
+    def answer(
+        self, prompts: Sequence[Example], media: Media, most: int, stops: Collection[int]
+    ) -> list[list[int]]:
+        spare = self.largest(len(prompts)) - len(prompts)
+        self.model.generation_config = greedy(stops)
+        answers = []
+        for prompt in [*prompts, *prompts[:1] * spare]:
+            inputs = self._inputs(prompt, media, prompt=True)
+            output = self.model.generate(**inputs, max_new_tokens=most, synced_gpus=self.sharded)
+            answers.append(
+                [token for token in output[0, len(prompt) :].tolist() if token not in stops]
+            )
+        return answers[: len(prompts)]
+
+
+def greedy(stops: Collection[int]) -> Any:
+    """transformers' settings for answering as `Runner.answer` does."""
+    return transformers.GenerationConfig(eos_token_id=sorted(stops), pad_token_id=min(stops))

@@ -1,0 +1,209 @@
+"""Fine-tuning a vision-language or language model as a Task."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from modelyard.console import log
+from modelyard.data.stream import Stream
+from modelyard.engine import hardware
+from modelyard.engine.config import Config
+from modelyard.engine.task import Evaluation, Predictor, Task, Update, Workbench
+from modelyard.errors import InputError
+from modelyard.tasks.vlm import export, packing, panels, streams
+from modelyard.tasks.vlm.config import VlmConfig
+from modelyard.tasks.vlm.corpus import Corpus
+from modelyard.tasks.vlm.objective import Objective
+from modelyard.tasks.vlm.predict import VlmPredictor
+from modelyard.tasks.vlm.records.sets import Records, open_train, open_val
+from modelyard.tasks.vlm.tuned import Tuned
+
+_MICRO_BATCH_TOKENS = 4096
+
+
+def _settled(config: Config[VlmConfig]) -> Config[VlmConfig]:
+    task = config.task
+    joins = task.stage == "pretrain" and not task.data.streaming
+    config = config.fill({"task.packing": "joined" if joins else "none"})
+    task = config.task
+    if task.data.streaming and task.packing != "none":
+        raise InputError("task.packing needs the records' lengths, so not task.data.streaming")
+    if (task.group_by_length or task.group_by_image) and (
+        task.data.streaming or task.packing != "none"
+    ):
+        raise InputError("records that are packed or streamed cannot be grouped as well")
+    if config.runtime.compile is True:
+        raise InputError("runtime.compile: a vlm's rows change shape at every step. Turn it off.")
+    return config.replace(optimizer=config.optimizer.resolve(0.1 if task.lora else 0.01))
+
+
+def _read_template(path: str | None) -> str | None:
+    try:
+        return path and Path(path).read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"task.chat_template: {path} cannot be read: {error}") from error
+
+
+class Vlm(Task):
+    config_class = VlmConfig
+    config: Config[VlmConfig]
+
+    def __init__(self, config: Config[VlmConfig], card: Mapping[str, Any] | None = None) -> None:
+        config = _settled(config)
+        task, seed = config.task, config.seed
+        self.tuned = Tuned(task, card or {"chat_template": _read_template(task.chat_template)})
+        self.encoder, self.supply = self.tuned.encoder, self.tuned.supply
+        self.config = config.replace(task=self.tuned.task)
+        self._objective = Objective(self.tuned)
+        self.corpora: dict[str, Corpus] = {}
+        if card is None:
+            self._records, val = open_train(task.data, task.stage, seed)
+            self._train = self._training_rows(self._records)
+        else:
+            val = open_val(task.data, task.stage, seed)
+        self._held_out = val.fingerprint() if val else None
+        if card and val and not task.data.val and self._held_out != card["held_out"]:
+            raise InputError(
+                "task.data.train is not the data that the run split, so a new split could score "
+                "records that it trained on. Name held-out records with task.data.val=FILE."
+            )
+        if val:
+            self.corpora["val"] = self._corpus("val", val)
+        counts = [f"{len(corpus):,} {name}" for name, corpus in self.corpora.items()]
+        log.info(f"data: {', '.join(counts) or 'streamed'} records; model: {task.model.name}")
+
+    def _corpus(self, name: str, records: Records) -> Corpus:
+        """Held-out records are never packed, so each is truncated and scored alone."""
+        return Corpus(name, records, self.encoder.unpacked())
+
+    def _training_rows(self, records: Records) -> streams.Rows:
+        task, rows = self.config.task, (self.encoder, self.supply)
+        typical = task.max_length
+        stream: streams.Rows
+        if records.streaming:
+            stream = streams.Streamed(*rows, records)
+        else:
+            corpus = self.corpora["train"] = Corpus("train", records, self.encoder)
+            if task.packing == "none":
+                stream, typical = streams.Tokenised(*rows, corpus), int(corpus.lengths.mean())
+            elif task.packing == "joined" and task.stage == "pretrain":
+                stream = streams.Blocks(*rows, corpus)
+            else:
+                plan = packing.pack(corpus.lengths.tolist(), task.max_length, task.pack_window)
+                stream = streams.Tokenised(*rows, corpus, plan)
+        fitting = max(1, _MICRO_BATCH_TOKENS // typical)
+        if fitting < self.config.train.batch_size:
+            self.config = self.config.fill({"train.micro_batch_size": fitting})
+        return stream
+
+    def build(self, load: bool) -> nn.Module:
+        runtime = self.config.runtime
+        device = hardware.choose_device(runtime.device)
+        sharded = runtime.parallel.type != "ddp" and int(os.environ.get("WORLD_SIZE", 1)) > 1
+        precision = hardware.choose(runtime, device, 1).precision
+        own_units = sharded and bool(runtime.parallel.units)
+        model = self.tuned.build(load, device, precision, sharded, own_units=own_units)
+        sizes = [(each.numel(), each.requires_grad) for each in model.parameters()]
+        if not (trained := sum(size for size, free in sizes if free)):
+            raise InputError("task.freeze leaves nothing to train")
+        log.info(f"{trained:,} of {sum(size for size, _ in sizes):,} parameters are trained")
+        return model
+
+    def borrowed(self, model: nn.Module) -> Collection[str]:
+        return self.tuned.borrowed(model)
+
+    def unsharded(self) -> Collection[str]:
+        return self.tuned.runner.unsharded()
+
+    def prepare(self, bench: Workbench, fresh: bool) -> None:
+        if not fresh and not self.config.task.lora:
+            self.tuned.runner.weights_changed()
+
+    def streams(self) -> Mapping[str, Stream]:
+        return {"train": self._train}
+
+    def plan(self, step: int) -> Sequence[Update]:
+        return [Update("main", [self._objective.term()])]
+
+    def evaluations(self) -> Mapping[str, Evaluation]:
+        if "val" not in self.corpora:
+            return {}
+        task, val, rows = self.config.task, self.corpora["val"], (self.encoder, self.supply)
+        before = bool(task.answers and task.answers.before)
+        sets = {
+            "val": Evaluation(streams.Tokenised(*rows, val), self._objective.score, before=before)
+        }
+        if task.answers and task.stage == "sft":
+            questions = streams.Questions(*rows, val.records)
+            sets["answers"] = Evaluation(
+                questions,
+                self._objective.answer,
+                test=True,
+                before=before,
+                limit=task.answers.limit,
+            )
+        return sets
+
+    def evaluation_on(self, data: str, routine: str | None) -> Evaluation:
+        if routine:
+            raise InputError("evaluation.sets: the task vlm has no routines")
+        task = self.config.task
+        records = open_val(task.data.replace(val=data), task.stage, self.config.seed)
+        assert records
+        corpus = self._corpus(Path(data).name, records)
+        return Evaluation(
+            streams.Tokenised(self.encoder, self.supply, corpus), self._objective.score
+        )
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {
+            "train": {"count": len(self._train), "digest": self._records.fingerprint()},
+            "val": {"digest": self._held_out},
+            "template": self.encoder.template.digest(),
+        }
+
+    def card(self) -> dict[str, Any]:
+        return self.tuned.card() | {"held_out": self._held_out}
+
+    def describe(self) -> str:
+        lines = [panels.lengths(corpus) for corpus in self.corpora.values()]
+        if self.config.task.packing != "none":
+            room = len(self._train) * self.config.task.max_length
+            share = min(1, self.corpora["train"].lengths.sum() / room)
+            lines.append(f"packed into {len(self._train):,} rows, {share:.0%} full")
+        rows = (self._train.load(index, 0)["rows"] for index in range(len(self._train)))
+        for example in next(filter(None, rows), [])[:1]:
+            lines.append("a training sample, with what is learnt in [[ ]]:")
+            lines.append(panels.marked(example, self.encoder.tokenizer))
+        return "\n".join(lines)
+
+    def panels(self, results: Mapping[str, Any]) -> list[dict[str, Any]]:
+        if "answers" not in results:
+            return []
+        return panels.panels(results["answers"], self.corpora["val"].records, self.encoder.pictures)
+
+    @classmethod
+    def predictor(
+        cls,
+        card: Mapping[str, Any],
+        weights: dict[str, Tensor] | Path,
+        prompt: str | None = None,
+        max_new_tokens: int | None = None,
+    ) -> Predictor:
+        return VlmPredictor(*export.reopen(card, weights), prompt, max_new_tokens)
+
+    @classmethod
+    def export(
+        cls,
+        card: Mapping[str, Any],
+        tensors: dict[str, Tensor],
+        folder: Path,
+        format: str,
+        merge: bool = False,
+    ) -> None:
+        if format != "hf":
+            raise InputError("a vlm can be exported as safetensors or hf")
+        export.to_hf(card, tensors, folder, merge)

@@ -1,0 +1,197 @@
+"""A conversation as text: pairs of a source, which is given, and a target, which is learnt."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+import jinja2
+import xxhash
+
+from modelyard.errors import InputError, SampleError
+from modelyard.tasks.vlm.base import Base
+from modelyard.tasks.vlm.config import VlmConfig
+from modelyard.tasks.vlm.records.record import IMAGE, VIDEO, Message, Record
+
+HOLE = "\ufdd0"
+"""Stands for a message's text, to find what a template adds. Unicode never assigns it."""
+
+PLACEHOLDER = re.compile(f"({IMAGE}|{VIDEO})")
+_THOUGHT = re.compile(r"<think>.*?</think>\n*", re.DOTALL)
+_EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
+
+# The start of the text, what comes before and after a role, and the end of a turn.
+_CHATML = ("", "<|im_start|>", "\n", "<|im_end|>\n")
+_LLAMA3 = ("<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>\n\n", "<|eot_id|>")
+_REASONING = ("qwen3", "qwen3_vl", "qwen3_omni", "qwen3_6")
+_SYSTEM = {"qwen2_vl": "You are a helpful assistant."}
+
+_NAMED = """\
+{{- start }}
+{%- for message in messages %}
+  {%- set text %}
+    {%- if message.content is string %}{{ message.content }}
+    {%- else %}{% for part in message.content %}{{ slots.get(part.type, part.text) }}{% endfor %}
+    {%- endif %}
+  {%- endset %}
+  {{- before + message.role + after }}
+  {%- if message.role == 'assistant' and thought and closed not in text %}{{ thought }}{% endif %}
+  {{- text + end }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+  {{- before + 'assistant' + after }}
+  {%- if enable_thinking is false %}{{ thought }}{% endif %}
+{%- endif %}"""
+
+
+def common_length(one: str, other: str) -> int:
+    if other.startswith(one):
+        return len(one)
+    differing = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, len(other))
+
+
+def without_thoughts(text: str) -> str:
+    return _THOUGHT.sub("", text)
+
+
+def written(message: Message) -> str:
+    """A message's text, followed by its tool calls."""
+    calls = (json.dumps(asdict(call), ensure_ascii=False) for call in message.calls)
+    blocks = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
+    return "\n".join(filter(None, [message.content, *blocks]))
+
+
+def _assign(**values: object) -> str:
+    return "".join(
+        f"{{% set {name} = {json.dumps(value, ensure_ascii=False)} %}}"
+        for name, value in values.items()
+    )
+
+
+def _named(name: str, base: Base, slots: dict[str, str]) -> str:
+    start, before, after, end = _LLAMA3 if name == "llama3" else _CHATML
+    if lacking := {before, end.strip()} - base.tokenizer.get_vocab().keys():
+        raise InputError(
+            f"task.template: {name} needs the token {min(lacking)}, which {base.name} lacks. "
+            "Set it to null to use the model's own template."
+        )
+    thought, closed = (_EMPTY_THOUGHT, "</think>") if name in _REASONING else ("", "")
+    turns = _assign(start=start, before=before, after=after, end=end, slots=slots)
+    return turns + _assign(thought=thought, closed=closed) + _NAMED
+
+
+def jinja_source(task: VlmConfig, base: Base, slots: dict[str, str], own: str | None) -> str:
+    """The run's whole template, settings included, so that an export can carry it."""
+    source = _named(task.template, base, slots) if task.template else own
+    source = source or base.processor.chat_template or base.tokenizer.chat_template
+    if isinstance(source, dict):
+        source = source.get("default")
+    if not source:
+        raise InputError(
+            f"{base.name} has no chat template. Name one in task.template, or give a Jinja file "
+            "in task.chat_template."
+        )
+    if system := task.system if task.system is not None else _SYSTEM.get(task.template or ""):
+        content = [{"type": "text", "text": system}] if base.sees else system
+        source = (
+            _assign(first=[{"role": "system", "content": content}])
+            + "{% if messages[0].role != 'system' %}{% set messages = first + messages %}"
+            + f"{{% endif %}}{source}"
+        )
+    if not task.enable_thinking:
+        source = "{% set enable_thinking = enable_thinking | default(false) %}" + source
+    return source
+
+
+def with_text(record: Record, change: Callable[[str], str]) -> Record:
+    """The record with each stretch of its messages' text changed. Placeholders stay."""
+
+    def changed(message: Message) -> Message:
+        parts = PLACEHOLDER.split(message.content)
+        parts[::2] = [change(part) if part else "" for part in parts[::2]]
+        return replace(message, content="".join(parts))
+
+    messages = tuple(map(changed, record.messages))
+    return replace(record, messages=messages, system=record.system and change(record.system))
+
+
+class Template:
+    def __init__(self, source: str, base: Base, enable_thinking: bool) -> None:
+        self.source, self._tokenizer, self._in_parts = source, base.tokenizer, base.sees
+        self._drops_thoughts = "</think>" in source and not enable_thinking
+
+    def digest(self) -> str:
+        return xxhash.xxh3_64_hexdigest(self.source.encode())
+
+    def pairs(self, record: Record) -> list[tuple[str, str]]:
+        """One pair for each reply."""
+        chat, tools = self._chat(record)
+        pairs, done, previous = [], "", 0
+        for end, message in enumerate(chat):
+            if message["role"] != "assistant":
+                continue
+            prompt = self._render(chat[:end], tools, prompt=True)
+            whole = self._render(chat[: end + 1], tools)
+            if not prompt.startswith(done):
+                done = prompt[: len(prompt) - self._added(chat[:end], previous, tools)]
+            edge = common_length(prompt, whole)
+            pairs.append((prompt[len(done) : edge], whole[edge:]))
+            done, previous = whole, end
+        return pairs
+
+    def _added(self, chat: list[Any], reply: int, tools: list[Any]) -> int:
+        """The length of the source after a reply that the template rewrites once it is history."""
+        chat = [*chat[:reply], self._message("assistant", HOLE), *chat[reply + 1 :]]
+        ending = self._render(chat[: reply + 1], tools).rpartition(HOLE)[2]
+        rest = self._render(chat, tools, prompt=True).split(HOLE, self._holes(chat[: reply + 1]))
+        return len(rest[-1].removeprefix(ending))
+
+    @staticmethod
+    def _holes(chat: list[Any]) -> int:
+        return json.dumps(chat, ensure_ascii=False).count(HOLE)
+
+    def _render(self, chat: list[Any], tools: list[Any], prompt: bool = False) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                chat,
+                tools=tools or None,
+                chat_template=self.source,
+                add_generation_prompt=prompt,
+                tokenize=False,
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"the chat template, line {error.lineno}: {error.message}") from error
+        except (jinja2.TemplateError, TypeError) as error:
+            raise SampleError(f"the chat template refuses it: {error}") from error
+
+    def _message(self, role: str, text: str) -> dict[str, Any]:
+        if not self._in_parts:
+            return {"role": role, "content": text}
+        kinds = {IMAGE: {"type": "image"}, VIDEO: {"type": "video"}}
+        parts = [part for part in PLACEHOLDER.split(text) if part] or [""]
+        content = [kinds.get(part, {"type": "text", "text": part}) for part in parts]
+        return {"role": role, "content": content}
+
+    def _chat(self, record: Record) -> tuple[list[Any], list[Any]]:
+        """Messages and tools as the template takes them. What it knows nothing of becomes text."""
+        system, tools = record.system, list(record.tools)
+        if tools and "tools" not in self.source:
+            listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+            system, tools = f"{system or ''}\n\n<tools>\n{listed}\n</tools>".lstrip(), []
+        chat = [self._message("system", system)] if system else []
+        knows_calls = "tool_calls" in self.source
+        for message in record.messages:
+            role, text = message.role, message.content
+            calls = list(map(asdict, message.calls))
+            if role == "assistant" and self._drops_thoughts:
+                text = without_thoughts(text)
+            if role == "tool" and not knows_calls:
+                role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
+            if calls and not knows_calls:
+                text, calls = written(replace(message, content=text)), []
+            chat.append(self._message(role, text))
+            if calls:
+                chat[-1]["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+        return chat, tools

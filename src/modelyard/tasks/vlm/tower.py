@@ -1,0 +1,153 @@
+"""The vision side of the models that run as one row. A frozen tower sees each picture once."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from modelyard.engine.passes import digest
+from modelyard.tasks.vlm.base import transformers
+from modelyard.tasks.vlm.pictures import Inputs
+from modelyard.tasks.vlm.supply import Supply
+from modelyard.tasks.vlm.tuning import Parts
+
+
+def grid_of(inputs: Inputs) -> Tensor:
+    return inputs["image_grid_thw" if "image_grid_thw" in inputs else "video_grid_thw"]
+
+
+class _Regroup(nn.Module):
+    """Stands in for a projector, and returns its input with a row for each token."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.reshape(*x.shape[:-2], -1, self.width * x.shape[-1])
+
+
+class Tower:
+    """Features come in levels: the tokens' embeddings, then any that later layers add."""
+
+    def __init__(self, model: Any, supply: Supply, whole_units: bool) -> None:
+        """With `whole_units`, the user's own shard units may hold both tower and projector."""
+        self._model, self._core, self._supply = model, model.model, supply
+        self._parts = parts = Parts(model)
+        self._qwen = hasattr(self._core, "visual")
+        self._projectors = ["connector"]
+        if self._qwen:
+            deep = range(len(getattr(self._core.visual, "deepstack_merger_list", ())))
+            self._projectors = [
+                "visual.merger",
+                *(f"visual.deepstack_merger_list.{n}" for n in deep),
+            ]
+        trained = {parts.of(name) for name, p in model.named_parameters() if p.requires_grad}
+        self.trained = bool(trained - {"language"})
+        self._projects = "projector" in trained
+        self._frozen = "vision" not in trained and not (self._projects and whole_units)
+        self._setting: str | None = None
+
+    def unsharded(self) -> list[str]:
+        """The modules whose output is cached."""
+        if not self._frozen:
+            return []
+        tower, projector = self._parts.tower, [] if self._qwen else ["model.connector"]
+        if not self._projects:
+            return [str(tower), *projector]
+        children = (
+            f"{tower}.{name}" for name, _ in self._model.get_submodule(tower).named_children()
+        )
+        return [name for name in children if self._parts.of(name) == "vision"]
+
+    def identify(self) -> None:
+        """Key the cache by the weights as they are now, if a forward pass has shown the rest."""
+        if self._setting:
+            weights = digest(nn.ModuleList(map(self._model.get_submodule, self.unsharded())))
+            self._supply.tower = f"vlm features 1 {weights} {self._setting}"
+
+    def _note_setting(self, device: torch.device) -> None:
+        kind = device.type
+        rounding = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)]
+        rounding += [torch.cuda.get_device_name(device) if kind == "cuda" else kind]
+        rounding += [torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
+        rounding += [torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32]
+        vision = self._model.config.vision_config
+        self._setting = (
+            f"{rounding} {torch.__version__} {transformers.__version__} {self._projects} "
+            f"{vision._attn_implementation} {vision.to_json_string()} "
+            f"{self._supply.pictures.settings()}"
+        )
+        self.identify()
+
+    def features(
+        self, media: Mapping[str, Inputs], device: torch.device, cached: bool
+    ) -> tuple[list[Tensor], list[int]]:
+        """Each level's rows for all the pictures, and how many of them each picture has."""
+        if not self._frozen:
+            return self._run(list(media.values()), device)
+        if cached and not self._setting:
+            self._note_setting(device)
+        found = [self._once(key, inputs, device) for key, inputs in media.items()]
+        levels = [
+            torch.cat([each[f"level {level}"] for each in found]).to(device)
+            for level in range(len(self._projectors))
+        ]
+        if self._projects:
+            levels = list(map(self._project, self._projectors, levels))
+        return levels, [len(each["level 0"]) for each in found]
+
+    def _once(self, key: str, inputs: Inputs, device: torch.device) -> Inputs:
+        # An earlier micro-batch may have stored it since the loader looked.
+        if stored := inputs if "level 0" in inputs else self._supply.recall(key):
+            return stored
+        self._model.get_submodule(self._parts.tower).eval()
+        with torch.no_grad(), self._before_projectors():
+            levels, _ = self._run([inputs], device)
+        stored = {name: each for name, each in inputs.items() if "grid" in name}
+        stored |= {f"level {n}": each.cpu().contiguous() for n, each in enumerate(levels)}
+        self._supply.keep(key, stored)
+        return stored
+
+    def _run(self, media: Sequence[Inputs], device: torch.device) -> tuple[list[Tensor], list[int]]:
+        """One call of the tower, so that all ranks make equally many."""
+        if self._qwen:
+            pixels = [each.get("pixel_values", each.get("pixel_values_videos")) for each in media]
+            grids = torch.cat([grid_of(each) for each in media])
+            output = self._core.visual(
+                torch.cat(pixels).to(device, self._core.visual.dtype),  # type: ignore[arg-type]
+                grid_thw=grids.to(device),
+            )
+            levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+            return levels, (grids.prod(1) // self._merged()).tolist()
+        names = [name for name in ("pixel_values", "pixel_attention_mask") if name in media[0]]
+        tiles = [torch.cat([each[name] for each in media], 1).to(device) for name in names]
+        rows = torch.cat(list(self._core.get_image_features(*tiles).pooler_output))
+        per_tile = len(rows) // tiles[0].shape[1]
+        return [rows], [per_tile * each["pixel_values"].shape[1] for each in media]
+
+    def _merged(self) -> int:
+        """How many patches make a token."""
+        return (
+            self._core.visual.spatial_merge_size if self._qwen else self._core.config.scale_factor
+        ) ** 2
+
+    @contextmanager
+    def _before_projectors(self) -> Iterator[None]:
+        """Leave out the projectors if they are trained."""
+        held = {name: self._core.get_submodule(name) for name in self._projectors if self._projects}
+        try:
+            for name in held:
+                self._core.set_submodule(name, _Regroup(self._merged()))
+            yield
+        finally:
+            for name, module in held.items():
+                self._core.set_submodule(name, module)
+
+    def _project(self, name: str, rows: Tensor) -> Tensor:
+        patches = rows.view(-1, rows.shape[1] // self._merged())
+        if not self._qwen:
+            patches = patches.unflatten(0, (-1, self._core.image_seq_len * self._merged()))
+        return self._core.get_submodule(name)(patches).flatten(0, -2)

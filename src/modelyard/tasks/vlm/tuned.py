@@ -1,0 +1,109 @@
+"""A base model with what a run adds to it, as training, prediction and export all build it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from modelyard.errors import InputError
+from modelyard.tasks.vlm import flat, tuning
+from modelyard.tasks.vlm.base import Base
+from modelyard.tasks.vlm.config import VlmConfig
+from modelyard.tasks.vlm.encoder import Encoder
+from modelyard.tasks.vlm.runner import Media, Plain, Runner
+from modelyard.tasks.vlm.supply import Supply
+from modelyard.tasks.vlm.tokens import Example
+
+
+def settings_of(card: Mapping[str, Any]) -> VlmConfig:
+    return VlmConfig.model_validate({**card["settings"], "data": "unused"})
+
+
+def _kernel(wanted: str, device: torch.device, half: bool) -> str:
+    flash = device.type == "cuda" and half and find_spec("flash_attn") is not None
+    if wanted == "flash_attention_2" and not flash:
+        raise InputError(
+            "task.model.attention: flash_attention_2 needs CUDA, bf16 or fp16, and the package "
+            "flash-attn. Use auto."
+        )
+    return "flash_attention_2" if wanted == "auto" and flash else wanted
+
+
+class Tuned:
+    """Opening it reads no weights; `build` does."""
+
+    runner: Runner
+
+    def __init__(self, task: VlmConfig, card: Mapping[str, Any]) -> None:
+        """Of `card`, which may be a stored one, `chat_template` and `adapter` are read."""
+        self.base = base = Base(task.model)
+        self.task = task.replace(model=task.model.replace(revision=base.revision))
+        self._template, self.adapter = card.get("chat_template"), card.get("adapter")
+        self.encoder = Encoder(self.task, base, self._template)
+        self.supply = Supply(self.encoder.pictures, apart=flat.is_known(base))
+        experts = getattr(base.text, "num_experts_per_tok", None)
+        if task.router_loss and (not experts or task.stage == "rm"):
+            raise InputError(
+                "task.router_loss needs a mixture of experts, and another stage than rm"
+            )
+
+    def card(self) -> dict[str, Any]:
+        settings = self.task.model_dump(mode="json", exclude={"data", "chat_template"})
+        return {"settings": settings, "chat_template": self._template, "adapter": self.adapter}
+
+    def assemble(self, weights: bool, dtype: torch.dtype, attention: str | None = None) -> Any:
+        """The stock model with its adapters and head. Without `weights` it may be random."""
+        task, lora = self.task, self.task.lora
+        empty = torch.get_default_device().type == "meta"
+        model = self.base.model((weights or lora is not None) and not empty, dtype, attention)
+        tuning.freeze_parts(model, task.freeze)
+        if lora:
+            start = None
+            if lora.adapter and (weights or not self.adapter):
+                self.adapter, start = tuning.read_adapter(lora.adapter)
+            self.adapter = self.adapter or tuning.new_adapter(model, lora)
+            tuning.add_adapter(model, self.adapter, start)
+        if task.stage == "rm":
+            tuning.add_reward_head(model)
+        return model
+
+    def build(
+        self,
+        weights: bool,
+        device: torch.device,
+        precision: str,
+        sharded: bool = False,
+        **options: bool,
+    ) -> Any:
+        """The model, and with it `runner`. `options` are those of `Flat`."""
+        task = self.task
+        held = precision if task.model.dtype == "auto" and task.lora else task.model.dtype
+        if held == "bf16" and precision == "fp32":
+            raise InputError("task.model.dtype bf16 needs runtime.precision bf16")
+        kernel = _kernel(task.model.attention, device, precision != "fp32")
+        dtype = torch.bfloat16 if held == "bf16" else torch.float32
+        model = self.assemble(weights, dtype, None if kernel == "auto" else kernel)
+        arguments = (model, task, self.supply, sharded)
+        if self.supply.apart:
+            self.runner = flat.Flat(*arguments, kernel=kernel, device=device, **options)
+        else:
+            self.runner = Plain(*arguments)
+        return model
+
+    def borrowed(self, model: Any) -> Collection[str]:
+        """Under LoRA the whole base; otherwise only the second names of tied weights."""
+        if self.task.lora:
+            return [name for name in model.state_dict() if not tuning.is_added(name)]
+        every = dict(model.named_parameters(remove_duplicate=False))
+        return every.keys() - dict(model.named_parameters()).keys()
+
+    def answer(self, prompts: Sequence[Example], media: Media, most: int) -> list[str]:
+        answers = self.runner.answer(prompts, media, most, self.encoder.stops())
+        return [
+            self.base.tokenizer.decode(each, skip_special_tokens=True).strip() for each in answers
+        ]
+
+    def rewards(self, examples: Sequence[Example], media: Media) -> torch.Tensor:
+        head = getattr(self.runner.model, tuning.REWARD_HEAD)
+        return head(self.runner.last_states(examples, media).float())[:, 0].float()

@@ -1,0 +1,186 @@
+"""Whole runs: accumulation, ranks, resuming, evaluation, prediction and export."""
+
+import json
+import shutil
+from pathlib import Path
+
+import children
+import peft
+import pytest
+import transformers
+from PIL import Image
+from runs_helpers import assert_close, assert_identical, series, weights
+from vlm_helpers import built, chat, config, losses, mixed, stock, stock_answer, tiny
+
+import modelyard
+from modelyard import api
+from modelyard.engine.learner import Learner
+from modelyard.errors import InputError
+from modelyard.tasks.vlm.encoder import Encoder
+
+pytestmark = pytest.mark.usefixtures("here")
+
+SGD = {"optimizer": {"type": "sgd", "lr": 0.05}, "schedule": {"type": "constant", "warmup": 0}}
+
+
+def trained(vlm):
+    return [name for name, parameter in vlm.model.named_parameters() if parameter.requires_grad]
+
+
+def answers(path, *inputs, **options):
+    return [each["answer"] for each in modelyard.load(path, **options).predict(*inputs)]
+
+
+def test_what_is_trained():
+    records = mixed("qwen3_vl")
+    names = trained(built("qwen3_vl", records))
+    assert len(names) == 2 * 7 * 2 and all(".language_model." in name for name in names)
+    names = trained(built("qwen3_vl", records, freeze={"vision": False, "projector": False}))
+    assert any(".visual.blocks." in name for name in names)
+    assert not any("merger" in name for name in names)
+    assert (
+        len(trained(built("qwen3_vl", records, lora={"targets": ["q_proj", "**.1.mlp.*"]}))) == 10
+    )
+    for freeze, layers in (
+        ({"train_layers": 1}, {"1"}),
+        ({"train_layers": -1}, {"0"}),
+        ({"train_layers": 1, "spread_layers": True}, {"1"}),
+        ({"modules": ["lm_head", "model.layers.1", "model.norm.weight"]}, {"0"}),
+    ):
+        names = trained(built("llama", records[:1], lora=None, freeze=freeze))
+        assert {name.split(".")[2] for name in names} == layers
+    with pytest.raises(InputError, match=r"task.freeze.modules: 'visual' matches nothing"):
+        built("llama", records[:1], freeze={"modules": ["visual"]})
+
+
+def test_equal_batches_give_equal_runs_however_they_are_divided():
+    records = [chat("U", "a" * count) for count in (1, 3, 10, 50)]
+    for micro in (1, 4):
+        train = {"steps": 2, "batch_size": 4, "micro_batch_size": micro}
+        modelyard.train(config("llama", records, train=train, **SGD), f"run{micro}")
+    assert_close("run1", "run4")
+
+
+def test_a_micro_batch_without_labels_is_no_nan():
+    vlm = built(
+        "llama", [chat("<|im_end|>", "A")], data={"streaming": True}, loss="per_micro_batch"
+    )
+    total, count = losses(vlm)["loss"]
+    total.backward()
+    assert (total, count) == (0, 0)
+
+
+def _ranks(kind, task, parallel, alternate):
+    records = [mixed(kind)[number] for number in alternate]
+    train = {"steps": 2, "batch_size": 2, "log_every": 1}
+    task = {"shuffle": False, "answers": {"max_new_tokens": 2, "before": False}, **task}
+    settings = config(kind, records, records[:3], task, train=train, **SGD)
+    modelyard.train(settings, "one")
+    settings["runtime"]["parallel"] = parallel
+    Path("two.json").write_text(json.dumps(settings))
+    children.run("train", "two.json", "--out", "two", ranks=2).ok()
+    assert_close("one", "two", 1e-4)
+
+
+def test_two_sharded_ranks_with_text_on_one_and_video_on_the_other():
+    units = ["model.visual", "model.visual.blocks.*", "model.language_model", "**.layers.*"]
+    parallel = {"type": "fsdp", "units": [*units, "lm_head"], "recompute": ["**.layers.*"]}
+    task = {"lora": None, "freeze": {"vision": False, "projector": False}}
+    _ranks("qwen3_vl", task | {"packing": "isolated", "pack_window": 1}, parallel, [0, 5, 2, 1])
+
+
+def test_two_sharded_ranks_with_a_cached_tower():
+    _ranks("idefics3", {}, {"type": "fsdp", "meta_init": True}, [0, 4, 2, 1])
+
+
+def test_two_sharded_ranks_on_the_plain_path():
+    task = {"packing": "isolated", "max_length": 100, "pack_window": 3}
+    _ranks("gemma3", task, {"type": "fsdp"}, [0, 2, 4, 1])
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        {"packing": "isolated", "max_length": 400, "lora": {"dropout": 0.1}},
+        {"data": {"streaming": True}, "lora": None},
+    ],
+)
+def test_a_run_resumes_exactly(task, monkeypatch):
+    train = {"steps": 4, "batch_size": 2, "log_every": 1}
+    settings = config("idefics3", mixed("idefics3"), None, task, train=train)
+    settings["checkpoint"] = {"every": 2}
+    modelyard.train(settings, "whole")
+    step = Learner.step
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Learner, "step", lambda self, n, *rest: 1 / (3 - n) and step(self, n, *rest))
+        modelyard.train(settings, "broken")
+    if "packing" in task:
+        monkeypatch.setattr(Encoder, "encode", None)
+    modelyard.train(settings, "broken")
+    assert_identical("whole", "broken")
+
+
+def test_an_adapter_from_training_to_plain_transformers():
+    records = mixed("idefics3")[2:4]
+    model = {"name": tiny("idefics3"), "processor_options": {"do_image_splitting": False}}
+    task = {"model": model, "template": "qwen3", "enable_thinking": False, "system": "S"}
+    task["answers"] = {"max_new_tokens": 8}
+    sections = {"train": {"steps": 40, "batch_size": 2}, "optimizer": {"lr": 0.03}}
+    settings = config("idefics3", records, records, task, evaluation={"every": 40}, **sections)
+    scores = modelyard.train(settings, "run")
+    assert scores["answers"] == {"count": 2, "relaxed_accuracy": 1, "exact_match": 1}
+    assert scores["val"]["loss"] < series("run", "val/loss")[0] / 2
+    assert modelyard.evaluate("run") == scores
+    assert all(".lora_" in name for name in weights("run"))
+    report = Path("run/report.html").read_text()
+    assert all(text in report for text in ("What for?", "before: ", "after: Noise (right)"))
+
+    truths = ["Noise", "A test"]
+    assert answers("run", "val.jsonl") == truths
+    assert answers("run", Image.open("a.png"), prompt="What for?", max_new_tokens=3) == ["A t"]
+    assert "error" in next(modelyard.load("run", prompt="?").stream(["missing.png"]))
+
+    api.export("run", "adapter", "hf")
+    api.export("run", "merged", "hf", merge=True)
+    adapted = peft.PeftModel.from_pretrained(stock(tiny("idefics3"))[0], "adapter")
+    for model, processor in (
+        (adapted, transformers.AutoProcessor.from_pretrained("adapter")),
+        stock("merged"),
+    ):
+        assert [stock_answer(model, processor, record, 8) for record in records] == truths
+    assert answers("adapter", "val.jsonl") == answers("merged", "val.jsonl") == truths
+
+    again = built("idefics3", records, **task, lora={"adapter": "adapter"})
+    total, count = losses(again)["loss"]
+    assert total.item() / count == pytest.approx(scores["val"]["loss"], rel=1e-4)
+
+
+def test_a_fully_tuned_run_opens_without_its_data_or_its_base_weights():
+    base = str(Path(shutil.copytree(tiny("llama"), "base")).absolute())
+    sections = {"train": {"steps": 25, "batch_size": 1}, "optimizer": {"lr": 0.03}}
+    task = {"model": base, "lora": None}
+    modelyard.train(config("llama", [chat("U", "Yes")], None, task, **sections), "run")
+    for file in ("train.jsonl", "base/model.safetensors"):
+        Path(file).unlink()
+    assert answers("run", prompt="U") == ["Yes"]
+    api.export("run", "export", "hf")
+    shutil.rmtree("base")
+    assert (
+        answers("export", prompt="U") == [stock_answer(*stock("export"), chat("U", "?"))] == ["Yes"]
+    )
+
+
+def test_a_reward_model_learns_its_pairs():
+    good, bad = ({"role": "assistant", "content": text} for text in ("good", "bad"))
+    pairs = [chat(question, chosen=good, rejected=bad) for question in "UV"]
+    sections = {"train": {"steps": 8, "batch_size": 2}, "optimizer": {"lr": 0.02}}
+    settings = config("llama", pairs, pairs, {"stage": "rm"}, evaluation={"every": 8}, **sections)
+    assert modelyard.train(settings, "run")["val"]["accuracy"] == 1
+    Path("new.json").write_text(json.dumps([chat("U", "good"), chat("U", "bad")]))
+    api.export("run", "export", "hf", merge=True)
+    ours, exported = (
+        [each["reward"] for each in modelyard.load(path).predict("new.json")]
+        for path in ("run", "export")
+    )
+    assert ours[0] > ours[1] + 1
+    assert exported == pytest.approx(ours, abs=0.1)
