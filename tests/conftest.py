@@ -9,6 +9,7 @@ from modelyard.console import log
 os.environ["OMP_NUM_THREADS"] = "1"
 # No tracker may report home from a test.
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
+os.environ["WANDB_MODE"] = "offline"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -30,10 +30,14 @@ def test_the_example_task_learns(here, monkeypatch):
 
 def test_the_example_configs_and_recipes_load(here):
     Path("base.yaml").write_text("seed: 1")
-    texts = blocks("classify.md", "yaml") + blocks("config.md", "yaml")
-    for text in texts + [path.read_text() for path in ROOT.glob("recipes/*.yaml")]:
-        Path("example.yaml").write_text(text)
-        assert modelyard.load_config("example.yaml").task.type == "classify"
+    texts = [text for page in ROOT.glob("docs/*.md") for text in blocks(page.name, "yaml")]
+    kinds = set()
+    for text in texts:
+        if re.search(r"^task:", text, re.MULTILINE):  # the others are parts of a config
+            Path("example.yaml").write_text(text)
+            kinds.add(modelyard.load_config("example.yaml").task.type)
+    kinds |= {modelyard.load_config(path).task.type for path in ROOT.glob("recipes/*.yaml")}
+    assert kinds >= {"classify", "multitask", "vlm", "operator", "anonymize"}
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,8 @@ def translate(file):
     if file.get("fit.quantise", bool, False):
         file.refuse("fit.quantise", "it changes the weights")
     train, val = (file.get(f"sets.{n}.path", str) for n in file.names("sets"))
-    epochs = int(file.flag("passes") or file.get("fit.passes", int, 1))
+    written = file.get("fit.passes", int, 1)
+    epochs = int(file.flag("passes") or written)
     config = {"task": {"data": {"train": train, "val": val}}, "train": {"epochs": epochs}}
     return Translation(config | {"optimizer": {"lr": file.get("fit.rate", float)}})
 

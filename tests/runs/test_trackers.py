@@ -55,7 +55,6 @@ def test_mlflow_keeps_one_run_over_a_resume(here, monkeypatch):
 def test_weights_and_biases_offline(here, monkeypatch):
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(here / "home"))
-    monkeypatch.setenv("WANDB_MODE", "offline")
     modelyard.train(toy(tracking="wandb"), "run")
     (stored,) = Path("run/wandb").glob(f"offline-*/run-{info('run')['wandb_run']}.wandb")
     assert repr(series("run", "train/loss")[6]).encode() in stored.read_bytes()

@@ -161,6 +161,7 @@ def _evaluate(
 @click.option("--decoder", metavar="MODEL", help="operator: render with this diffusers pipeline.")
 @click.option("--ip-adapter", metavar="MODEL", help="operator: the decoder's IP-Adapter weights.")
 @click.option("--truncation", type=click.FloatRange(0, 1), help="anonymize: 0 is the mean look.")
+@click.option("--multi-modal", is_flag=True, default=None, help="anonymize: one of 512 mean looks.")
 @checkpoint_option
 @weights_option
 @trust_option

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 
 from modelyard.config.layers import read_override
+from modelyard.config.references import resolve
 from modelyard.config.tree import Key, Node, Problems, merge
 
 
@@ -60,6 +61,12 @@ class Foreign:
         """Put a layer over the files and under the `key=value` overrides."""
         self._layers.append(layer)
         self._merge()
+
+    def resolve_references(self) -> None:
+        """Replace each ${a.b} with that key's value, as the overrides have left it."""
+        added = {key for key, _ in _leaves(self._root)} - self._written
+        self._root = resolve(self._root, self.problems)
+        self._written = {key for key, _ in _leaves(self._root)} - added
 
     def flag(self, name: str) -> str | None:
         """Take the text of `--name=text`. A flag that nothing takes is an error."""
@@ -109,6 +116,13 @@ class Foreign:
             self._asked.add(key)
             self._states[_split(key)] = reason
 
+    def ignore(self, key: str) -> None:
+        """The key is no setting, and is left out of the account."""
+        self._states[_split(key)] = ""
+
+    def is_read(self, key: str) -> bool:
+        return _split(key) in self._states
+
     def refuse(self, key: str, reason: str) -> None:
         """The key's value would change results, and cannot be honoured."""
         self.error(key, f"refused: {reason}")
@@ -156,7 +170,7 @@ class Foreign:
                 near = get_close_matches(name, self._asked, 1, 0.7)
                 hint = f"Did you mean {near[0]}?" if near else "Remove it."
                 self.problems.add(node.origin, key, f"unknown key. {hint}")
-        return {reason: list(keys) for reason, keys in states.items()}
+        return {reason: list(keys) for reason, keys in states.items() if reason != ""}
 
     def _is_section(self, name: str) -> bool:
         return not name or any(asked.startswith(f"{name}.") for asked in self._asked)

@@ -12,6 +12,7 @@ from modelyard.config.references import escape_all
 from modelyard.config.tree import Budget, Node, Origin, Problems, from_python
 from modelyard.console import log
 from modelyard.dialects.foreign import Foreign, Translation
+from modelyard.dialects.python import read_python
 from modelyard.errors import InputError
 
 NATIVE = "native"
@@ -46,9 +47,7 @@ def read(
 
 
 def _read_file(path: Path, problems: Problems) -> Node:
-    if path.suffix.lower() != ".py":
-        return read_file(path, problems)
-    return import_module("modelyard.dialects.python").read_python(path, problems)
+    return read_python(path) if path.suffix.lower() == ".py" else read_file(path, problems)
 
 
 def _module(dialect: str) -> Any:

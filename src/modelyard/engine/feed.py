@@ -62,10 +62,13 @@ class Feed:
 
     def sample(self, names: Iterable[str]) -> dict[str, list[Loaded]]:
         """Each named stream's very first micro-batch, for a trial."""
-        return {
-            name: list(load(self.streams[name], self.orders[name].requests(0)[:1]))
-            for name in names
-        }
+        taken = {}
+        for name in names:
+            stream, request = self.streams[name], self.orders[name].requests(0)[0]
+            if self.hardware.device.type == "cpu":  # slow, and with no memory of its own to try
+                request = request._replace(slots=request.slots[: 2 * stream.group])
+            taken[name] = list(load(stream, [request]))
+        return taken
 
     def close(self) -> None:
         """End the workers. The next `take` starts them again, wherever `draws` then stands."""

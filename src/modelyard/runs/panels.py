@@ -36,6 +36,7 @@ def _gallery(panel: Mapping[str, Any]) -> Html:
             "figure",
             tag("img", src=f"data:image/jpeg;base64,{item['jpeg']}", alt=""),
             tag("figcaption", *(tag("div", line) for line in item["caption"])),
+            **({"class_": "wide"} if item.get("wide") else {}),
         )
         for item in panel["items"]
     ]

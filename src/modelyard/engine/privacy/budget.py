@@ -74,7 +74,7 @@ class Budget:
         self.last_step = self._last_affordable()
         if not self.last_step:
             raise InputError(
-                f"privacy: one step spends epsilon {self._epsilon(1):.3g}, which is over the budget. "
+                f"privacy: one step spends epsilon {self._epsilon(1):.3g}, over the budget. "
                 "Raise noise_multiplier, or leave it out."
             )
 

@@ -1,0 +1,130 @@
+"""Runs a config that is a Python file. It is code, and can do whatever its user can."""
+
+import ast
+import builtins
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from functools import reduce
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from modelyard.config.tree import Budget, Key, Node, Origin, from_python
+from modelyard.dialects.stand_ins import PACKAGES, StandIn, editable
+from modelyard.errors import InputError
+
+MARK = "_deepprivacy2_"
+"""A key of a config that was run against the stand-ins."""
+
+_NATIVE_SCALARS = ("version", "extends", "seed", "init_from")
+_REFERENCE = re.compile(r"\$\{(\.*)([^{}]*)\}")
+
+
+def read_python(path: Path) -> Node:
+    """The file's `config`, or else its top-level dicts, each as the section of that name."""
+    runner = _Runner()
+    with running(path):
+        names = runner.run(path.resolve())
+    origin = Origin(str(path), path.parent.resolve())
+    sections = {k: v for k, v in names.items() if isinstance(v, Mapping) and k[0] != "_"}
+    if runner.stood_in:
+        config = _absolute(sections, (), sections) | {MARK: True}
+    elif "config" in sections:
+        config = sections["config"]
+    else:
+        config = sections | {key: names[key] for key in _NATIVE_SCALARS if key in names}
+    return from_python(config, origin, Budget())
+
+
+@contextmanager
+def running(path: Path | None) -> Iterator[None]:
+    """Around a config's code: its prints go to standard error, and its failures get a line."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except SyntaxError as error:
+        raise InputError(f"{error.filename}:{error.lineno}: {error.msg}") from error
+    except (Exception, SystemExit) as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        places = [f"{f.f_code.co_filename}:{n}" for f, n in frames if "_config_" in f.f_globals]
+        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+        raise InputError(f"{places[-1] if places else path}: {kind}{error}") from error
+
+
+class _Runner:
+    """Each file gets an `__import__` of its own, so the process never sees a stand-in."""
+
+    def __init__(self) -> None:
+        self.stood_in = False
+        self._open: list[Path] = []
+
+    def run(self, path: Path) -> dict[str, Any]:
+        if path in self._open:
+            raise InputError(f"{path} ends up importing itself. Break the cycle.")
+        if not path.is_file():
+            raise InputError(f"there is no file {path}")
+        tree = ast.parse(path.read_bytes(), path)
+        foreign = not _imports(tree).isdisjoint(PACKAGES)
+        self.stood_in |= foreign
+
+        def import_(
+            name: str, _g: Any = None, _l: Any = None, wanted: Any = (), up: int = 0
+        ) -> Any:
+            if up:
+                return self._relative(path.parents[up - 1], name, wanted)
+            first, *rest = name.split(".")
+            if foreign and first in (*PACKAGES, "torch"):
+                module = reduce(getattr, rest, StandIn(first))
+                return module if wanted else StandIn(first)
+            return builtins.__import__(name, None, None, wanted)
+
+        names = {"__name__": path.stem, "__file__": str(path), "_config_": True}
+        names["__builtins__"] = vars(builtins) | {"__import__": import_}
+        self._open.append(path)
+        exec(compile(tree, path, "exec"), names)
+        self._open.pop()
+        return names
+
+    def _relative(self, folder: Path, name: str, wanted: Sequence[str]) -> SimpleNamespace:
+        if not name:  # from . import file
+            return SimpleNamespace(**{each: self._relative(folder, each, ()) for each in wanted})
+        path = folder.joinpath(*name.split(".")).with_suffix(".py")
+        names = self.run(path)
+        if missing := [each for each in wanted if each != "*" and each not in names]:
+            raise InputError(f"{path} does not define {', '.join(missing)}")
+        return SimpleNamespace(**{k: editable(v) for k, v in names.items() if k[:2] != "__"})
+
+
+def _imports(tree: ast.AST) -> set[str]:
+    names = [a.name for node in ast.walk(tree) if isinstance(node, ast.Import) for a in node.names]
+    names += [
+        node.module or ""
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ImportFrom) and not node.level
+    ]
+    return {name.partition(".")[0] for name in names}
+
+
+def _absolute(value: Any, key: Key, sections: Mapping[str, Any]) -> Any:
+    """With OmegaConf's `${..sibling}` counted from the root, and paths as text."""
+    if isinstance(value, Mapping):
+        return {name: _absolute(item, (*key, name), sections) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_absolute(item, (*key, str(n)), sections) for n, item in enumerate(value)]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not isinstance(value, str):
+        return value
+    whole = _REFERENCE.fullmatch(value)
+    if whole and not whole[1] and whole[2].split(".")[0] in {"train", "data"} - sections.keys():
+        return None  # the file is one part of a config
+    return _REFERENCE.sub(
+        lambda match: (
+            "${" + ".".join([*(key[: -len(match[1])] if match[1] else ()), match[2]]) + "}"
+        ),
+        value,
+    )
