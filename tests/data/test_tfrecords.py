@@ -99,6 +99,15 @@ def test_class_folders_are_held_to_the_declared_count(here):
         opened("photos", label_offset=0)
 
 
+def test_records_in_split_folders_count_but_not_a_file_beside_class_folders(here):
+    imagenet(here / "a,1/train/train-00000-of-00001", [1, 2])
+    imagenet(here / "a,1/validation/validation-00000-of-00001", [2])
+    assert labels(opened("a,1")) == {"train": [0, 1], "val": [1]}
+    assert labels(opened("a,1/train/*")) == {"train": [0, 1]}
+    imagenet(photos(here / "photos", 3) / "train.tfrecord", [1, 2])
+    assert opened("photos").classes == ("blue", "green", "red")
+
+
 def test_a_missing_shard_is_noticed(folder):
     (folder / "train-00001-of-00002").unlink()
     with pytest.raises(InputError, match="Only 1 of the 2 files"):

@@ -1,5 +1,6 @@
 """Where labelled images are, and what to do about bad ones."""
 
+import glob
 import os
 import re
 from typing import Annotated, Any, ClassVar, Literal
@@ -36,6 +37,8 @@ def _locate_all(value: Any) -> Any:
     if value == SYNTHETIC:
         return SYNTHETIC
     if "," not in value or "://" in value or "{" in value or not re.search(r"[*?\d]", value):
+        return whole
+    if glob.glob(whole):  # noqa: PTH207 (the comma is in a folder's name)
         return whole
     parts = filter(None, map(str.strip, value.split(",")))
     return ",".join(_location(Written(part, folder)) for part in parts)

@@ -41,7 +41,11 @@ def find_records(
 
 
 def _in_folder(folder: str) -> dict[str, list[File]]:
-    files = sorted(f for f in Disk().glob(f"{glob.escape(folder)}/*") if _is_records(f, False))
+    # An archive that was left beside class folders does not make them records.
+    has_folders = bool(glob.glob("*/", root_dir=folder))  # noqa: PTH207
+    patterns = ["*-of-*", "train/*-of-*", "val*/*-of-*"] if has_folders else ["*"]
+    found = (file for each in patterns for file in Disk().glob(f"{glob.escape(folder)}/{each}"))
+    files = sorted(file for file in found if _is_records(file, named=False))
     splits = {
         split: named
         for split in _SPLITS

@@ -32,7 +32,7 @@ def find_shards(location: str) -> dict[str, Source] | None:
     if exists and Path(location).is_dir():
         if not _holds_shards(location):
             return None
-        splits = _in_folder(storage, str(Path(location).absolute()))
+        splits = in_folder(storage, str(Path(location).absolute()))
     elif exists:
         if not _TAR.search(location):
             return None
@@ -40,9 +40,9 @@ def find_shards(location: str) -> dict[str, Source] | None:
     elif location.lower().endswith((".csv", ".tsv")):
         return None
     elif _TAR.search(location) or re.search(r"[*?{]", location):
-        splits = {"train": _matching(storage, location)}
+        splits = {"train": matching(storage, location)}
     elif remote:
-        splits = _in_folder(storage, location.rstrip("/"))
+        splits = in_folder(storage, location.rstrip("/"))
     else:
         return None
 
@@ -84,7 +84,7 @@ def _holds_shards(folder: str) -> bool:
     return any(_TAR.search(e.name) for e in entries) and not any(e.is_dir() for e in entries)
 
 
-def _in_folder(storage: Storage, folder: str) -> dict[str, list[File]]:
+def in_folder(storage: Storage, folder: str) -> dict[str, list[File]]:
     tars = _tars(storage, glob.escape(folder) + "/*")
     # Compressed shards may still lie beside their decompressed copies.
     tars = [file for file in tars if file.name.lower().endswith(".tar")] or tars
@@ -109,7 +109,7 @@ def _in_folder(storage: Storage, folder: str) -> dict[str, list[File]]:
     return splits
 
 
-def _matching(storage: Storage, pattern: str) -> list[File]:
+def matching(storage: Storage, pattern: str) -> list[File]:
     files, urls = [], []
     for part in _expand(pattern):
         if not re.search(r"[*?]|\[[^/]*\][^/]*$", part):

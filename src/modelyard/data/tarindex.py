@@ -73,12 +73,11 @@ def compressed(location: str) -> InputError:
 
 def build_index(storage: Storage, file: File) -> Index:
     """Read a shard's headers and labels. Raises InputError if it is not a whole tar."""
-    read = _buffered(storage, file)
     rows, labels, reasons = [], [], []
     texts: dict[str, int] = {}
     digest = hashlib.sha256()
     unlabelled = 0
-    for key, group in groupby(_contents(read, file), lambda entry: entry[0]):
+    for key, group in groupby(contents(storage, file), lambda entry: entry[0]):
         parts = [entry[1:] for entry in group]
         images = [part for part in parts if "." + part[0].rpartition(".")[2] in SUFFIXES]
         # Beside `a.jpg`, `a.mask.png` is an annotation.
@@ -144,9 +143,9 @@ def read_member(read: Read, start: int) -> Member:
     )
 
 
-def _contents(read: Read, file: File) -> Iterator[tuple[str, str, Member, bytes]]:
+def contents(storage: Storage, file: File) -> Iterator[tuple[str, str, Member, bytes]]:
     """Each file's key and suffix by WebDataset's rule, its header, and its last bytes."""
-    position = 0
+    read, position = _buffered(storage, file), 0
     try:
         while read(position, position + _BLOCK) != bytes(_BLOCK):
             member = read_member(read, position)

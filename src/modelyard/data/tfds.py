@@ -61,7 +61,7 @@ def find_tfds(
 
 def _prepared(folder: Path) -> Path | None:
     """The folder itself, its newest version, or that of its only or default config."""
-    if (folder / _INFO).is_file():
+    if os.path.isfile(folder / _INFO):  # noqa: PTH113 (Path raises without permission)
         return folder if any(folder.glob("features.json")) or any(folder.glob("*-of-*")) else None
     if versions := _versions(folder, "*"):
         return versions[-1]

@@ -55,7 +55,7 @@ def for_training(config: recipe.ClassifyRun) -> Opened:
     if (is_private and from_scratch) or earlier.get("backbone", {}).get("group_norm"):
         spec["group_norm"] = True
     crop = recipe.eval_crop(task, size)
-    card = {
+    card: dict[str, Any] = {
         "classes": classes,
         "backbone": spec,
         "input": {
