@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from modelyard.api import evaluate, export, load, load_config, train
+    from modelyard.api import compose, evaluate, export, load, load_config, train
     from modelyard.data.stream import Stream, TensorStream
     from modelyard.engine.config import TaskConfig
     from modelyard.engine.task import Evaluation, Predictor, Task, Term, Update
@@ -27,6 +27,7 @@ __all__ = [
     "TensorStream",
     "Term",
     "Update",
+    "compose",
     "evaluate",
     "export",
     "load",

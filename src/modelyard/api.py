@@ -201,6 +201,22 @@ def _task_of(card: Mapping[str, Any], path: Path) -> str:
     return card["task"]
 
 
+def compose(
+    expression: str,
+    operators: Mapping[str, StrPath],
+    inputs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> list[dict[str, Any]]:
+    """Run a tree such as `scene(texture(a.jpg, b.jpg), c.jpg)` on runs or exports by name.
+
+    `inputs` gives words of the tree their values: paths, Pillow images, bytes, tensors or texts.
+    The options are those of `modelyard compose`. Each result has its `embedding`.
+    """
+    from modelyard.tasks.operator.compose import compose
+
+    return compose(expression, operators, inputs, **options)
+
+
 def export(
     run: StrPath,
     to: StrPath,
