@@ -165,7 +165,7 @@ def _detection(subject: Subject, given: _Annotation, width: int, height: int) ->
     box = (left, top, left + across, top + down)
     if not area(intersection(box, (0, 0, width, height))):
         raise ValueError(f"the annotation at {list(given.bbox or [])} covers no pixel.")
-    if box[2] <= 1 and box[3] <= 1:
+    if max(left, top, across, down) <= 1:
         raise ValueError(f"the bbox {list(given.bbox or [])} must be in pixels, not shares.")
     return Detection(subject, box, given.score)
 

@@ -162,11 +162,13 @@ class Destination:
             record.output = digest(output)
             write_json(self._file(item, ".json"), asdict(record))
 
-    def discard(self, item: Item) -> None:
-        """Remove an output that is out of date."""
+    def discard(self, item: Item) -> bool:
+        """Remove an output that is out of date. Returns whether there was one."""
+        existed = item.target.exists()
         if self._file(item, ".json").exists():
             item.target.unlink(missing_ok=True)
             self._file(item, ".json").unlink()
+        return existed
 
     def records(self) -> Iterator[tuple[Record, Path]]:
         """Of each output that is there, with its detections' file."""

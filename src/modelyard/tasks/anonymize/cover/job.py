@@ -34,14 +34,15 @@ def run(job: AnonymizeJob) -> None:
     worker = Worker(job, destination.items) if pending else None
     failures = []
     with destination.claimed(), progress("anonymize", len(pending), "files") as advance:
-        for item in pending:  # so that none is left to pass for new, should this be interrupted
-            destination.discard(item)
+        # All at once, so that none is left to pass for new if this is interrupted.
+        if stale := sum(destination.discard(item) for item in pending):
+            log.info(f"replacing {stale:,} outputs whose input or settings have changed")
         for item in pending:
             assert worker
             try:
                 with destination.writing(item, settings + _content(item)) as files:
                     (worker.video if item.is_video else worker.photo)(item, *files)
-            except SampleError as error:
+            except InputError as error:
                 failures.append(str(error))
             advance(1)
         destination.export()

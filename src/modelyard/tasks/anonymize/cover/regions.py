@@ -18,6 +18,9 @@ LABELS = {
 }
 """What models and COCO files call each subject."""
 
+DOUBTFUL = 0.7
+"""Scores below this are doubtful."""
+
 _MIN_MARGIN = 2  # pixels, because small people's boxes are relatively the least exact
 
 

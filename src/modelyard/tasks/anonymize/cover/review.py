@@ -17,8 +17,8 @@ from modelyard.runs.markup import Html, card, note, table, tag
 from modelyard.runs.pictures import thumbnail
 from modelyard.tasks.anonymize.cover.destination import Record
 from modelyard.tasks.anonymize.cover.methods import Covered, blur
+from modelyard.tasks.anonymize.cover.regions import DOUBTFUL
 
-DOUBTFUL = 0.7
 _SIZE = (320, 240)
 _MAX_CARDS = 500
 _CARDS_A_VIDEO = 8

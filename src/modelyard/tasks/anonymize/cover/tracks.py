@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
-from modelyard.tasks.anonymize.cover.regions import Box, Detection, hull, iou
+from modelyard.tasks.anonymize.cover.regions import DOUBTFUL, Box, Detection, hull, iou
 
 _PACE_SECONDS = 0.5  # a person's speed is measured over this long
 _MIN_AFFINITY = 0.05
@@ -34,22 +34,33 @@ class _Track:
         # A track that was just seen goes before one that a doubtful detection left behind.
         return score / (1 + time - seen) if score >= _MIN_AFFINITY else 0
 
-    def at(self, time: float, bridge: float) -> Detection | None:
-        before = [each for each in reversed(self.sightings) if each[0] <= time]
-        after = [each for each in self.sightings if each[0] > time]
-        if before and before[0][0] == time:
-            return before[0][1]
-        if before and after:
-            (start, first), (end, second) = before[0], after[0]
-            box = _between(first.box, second.box, (time - start) / (end - start))
-            nearest = first if time - start <= end - time else second
-        else:
-            seen, nearest = (before or after)[0]
-            if abs(time - seen) > bridge + _EPSILON:
-                return None
-            box = _continued(before or after, time)
-        # The person may have stood still or moved on, and an outline would be out of date.
-        return replace(nearest, box=hull(nearest.box, box), mask=None, bridged=True)
+    def at(self, time: float, bridge: float) -> list[Detection]:
+        if (person := _locate(self.sightings, time, bridge)) is None:
+            return []
+        if person.score >= DOUBTFUL:
+            return [person]
+        # A doubtful box often holds just a part of someone, so the frame also counts as missed.
+        sure = _locate([each for each in self.sightings if each[1].score >= DOUBTFUL], time, bridge)
+        return [person, sure] if sure else [person]
+
+
+def _locate(sightings: Sequence[Sighting], time: float, bridge: float) -> Detection | None:
+    """The sighting at `time`, or else what those within `bridge` seconds imply."""
+    before = [each for each in reversed(sightings) if each[0] <= time]
+    after = [each for each in sightings if each[0] > time]
+    side = min(filter(None, [before, after]), key=lambda each: abs(each[0][0] - time), default=[])
+    if not side or abs(side[0][0] - time) > bridge + _EPSILON:
+        return None
+    seen, nearest = side[0]
+    if seen == time:
+        return nearest
+    if before and after and after[0][0] - before[0][0] <= 2 * bridge + _EPSILON:
+        (start, first), (end, second) = before[0], after[0]
+        box = _between(first.box, second.box, (time - start) / (end - start))
+    else:
+        box = _continued(side, time)
+    # The person may have stood still or moved on, and an outline would be out of date.
+    return replace(nearest, box=hull(nearest.box, box), mask=None, bridged=True)
 
 
 def follow(
@@ -62,13 +73,13 @@ def follow(
     """
     tracks: list[_Track] = []
     waiting: deque[float] = deque()
-    identities = count(1)
+    identities, reach = count(1), 2 * bridge + _PACE_SECONDS
 
     def release() -> list[Detection]:
         time = waiting.popleft()
-        people = [person for track in tracks if (person := track.at(time, bridge))]
+        people = [person for track in tracks for person in track.at(time, bridge)]
         for track in tracks:
-            while len(track.sightings) > 2 and track.sightings[1][0] < time - _PACE_SECONDS:
+            while len(track.sightings) > 1 and track.sightings[1][0] < time - reach:
                 track.sightings.popleft()
         tracks[:] = [each for each in tracks if each.sightings[-1][0] >= time - bridge]
         return people
@@ -83,7 +94,7 @@ def follow(
                 tracks.append(track := _Track(next(identities), deque()))
             track.sightings.append((time, replace(detection, identity=track.identity)))
         waiting.append(previous := time)
-        while time - waiting[0] > 2 * bridge + _PACE_SECONDS:
+        while time - waiting[0] > reach:
             yield release()
     while waiting:
         yield release()

@@ -97,11 +97,14 @@ def _load(name: str) -> tuple[Any, Any, bool]:
     trust = {"trust_remote_code": is_trusted()}
     config = transformers.AutoConfig.from_pretrained(name, **trust)
     saved_as = (config.architectures or [""])[0]
-    segments = saved_as.endswith("Segmentation")
+    segments = saved_as.endswith("Segmentation") and "Semantic" not in saved_as
     kind = getattr(transformers, saved_as) if segments else transformers.AutoModelForObjectDetection
     model, loaded = kind.from_pretrained(
         name, config=config, dtype=torch.float32, output_loading_info=True, **trust
     )
     if missing := sorted(loaded["missing_keys"]):
         raise ValueError(f"{len(missing):,} of its weights are missing, such as {missing[0]}")
-    return transformers.AutoImageProcessor.from_pretrained(name, **trust), model, segments
+    processor = transformers.AutoImageProcessor.from_pretrained(name, **trust)
+    if segments:
+        processor.do_pad = False  # A mask must span the picture, and no more.
+    return processor, model, segments

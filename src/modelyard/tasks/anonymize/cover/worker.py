@@ -16,11 +16,12 @@ from modelyard.tasks.anonymize.cover import coco, review
 from modelyard.tasks.anonymize.cover.config import AnonymizeJob
 from modelyard.tasks.anonymize.cover.destination import Item, Record
 from modelyard.tasks.anonymize.cover.detectors import Finder
+from modelyard.tasks.anonymize.cover.encoding import Writer
 from modelyard.tasks.anonymize.cover.methods import Coverer
 from modelyard.tasks.anonymize.cover.regions import Detection
 from modelyard.tasks.anonymize.cover.stills import Still
 from modelyard.tasks.anonymize.cover.tracks import follow
-from modelyard.tasks.anonymize.cover.video import Reader, Writer, shown_size
+from modelyard.tasks.anonymize.cover.video import Reader, shown_size
 
 
 class Worker:

@@ -1,0 +1,175 @@
+"""The anonymiser: how much it covers, its speed against deface, and its memory.
+
+    pip install --target /tmp/deface deface
+    DEFACE=/tmp/deface python benchmarks/anonymize.py DATA [coco | person | speed | memory]...
+
+DATA holds coco_people and people_video. The first two parts run DETR, and take 4 and 12
+core-minutes. BENCH_SMOKE=1 only shows that each part runs.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from itertools import islice
+from pathlib import Path
+
+import av
+import cv2
+import numpy as np
+from harness import MODELYARD, alternate, main, measure
+from PIL import Image
+
+SMOKE = os.environ.get("BENCH_SMOKE") == "1"
+DEFACE = Path(os.environ.get("DEFACE", "/tmp/deface")).resolve()
+CENTERFACE = [f"faces.detector={DEFACE}/deface/centerface.onnx", "--target", "faces"]
+MASK = ["--method", "mask"]
+SIZES = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}
+# The first and last frames of one_by_one.mp4 that show any of a person, model-labelled.
+PRESENT = [(60, 200), (227, 449)]
+
+
+def truth(annotation, height, width):
+    shape = annotation["segmentation"]
+    if isinstance(shape, dict):
+        runs = np.repeat(np.arange(len(shape["counts"])) % 2, shape["counts"])
+        return runs.reshape(width, height).T.astype(bool)
+    mask = np.zeros((height, width), np.uint8)
+    for polygon in shape:
+        cv2.fillPoly(mask, [np.rint(polygon).astype(np.int32).reshape(-1, 2)], 1)
+    return mask.astype(bool)
+
+
+def score(labels, covered):
+    """Shares of pixels and of people, given each file name's mask of covered pixels."""
+    pixels = {kind: np.zeros(2) for kind in ("people", "crowds", "background")}
+    people = []
+    for image in (each for each in labels["images"] if each["file_name"] in covered):
+        cover = covered[image["file_name"]]
+        kinds = {"people": np.zeros_like(cover), "crowds": np.zeros_like(cover)}
+        for annotation in labels["annotations"]:
+            if annotation["image_id"] == image["id"]:
+                mask = truth(annotation, *cover.shape)
+                kinds["crowds" if annotation["iscrowd"] else "people"] |= mask
+                if not annotation["iscrowd"]:
+                    people.append((annotation["area"], cover[mask].mean() >= 0.95))
+        kinds["background"] = ~(kinds["people"] | kinds["crowds"])
+        for kind, mask in kinds.items():
+            pixels[kind] += cover[mask].sum(), mask.sum()
+    result = {f"pixels of {kind}": f"{a / max(b, 1):.2%}" for kind, (a, b) in pixels.items()}
+    for name, (low, high) in (SIZES | {"over 32x32": (32**2, np.inf)}).items():
+        hits = [hit for size, hit in people if low < size <= high]
+        result[f"{name}, 95% covered"] = f"{sum(hits)} of {len(hits)}"
+    return result
+
+
+def coco(data):
+    """coco_people val with the default detector, threshold and margin."""
+    labels = json.loads((data / "coco_people/annotations/person_keypoints_val.json").read_text())
+    names = [image["file_name"] for image in labels["images"]][: 1 if SMOKE else None]
+    with tempfile.TemporaryDirectory() as scratch:
+        photos, out = Path(scratch, "photos"), Path(scratch, "out")
+        photos.mkdir()
+        for name in names:  # As PNG and free of pure black, so that black is what was covered.
+            pixels = np.array(Image.open(data / "coco_people/val" / name).convert("RGB"))
+            pixels[~pixels.any(-1), 2] = 1
+            Image.fromarray(pixels).save(photos / f"{name}.png")
+        measure(*MODELYARD, "anonymize", photos, "--to", out, *MASK, "fill=black")
+        covered = {name: ~np.asarray(Image.open(out / f"{name}.png")).any(-1) for name in names}
+    for name, value in score(labels, covered).items():
+        print(f"  {name}: {value}")
+
+
+def masked(path):
+    """For each frame, whether it holds a flat grey patch, which the video itself never does."""
+    with av.open(path) as container:
+        frames = (frame.to_ndarray(format="rgb24") for frame in container.decode(video=0))
+        grey = (cv2.inRange(each, (124,) * 3, (130,) * 3) for each in frames)
+        return [cv2.erode(each, np.ones((9, 9))).any() for each in grey]
+
+
+def person(data):
+    """Frames of one_by_one.mp4 with a person and no cover."""
+    with tempfile.TemporaryDirectory() as scratch:
+        source = clip(data / "people_video/one_by_one.mp4", Path(scratch), 2 if SMOKE else None)
+        assert not any(masked(source))
+        measure(*MODELYARD, "anonymize", source, "--to", Path(scratch, "out"), *MASK)
+        covered = dict(enumerate(masked(Path(scratch, "out", source.name))))
+    present = {i for first, last in PRESENT for i in range(first, last + 1)} & covered.keys()
+    print(f"  uncovered: {sum(not covered[i] for i in present)} of {len(present)} frames")
+    empty = covered.keys() - present
+    print(f"  with a cover but no person: {sum(covered[i] for i in empty)} of {len(empty)}")
+
+
+def clip(source, folder, frames=None, times=1):
+    """The first packets of a video, perhaps repeated."""
+    target = folder / f"{source.stem}-{frames}x{times}.mp4"
+    if frames is None and times == 1:
+        return Path(shutil.copy(source, target))
+    with av.open(target, "w") as output:
+        stream, offset = None, 0
+        for _ in range(times):
+            with av.open(source) as container:
+                stream = stream or output.add_stream_from_template(container.streams.video[0])
+                packets = [each for each in islice(container.demux(video=0), frames) if each.size]
+                end = max(packet.pts + packet.duration for packet in packets)
+                for packet in packets:
+                    packet.pts, packet.dts = packet.pts + offset, packet.dts + offset
+                    packet.stream = stream
+                    output.mux(packet)
+                offset += end
+    return target
+
+
+def speed(data):
+    """Frames/s of the whole command: CenterFace at the video's size, threshold 0.2, blur."""
+    frames = 3 if SMOKE else 150
+    deface = ["env", f"PYTHONPATH={DEFACE}", sys.executable, "-m", "deface.deface"]
+    tuned = [
+        "--boxes",
+        "--ffmpeg-config",
+        '{"codec":"libx264","output_params":["-preset","veryfast"]}',
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        source = clip(data / "people_video/pedestrians.mp4", Path(scratch), frames)
+        commands = {
+            "modelyard": [
+                *MODELYARD,
+                "anonymize",
+                source,
+                "--to",
+                "o",
+                *CENTERFACE,
+                "faces.threshold=0.2",
+            ],
+            "deface": [*deface, source, "-o", "o.mp4"],
+            "deface with boxes and our encoder preset": [*deface, source, "-o", "o.mp4", *tuned],
+        }
+        rates = alternate(
+            {
+                name: lambda c=command: frames / measure(*c).seconds
+                for name, command in commands.items()
+            },
+            1 if SMOKE else 3,
+        )
+    ours = rates.pop("modelyard")
+    for name, rate in rates.items():
+        print(f"  against {name}: {ours / rate:.2f}x")
+
+
+def memory(data):
+    """Peak MB on a video and on one ten times as long, with CenterFace at a short side of 288."""
+    peaks = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for times in (1, 10):
+            source = clip(
+                data / "people_video/pedestrians.mp4", Path(scratch), 3 if SMOKE else 100, times
+            )
+            command = ["anonymize", source, "--to", "o", *CENTERFACE, "faces.size=288"]
+            peaks.append(measure(*MODELYARD, *command, "faces.threshold=0.1").peak_mb)
+    print(f"  {peaks[0]:.0f} MB, then {peaks[1]:.0f} MB: {peaks[1] / peaks[0]:.2f}x")
+
+
+if __name__ == "__main__":
+    main({"coco": coco, "person": person, "speed": speed, "memory": memory})

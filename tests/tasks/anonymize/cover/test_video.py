@@ -1,0 +1,146 @@
+import json
+import tracemalloc
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from cover_helpers import MASK, RED, anonymize, find_red, is_red
+
+GREEN = (40, 160, 90)
+
+
+@pytest.fixture(autouse=True)
+def shown(here, monkeypatch):
+    return find_red(monkeypatch)
+
+
+def film(name, codec="libx264", sound=None, times=range(0, 1200, 100), size=(96, 64), **more):
+    """A red person who walks on green. Times are in ms."""
+    options = {"movflags": "faststart"} if name.endswith(".mp4") else {}
+    with av.open(name, "w", options=options) as file:
+        file.metadata.update(location="+48.85+002.35/", title="SECRET")
+        stream = file.add_stream(codec, 25 if codec == "mpeg2video" else 10)
+        stream.width, stream.height = size
+        stream.pix_fmt = more.get("pix_fmt", "yuv420p")
+        stream.codec_context.colorspace = more.get("colorspace", 2)
+        if codec == "libx264" and not name.endswith(".avi"):
+            stream.codec_context.time_base = Fraction(1, 1000)
+        if "rotation" in more:
+            stream.set_display_rotation(more["rotation"])
+        voice = sound and file.add_stream(sound, 48000, layout="mono")
+        for index, time in enumerate(times):
+            pixels = np.full((size[1], size[0], 3), GREEN, np.uint8)
+            pixels[11:41, 7 + 2 * (index % 20) : 27 + 2 * (index % 20)] = RED
+            frame = av.VideoFrame.from_ndarray(pixels)
+            frame.colorspace = stream.codec_context.colorspace
+            frame.pts, frame.time_base = time, Fraction(1, 1000)
+            file.mux(stream.encode(frame))
+            if voice:
+                wave = np.sin(np.arange(4800, dtype=np.float32) / 9)[None]
+                tone = av.AudioFrame.from_ndarray(wave, "fltp", "mono")
+                tone.sample_rate, tone.pts = 48000, 4800 * index
+                file.mux(voice.encode(tone))
+        for each in file.streams:
+            file.mux(each.encode(None))
+
+
+def frames(path):
+    with av.open(path) as file:
+        return list(file.decode(video=0))
+
+
+def rgb(path):
+    return np.stack([frame.to_ndarray(format="rgb24") for frame in frames(path)])
+
+
+def facts(path):
+    with av.open(path) as file:
+        video = file.streams.video[0].codec_context
+        kind = file.format.name, video.codec.canonical_name, video.pix_fmt, video.colorspace
+        sound = [bytes(p) for p in file.demux(audio=0)] if file.streams.audio else []
+        start = Fraction(file.start_time, av.time_base)
+    decoded = frames(path)
+    times = sorted(round(float(f.pts * f.time_base - start), 4) for f in decoded)
+    return kind, sound, times, {(f.width, f.height, f.rotation) for f in decoded}
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "more"),
+    [
+        ("a.mp4", "libx264", {"sound": "aac", "times": [0, 33, 70, 400, 433, 1500, 1533]}),
+        ("a.MOV", "libx264", {"sound": "pcm_s16le", "rotation": -90, "colorspace": 1}),
+        ("a.mp4", "libx264", {"pix_fmt": "yuv420p10le", "colorspace": 9, "rotation": 180}),
+        ("a.mp4", "libx265", {}),
+        ("a.mkv", "libx264", {"sound": "aac", "pix_fmt": "yuv444p", "size": (95, 63)}),
+        ("a.webm", "libvpx-vp9", {"sound": "libopus", "size": (95, 63)}),
+        ("a.avi", "mpeg4", {"sound": "pcm_s16le"}),
+        ("a.avi", "libx264", {}),
+        ("a.avi", "mjpeg", {"pix_fmt": "yuvj422p"}),
+        ("a.ts", "libx264", {"sound": "aac"}),
+        ("a.mpg", "mpeg2video", {"times": range(0, 480, 40)}),
+    ],
+)
+def test_video_keeps_its_format_timing_rotation_and_sound(name, codec, more, shown):
+    film(name, codec, **more)
+    assert anonymize(name, "--to", "out", *MASK) == 0
+    assert facts(f"out/{name}") == facts(name)
+    with av.open(name) as before, av.open(f"out/{name}") as after:
+        assert abs(after.duration - before.duration) < 50_000
+        assert not {"location", "title"} & {key.lower() for key in after.metadata}
+    before, after = rgb(name).astype(int), rgb(f"out/{name}")
+    assert np.abs(after[is_red(before)].astype(int) - 127).mean() < 5
+    assert np.abs(after - before)[:, 48:].mean() < 3
+    assert shown[0] == before.shape[1:3][:: -1 if more.get("rotation") == -90 else 1]
+
+
+@pytest.mark.parametrize("pix_fmt", ["yuv420p", "bgr0"])
+def test_lossless_video_changes_inside_the_regions_only(pix_fmt):
+    film("a.mkv", "ffv1", pix_fmt=pix_fmt)
+    assert anonymize("a.mkv", "--to", "out", "--method", "pixelate") == 0
+    before, after = rgb("a.mkv"), rgb("out/a.mkv")
+    assert np.array_equal(before[:, 48:], after[:, 48:]) and not np.array_equal(before, after)
+
+
+def test_missed_frames_are_bridged_and_the_export_repeats_the_result(monkeypatch):
+    film("a.mp4", sound="aac", times=range(0, 2000, 100))
+    shown = find_red(monkeypatch, lambda pixels: len(shown) in (4, 5, 6, 7, 15, 16, 17))
+    assert anonymize("a.mp4", "--to", "out", *MASK, "--no-sound") == 0
+    assert not is_red(rgb("out/a.mp4")).any()
+    assert facts("out/a.mp4")[1] == []
+    exported = json.loads(Path("out/detections.json").read_text())
+    assert [image["frame"] for image in exported["images"]] == [0, 3, 4, 5, 6, 14, 15, 16]
+    assert [each["track_id"] for each in exported["annotations"]] == [1] * 7
+
+    given = "--detections", "out/detections.json"
+    assert anonymize("a.mp4", "--to", "again", *MASK, *given) == 0
+    assert np.array_equal(rgb("again/a.mp4"), rgb("out/a.mp4"))
+    assert anonymize("a.mp4", "--to", "again", *MASK, *given, "video.bridge=0") == 0
+    assert is_red(rgb("again/a.mp4")).any((1, 2)).sum() == 13
+    assert "0.0 to 0.2, 0.7 to 1.3, 1.7 to 1.9" in Path("again/review.html").read_text()
+
+
+def test_a_video_that_is_cut_short_has_no_output(capsys):
+    film("a.mp4", times=range(0, 6000, 100))
+    Path("a.mp4").write_bytes(Path("a.mp4").read_bytes()[:-500])
+    assert anonymize("a.mp4", "--to", "out") == 2
+    assert "a.mp4: " in capsys.readouterr().err
+    assert not list(Path("out").glob("*.mp4*"))
+
+
+def test_a_playlist_is_not_followed():
+    film("other.mp4")
+    Path("list.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
+    assert anonymize("list.mp4", "--to", "out") == 2
+
+
+def test_frames_are_not_kept(shown):
+    peaks = []
+    for length in (30, 30, 150):
+        film("a.mp4", times=range(0, 100 * length, 100), size=(192, 128))
+        tracemalloc.start()
+        assert anonymize("a.mp4", "--to", f"out{len(peaks)}", *MASK) == 0
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.2 * peaks[1]
