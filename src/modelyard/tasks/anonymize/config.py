@@ -145,8 +145,8 @@ class NetworksConfig(Section):
     """Where the networks behind the metrics come from. Each is loaded only if a metric uses it."""
 
     inception: Location | None = None
-    """A copy of torch-fidelity's Inception weights, for `fid` and `kid`. By default that package
-    downloads them."""
+    """A copy of torch-fidelity's Inception weights, for `fid` and `kid`. By default they are
+    downloaded from that project's releases."""
     clip: NameOrPath = "openai/clip-vit-base-patch32"
     """A hub id or folder, for `fid_clip`."""
     vgg: NameOrPath = "timm/vgg16.tv_in1k"

@@ -82,7 +82,7 @@ class CropData:
                 hflip = 0
                 log.warning(
                     "Crops are not mirrored: that swaps each vertex for its twin, and there is no "
-                    f"{path}. Name DensePose's file in task.data.symmetry, or set task.data.hflip=0."
+                    f"{path}. Name that file in task.data.symmetry, or set task.data.hflip=0."
                 )
         return replace(stream, group=self.task.discriminator.group, hflip=hflip, twins=twins)
 

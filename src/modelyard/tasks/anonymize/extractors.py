@@ -1,6 +1,7 @@
 """The pretrained networks through which pictures are compared."""
 
 import importlib.util
+import io
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -52,7 +53,14 @@ class Inception(Extractor):
     def __init__(self, weights: str | None) -> None:
         super().__init__()
         module = import_extra("torch_fidelity.feature_extractor_inceptionv3", "fid", "Inception")
-        self.network = module.FeatureExtractorInceptionV3("inception", ["2048"], weights)
+        # Given a path or none, the library would unpickle the file freely.
+        if weights:
+            state = torch.load(weights, map_location="cpu", weights_only=True)
+        else:
+            state = torch.hub.load_state_dict_from_url(module.URL_INCEPTION_V3, weights_only=True)
+        torch.save(state, checked := io.BytesIO())
+        checked.seek(0)
+        self.network = module.FeatureExtractorInceptionV3("inception", ["2048"], checked)
 
     def forward(self, pictures: Tensor) -> Tensor:
         return self.network(quantise(pictures).contiguous())[0]

@@ -151,7 +151,7 @@ class Scorer:
         return rows
 
     def _real_features(self, network: str, pictures: Tensor) -> Tensor:
-        """Cached by the pixels and weights themselves, in whole batches so that hits round alike."""
+        """Cached by pixels and weights, in whole batches so that hits and misses round alike."""
         extractor, device = self.networks[network], pictures.device
         if network not in self._digests:
             shaping = [getattr(extractor, key, None) for key in ("size", "colours")]

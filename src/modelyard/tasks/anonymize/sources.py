@@ -42,8 +42,9 @@ class Crops(ABC):
     def fingerprint(self) -> str:
         """Of the content, so that a moved copy has the same."""
 
+    @abstractmethod
     def location(self, index: int) -> str:
-        return self.identity(index)
+        """For messages."""
 
 
 class Shards(Crops):
@@ -114,7 +115,7 @@ def _index(storage: Storage, file: File) -> np.ndarray:
     if (kept := cache.get(key)) is not None:
         return np.frombuffer(kept, "<i8").reshape(-1, 3)
     rows = []
-    entries = tarindex._contents(tarindex._buffered(storage, file), file)
+    entries = tarindex.contents(storage, file)
     for _, group in groupby(entries, lambda entry: entry[0]):
         parts = [(member, tarindex.check(end)) for _, _, member, end in group]
         summary = ascii([(member.name, member.size, check) for member, check in parts])
@@ -253,11 +254,11 @@ def open_crops(location: str) -> dict[str, Crops]:
                 f"{path} holds no crops: no .tar shards, no FDF boxes, and no folders images and "
                 "masks. To cut crops from photos with COCO JSON, use modelyard pack --crops."
             )
-        splits = shards._in_folder(storage, str(path.absolute()))
+        splits = shards.in_folder(storage, str(path.absolute()))
     elif location.lower().endswith(".tar") or set(location) & set("*?{"):
-        splits = {"train": shards._matching(storage, location)}
+        splits = {"train": shards.matching(storage, location)}
     elif remote:
-        splits = shards._in_folder(storage, location.rstrip("/"))
+        splits = shards.in_folder(storage, location.rstrip("/"))
     else:
         raise InputError(f"{location} is no folder and names no .tar shards. Check the path.")
     return {split: Shards(storage, files) for split, files in splits.items()}
