@@ -6,6 +6,7 @@ from torch.optim import lr_scheduler
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from modelyard.config.interval import Pace
+from modelyard.errors import InputError
 from modelyard.optim.average import Average
 from modelyard.optim.config import EmaConfig, OptimizerConfig, ScheduleConfig
 from modelyard.optim.optimizer import Optimizer
@@ -58,7 +59,14 @@ def test_warm_up_equals_timms(warmup):
         (OptimizerConfig, {"type": "adamw", "momentum": 0.9}),
         (OptimizerConfig, {"type": "sgd", "betas": [0.9, 0.99]}),
         (ScheduleConfig, {"type": "cosine", "milestones": [3]}),
+        (OptimizerConfig, {"type": "adamw", "options": {"amsgrad": True}}),
+        (OptimizerConfig, {"type": "keras_adam", "options": {"amsgrad": 0.5}}),
+        (OptimizerConfig, {"type": "keras_sgd", "no_adaptation": []}),
         (ScheduleConfig, {"type": "step"}),
+        (ScheduleConfig, {"type": "step", "milestones": [3], "values": [1]}),
+        (ScheduleConfig, {"type": "constant", "start": 0}),
+        (ScheduleConfig, {"type": "cosine", "staircase": True}),
+        (EmaConfig, {"ramp": 0.05, "warmup": False}),
         (ScheduleConfig, {"warmup": "5m"}),
     ],
 )
@@ -107,3 +115,74 @@ def test_the_warm_up_of_the_average_and_tied_weights():
         with average.applied():
             assert model[1].weight.item() == pytest.approx(expected)
         assert model[1].weight.item() == step
+
+
+def test_a_warm_up_from_a_rate_and_a_decay_that_ends_early_equal_timms():
+    reference = timm.scheduler.CosineLRScheduler(
+        sgd(), 20, lr_min=0.1, warmup_t=10, warmup_lr_init=0.2, warmup_prefix=True
+    )
+    ours = shares(warmup=0.25, warmup_from=0.2, end=0.75, floor=0.1)
+    assert ours == pytest.approx([reference._get_lr(t)[0] for t in range(40)])
+    assert shares(end=1.0) == shares()
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"warmup": 0.5, "end": 0.25}, "must lie after step 20"),
+        ({"type": "step", "milestones": [9, 3], "values": [1, 2, 3]}, "rising order"),
+    ],
+)
+def test_points_out_of_order_are_refused(config, message):
+    with pytest.raises(InputError, match=message):
+        shares(**config)
+
+
+@pytest.mark.parametrize(
+    ("no_decay", "decayed"),
+    [
+        (["biases", "norms"], ["0.weight"]),
+        (["biases"], ["0.weight", "1.weight", "1.bias"]),
+        (["norms", "0.w*"], ["0.bias"]),
+        ([], ["0.weight", "0.bias", "1.weight", "1.bias"]),
+    ],
+)
+def test_decay_spares_kinds_and_patterns(no_decay, decayed):
+    parameters = dict(nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1)).named_parameters())
+    for parameter in parameters.values():
+        nn.init.ones_(parameter).grad = torch.zeros_like(parameter)
+    config = OptimizerConfig(type="sgd", weight_decay=0.1, no_decay=no_decay)
+    Optimizer(config, parameters, scale_loss=False).step(1)
+    assert [name for name, parameter in parameters.items() if parameter < 1] == decayed
+
+
+def averages(steps, **config):
+    """Of a weight that is 0 at first, and n after step n."""
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    average = Average(EmaConfig(**config), model)
+    for step in range(1, steps + 1):
+        nn.init.constant_(model.weight, step)
+        average.update(step)
+        yield average.state()["weight"].item()
+
+
+def test_the_average_follows_gardens_numbers_and_its_start():
+    assert list(averages(3, decay=0.99)) == pytest.approx([0.8181818, 1.704545, 2.601399])
+    assert list(averages(4, decay=0.5, warmup=False, start=3)) == [1, 2, 2.5, 3.25]
+
+
+def test_the_ramp_is_stylegans():
+    expected = 0
+    for step, ours in enumerate(averages(60, decay=0.5 ** (1 / 2), ramp=0.05), 1):
+        beta = 0.5 ** (32 / min(32 * 2, 0.05 * 32 * step))
+        expected = beta * expected + (1 - beta) * step
+        assert ours == pytest.approx(expected)
+
+
+def test_only_the_named_modules_are_averaged_and_buffers_can_stay_live():
+    model = nn.ModuleDict({"g": nn.BatchNorm1d(1), "g2": nn.Linear(1, 1)})
+    average = Average(EmaConfig(modules=["g"], buffers="copy"), model)
+    assert list(average.state()) == ["g.weight", "g.bias"]
+    with pytest.raises(InputError, match="matches nothing"):
+        Average(EmaConfig(modules=["generator"]), model)

@@ -74,7 +74,11 @@ class Keys:
             self.refuse(name, reason)
 
     def inert(self, reason: str, *names: str) -> None:
-        self.file.inert(reason, *map(self.key, names))
+        for name in names:
+            self.file.inert(reason, self.key(name))
+            # So that an override below it is not taken for a native key.
+            if isinstance(section := self.peek(name), dict):
+                (self / name).inert(reason, *section)
 
     def refuse(self, name: str, reason: str) -> None:
         self.file.refuse(self.key(name), reason)

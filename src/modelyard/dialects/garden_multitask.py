@@ -1,5 +1,6 @@
 """The multitask and multi-eval experiments of the TensorFlow Model Garden, SimCLR's among them."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -201,7 +202,8 @@ def _evaluation(trainer: Keys) -> dict[str, Any]:
     better = trainer.get("best_checkpoint_metric_comp", Literal["higher", "lower"], "higher")
     if path := trainer.get("best_checkpoint_eval_metric", str):
         name, bar, metric = path.rpartition("|")
-        section["metric"] = plain_name(name) + bar + metric.removeprefix("validation_")
+        metric = re.sub(r"^top_(\d+)_accuracy$", r"top\1", metric.removeprefix("validation_"))
+        section["metric"] = plain_name(name) + bar + metric
         section["goal"] = "max" if better == "higher" else "min"
     return section
 

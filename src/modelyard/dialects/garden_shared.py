@@ -109,6 +109,10 @@ def _has_folders(path: str) -> bool:
     return is_folder(path) and any(each.is_dir() for each in Path(path).expanduser().iterdir())
 
 
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
+
+
 def find_split(folder: str, split: str, tfds_name: str | None, pattern: str) -> Place | None:
     """A split under a data folder. None if that is class folders without such a split."""
     name, _, version = (tfds_name or "").partition(":")
@@ -123,7 +127,7 @@ def find_split(folder: str, split: str, tfds_name: str | None, pattern: str) -> 
         return None
     if is_folder(f"{folder}/{split}") and any(Path(folder, split).expanduser().iterdir()):
         return Place(f"{folder}/{split}/*", "records")
-    if any(Path(folder).expanduser().glob("*/*.jp*g")) or any(Path(folder).glob("*/*.png")):
+    if is_folder(folder) and any(map(_is_image, Path(folder).expanduser().glob("*/*"))):
         return Place(folder, "other") if split == "train" else None
     return Place(prepared, "tfds", split) if name else Place(f"{folder}/{pattern}", "records")
 
