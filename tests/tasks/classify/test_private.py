@@ -87,3 +87,13 @@ def test_a_private_head_sees_each_image_once_and_predicts_as_it_scored(here, mon
     results = modelyard.load("run").predict("val")
     chances = [result["scores"][Path(result["input"]).parent.name] for result in results]
     assert -sum(map(math.log, chances)) / 6 == pytest.approx(scores["loss"], rel=1e-4)
+
+
+def test_private_fine_tuning_keeps_batch_norms_statistics():
+    modelyard.train("data", "public", [*TINY, "train={steps: 1, batch_size: 8}"])
+    modelyard.train(
+        "data", "run", [*PRIVATE, "init_from=public", "task.tune=full", "train.steps=2"]
+    )
+    public, private = weights("public"), weights("run")
+    assert public["backbone.bn1.running_mean"].equal(private["backbone.bn1.running_mean"])
+    assert not public["backbone.conv1.weight"].equal(private["backbone.conv1.weight"])
