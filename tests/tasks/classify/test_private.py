@@ -96,4 +96,4 @@ def test_private_fine_tuning_keeps_batch_norms_statistics():
     )
     public, private = weights("public"), weights("run")
     assert public["backbone.bn1.running_mean"].equal(private["backbone.bn1.running_mean"])
-    assert not public["backbone.conv1.weight"].equal(private["backbone.conv1.weight"])
+    assert not public["backbone.conv1.0.weight"].equal(private["backbone.conv1.0.weight"])
