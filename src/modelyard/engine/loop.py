@@ -108,7 +108,8 @@ class Loop:
             if step > 1:
                 speed = {f"speed/{name}": rate for name, rate in self.clock.rates().items()}
                 self.journal.trackers.log(step, speed)
-                self.clock.advise_if_starved()
+                if not all(stream.in_memory for stream in setup.feed.streams.values()):
+                    self.clock.advise_if_starved()
 
     def _after_step(self) -> None:
         """Evaluate and save, if due. A resumed run starts here, to catch up on what it missed."""
