@@ -233,5 +233,5 @@ class Segment(Routine):
             predicted = masks.nearest(masks.from_text(text), *shape)
             strip = np.hstack([pixels, masks.tint(pixels, truth), masks.tint(pixels, predicted)])
             jpeg = thumbnail(Image.fromarray(strip), (480, 240))
-            items.append({"jpeg": jpeg, "caption": [images.name(index)]})
+            items.append({"jpeg": jpeg, "caption": [images.name(index)], "wide": True})
         return items

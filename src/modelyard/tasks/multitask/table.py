@@ -1,8 +1,11 @@
 """A CSV with a header, a column of image paths, and any number of columns to learn."""
 
+import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -13,6 +16,8 @@ from modelyard.errors import InputError, listing
 from modelyard.tasks.multitask.routines import TableConfig
 
 T = TypeVar("T")
+
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
 
 
 class Row(NamedTuple):
@@ -46,6 +51,22 @@ class TableSource(FileSource):
                 f"with data.label_columns:{listing([fault for _, fault in sorted(faults)])}"
             )
         return parsed
+
+    def numbers(self) -> list[list[float]]:
+        """A comma is a decimal mark if no cell has a point, and one cannot part thousands."""
+        cells = [cell for row in self.rows for cell in row.cells]
+        decimal = any("," in cell and not _THOUSANDS.fullmatch(cell) for cell in cells)
+        return self.parse(partial(_number, decimal and not any("." in cell for cell in cells)))
+
+
+def _number(decimal_comma: bool, cell: str) -> float:
+    try:
+        value = float(cell.replace(",", ".") if decimal_comma else cell)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise ValueError("not a plain number such as 1234.5")
+    return value
 
 
 def read_table(config: TableConfig, wanted: Sequence[str], file: Path) -> dict[str, TableSource]:

@@ -1,7 +1,5 @@
 """The routines whose targets come from a table: several labels, and numbers."""
 
-import math
-import re
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
@@ -114,7 +112,7 @@ class Regress(_Tabular):
     def _open(self, card: Mapping[str, Any] | None, only: Collection[str]) -> dict[str, Any]:
         columns, sources = self._read(card, only)
         self.values = {
-            split: self._rows(split, source.parse(_number_reader(source)), torch.float64)
+            split: self._rows(split, source.numbers(), torch.float64)
             for split, source in sources.items()
         }
         mean, scale = (card["mean"], card["scale"]) if card else self._scaling(columns)
@@ -151,20 +149,3 @@ class Regress(_Tabular):
     def panels(self, title: str, result: Mapping[str, Any], split: str) -> list[dict[str, Any]]:
         labels = {"target": self.card["labels"]}
         return [table(f"Targets ({title})", result, labels, ["abs_error", "rms_error", "r2"])]
-
-
-def _number_reader(source: TableSource) -> partial[float]:
-    """A comma is a decimal mark if no cell has a point, and some comma cannot part thousands."""
-    cells = [cell for row in source.rows for cell in row.cells]
-    decimal = any("," in c and not re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+", c) for c in cells)
-    return partial(_number, decimal and not any("." in cell for cell in cells))
-
-
-def _number(decimal_comma: bool, cell: str) -> float:
-    try:
-        value = float(cell.replace(",", ".") if decimal_comma else cell)
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
-        raise ValueError("not a plain number such as 1234.5")
-    return value
