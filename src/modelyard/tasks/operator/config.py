@@ -79,7 +79,7 @@ class PriorConfig(Section):
     heads: PositiveInt | None = None
     """The attention heads of a new prior; 4 if left out."""
     shortcut: bool | None = None
-    """Let a new prior start as the best linear operator, solved from the data, and learn what
+    """Let a new prior start as a linear operator that is solved from the data, and learn what
     that misses. On if left out. pOps cannot load such a prior."""
 
     @model_validator(mode="after")

@@ -104,6 +104,14 @@ class Encoder:
         default = 512 if self.family == "clip" else 768
         return (settings.get("text_config") or settings).get("hidden_size", default)
 
+    def require_short(self, texts: Sequence[str], limit: int) -> None:
+        settings = self._part("text").settings()
+        default = 77 if self.family == "clip" else 64
+        own = (settings.get("text_config") or settings).get("max_position_embeddings", default)
+        tokens, limit = self._helper("tokenizer")(list(texts))["input_ids"], min(limit, own)
+        if long := [f"{t!r:.80}" for t, ids in zip(texts, tokens, strict=True) if len(ids) > limit]:
+            raise InputError(f"these texts have over {limit} tokens. Shorten them:{listing(long)}")
+
     def describe(self, device: torch.device) -> str:
         """All that shapes a picture's embedding, but the picture."""
         return f"{self._shaping} {_arithmetic(device, _dtype(device), torch.get_num_threads())}"

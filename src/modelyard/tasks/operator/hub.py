@@ -8,11 +8,19 @@ from typing import Any
 
 import huggingface_hub
 import xxhash
+from huggingface_hub.utils import tqdm
 
 from modelyard.data.cache import Cache
 from modelyard.errors import InputError
 
 _SETTINGS = ("*.json", "*.txt", "*.model")
+
+
+class _NoBar(tqdm):
+    """The Hub's client counts files off even when they are all here."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,7 @@ def find(name: str, subfolder: str, revision: str | None = None, weights: bool =
     """A pipeline's `subfolder` if it has one, and otherwise the model itself."""
     root, commit = Path(name), None
     if not root.is_dir():
-        root = download(name, [], revision, _SETTINGS)
+        root = download(name, [], revision, _SETTINGS, tqdm_class=_NoBar)
         commit = root.name
     inner = f"{subfolder}/" if (root / subfolder).is_dir() else ""
     if commit and weights:

@@ -48,7 +48,9 @@ class _Source:
                     f"{self.mask} is {alpha.width}x{alpha.height}, and its photo {self.path} is "
                     f"{image.width}x{image.height}. Give a mask of the photo's size."
                 )
-            image.putalpha(alpha if alpha.getextrema() != (0, 1) else alpha.point(lambda v: v * 255))
+            image.putalpha(
+                alpha if alpha.getextrema() != (0, 1) else alpha.point(lambda v: v * 255)
+            )
         else:
             with Image.open(self.path) as file:
                 if not file.has_transparency_data:

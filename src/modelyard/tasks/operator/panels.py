@@ -1,0 +1,68 @@
+"""An operator's part of the report: its scores beside the baselines', and preview sheets."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+
+from modelyard.runs.pictures import thumbnail
+from modelyard.tasks.operator.pictures import Picture
+from modelyard.tasks.operator.render import Decoder, Tile, sheet
+from modelyard.tasks.operator.streams import Trial
+
+
+def baselines(name: str, result: Mapping[str, Any], slots: Sequence[str]) -> dict[str, Any]:
+    values = result["values"]
+    metrics = [each for each in ("text_cosine", "recall", "cosine") if each in values]
+    titles = {
+        "": "the operator",
+        "_a": f"{slots[0]} alone",
+        "_b": f"{slots[1:2] and slots[1]} alone",
+    }
+    rows = [
+        [title, *(values[metric + suffix] for metric in metrics)]
+        for suffix, title in (titles | {"_mean": "the inputs' mean"}).items()
+        if f"recall{suffix}" in values
+    ]
+    title = f"Against the baselines ({name}, {values['count']:,} targets)"
+    return {"type": "table", "title": title, "columns": ["", *metrics], "rows": rows}
+
+
+def sheets(
+    previews: Sequence[Mapping[str, Any]],
+    trials: Sequence[Trial],
+    slots: Sequence[str],
+    side: int,
+    decoder: Decoder | None,
+) -> list[dict[str, Any]]:
+    """One gallery item for each example among `Retrieval.details`' previews."""
+
+    def picture(source: Picture | None) -> Image.Image | None:
+        return source.render() if source else None
+
+    def shown(entry: Mapping[str, Any], first: Image.Image | None) -> Image.Image | None:
+        if decoder:
+            return decoder.render(torch.tensor(entry["embedding"]), 0, first)
+        return picture(trials[entry["nearest"]].example.target)
+
+    items = []
+    for example, group in itertools.groupby(previews, lambda each: trials[each["index"]].example):
+        entries = list(group)
+        tiles: list[Tile] = [*zip(slots, map(picture, example.inputs), strict=False)]
+        first = tiles[0][1]
+        if example.target:
+            tiles.append(("target", example.target.render()))
+            tiles += [("decoded target", shown(entries[0]["target"], first))] if decoder else []
+        if len(example.inputs) > 1:
+            tiles.append(("inputs' mean", shown(entries[0]["mean"], first)))
+        for entry in entries:
+            trial = trials[entry["index"]]
+            title = f"seed {trial.seed}, guidance {trial.guidance:g}"
+            tiles.append((title, shown(entry["result"], first)))
+        how = "Results are decoded." if decoder else "Each result is shown as its nearest target."
+        page = sheet([tiles], side)
+        caption = [*filter(None, [example.text]), how]
+        items.append({"jpeg": thumbnail(page, page.size), "caption": caption, "wide": True})
+    return items

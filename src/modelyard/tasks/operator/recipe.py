@@ -1,0 +1,113 @@
+"""What `auto` means for an operator, its card, and where a new prior starts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modelyard.console import log
+from modelyard.engine.config import Config
+from modelyard.errors import InputError
+from modelyard.tasks.operator import files, hub, shortcut
+from modelyard.tasks.operator.config import NEW, SIGLIP, OperatorConfig
+from modelyard.tasks.operator.encoder import Encoder
+from modelyard.tasks.operator.examples import Examples
+from modelyard.tasks.operator.layouts import Item
+from modelyard.tasks.operator.modes import MODES, TEXT
+from modelyard.tasks.operator.prior import Prior, Shape
+from modelyard.tasks.operator.trained import require_same_width
+
+OperatorRun = Config[OperatorConfig]
+
+
+def settle(config: OperatorRun) -> OperatorRun:
+    task = config.task
+    rules, new = MODES[task.mode], task.model.name == NEW
+    if config.optimizers:
+        raise InputError("an operator has one optimiser: use optimizer, not optimizers")
+    if config.init_from and task.model.weights:
+        raise InputError("init_from and task.model.weights both give the starting weights")
+    if new and task.tune != "full" and not config.init_from:
+        raise InputError(f"task.tune={task.tune} would leave a new prior's weights random")
+    defaults: dict[str, Any] = {
+        "task.encoder.name": SIGLIP if new else task.model.name,
+        "task.condition_dropout": rules.dropout,
+        "task.sampling.guidance": 1 if new else rules.guidance,
+    }
+    if new:
+        size = {"layers": 2, "width": 128, "heads": 4, "shortcut": True}
+        defaults |= {f"task.model.{key}": value for key, value in size.items()}
+    if config.train.epochs is None:
+        defaults["train.steps"] = 2000
+    if "every" not in config.evaluation.model_fields_set:  # an epoch can be a few steps
+        config = config.replace(evaluation=config.evaluation.replace(every=500))
+    factor = 1 if new else 0.1 if task.tune.startswith("lora") else 0.01
+    return config.fill(defaults).replace(optimizer=config.optimizer.resolve(factor))
+
+
+def card(config: OperatorRun, examples: Examples, encoder: Encoder) -> dict[str, Any]:
+    task, model, base = config.task, config.task.model, None
+    pictures = sum(slot != TEXT for slot in examples.slots)
+    if model.name == NEW:
+        size = model.model_dump(include={"layers", "width", "heads"})
+        shape = Shape(**size, embedding=encoder.width, shortcut=pictures if model.shortcut else 0)
+    else:
+        part = hub.find(model.name, "prior")
+        shape = files.shape_of(part)
+        require_same_width(shape, encoder)
+        base = {"name": model.name, "revision": part.revision, "digest": part.digest()}
+    kind, _, number = task.tune.partition(":")
+    if kind == "first" and int(number) > shape.layers:
+        raise InputError(f"task.tune is {task.tune}, and the prior has {shape.layers} layers")
+    if pictures > shape.positions:
+        raise InputError(f"there are {pictures} inputs, and the prior takes {shape.positions}")
+    if TEXT in examples.slots:
+        if encoder.text_width() != encoder.width:
+            raise InputError(
+                f"the text encoder's tokens have {encoder.text_width()} numbers, and the image "
+                f"embeddings {encoder.width}. Name an encoder in which they are equally wide."
+            )
+        encoder.require_short(examples.instructions(), shape.positions - pictures)
+    log.info(f"prior: {model.name}, {shape.layers} layers of {shape.width}, on {task.encoder.name}")
+    return {
+        "mode": task.mode,
+        "slots": list(examples.slots),
+        "encoder": encoder.card(),
+        "prior": asdict(replace(shape, rank=int(number) if kind == "lora" else 0)),
+        "base": base,
+        # Frozen weights that came from elsewhere than the base must be saved.
+        "borrowed": bool(base and kind != "full" and not (model.weights or config.init_from)),
+        "sampling": task.sampling.model_dump(),
+        "held_out": examples.fingerprint().get("val") if examples.splits_itself else None,
+    }
+
+
+def require_comparable(card: Mapping[str, Any], examples: Examples) -> None:
+    """Refuse data on which trained weights cannot be scored fairly."""
+    if examples.held and list(examples.slots) != card["slots"]:
+        raise InputError(f"the data has the inputs {examples.slots}, the operator {card['slots']}")
+    if examples.splits_itself and examples.fingerprint().get("val") != card["held_out"]:
+        raise InputError(
+            "that is not the data that the run split, so a new split could score objects that it "
+            "trained on. Name held-out data with task.data.val=DIR."
+        )
+
+
+def starting_point(model: Prior, rows: Tensor, items: Sequence[Item]) -> dict[str, Tensor]:
+    """A new prior's statistics and shortcut, from its examples' embeddings (N, inputs + 1, D)."""
+    targets = rows[:, -1]
+    mean, std = targets.mean(0, keepdim=True), targets.std(0, correction=0, keepdim=True)
+    if not std.any():
+        raise InputError("all training targets are the same picture, so there is nothing to learn")
+    # A dimension that hardly varies among a few targets must not blow up in the inputs.
+    std = std.clamp(min=0.1 * std.mean().item())
+    tensors = {"clip_mean": mean, "clip_std": std}
+    if model.shortcut:
+        standard = (rows - mean) / std
+        numbers: dict[str, int] = {}
+        objects = torch.tensor([numbers.setdefault(item.group, len(numbers)) for item in items])
+        solved = shortcut.solve(standard[:, :-1], standard[:, -1], objects)
+        tensors |= {f"shortcut.{name}": tensor for name, tensor in solved.items()}
+    return tensors

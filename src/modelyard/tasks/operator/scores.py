@@ -1,0 +1,76 @@
+"""Cosine to the target and retrieval of it, for the operator and for baselines without one."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from modelyard.metrics.metric import Metric
+
+_ROWS = 1024
+
+
+class Retrieval(Metric):
+    """The pool is every target of the set, and is the same for the operator and the baselines.
+
+    Columns: `index`, `result`, `inputs`, `target`, `loss`, perhaps `goal`, and `preview`, which
+    marks the rows that are shown but not scored.
+    """
+
+    def __init__(self, columns: Mapping[str, Tensor], with_embeddings: bool = False) -> None:
+        self.parts = [{name: column.cpu() for name, column in columns.items()}]
+        self.with_embeddings = with_embeddings
+
+    def merge(self, other: Self) -> None:
+        self.parts += other.parts
+
+    def _rows(self, preview: bool) -> dict[str, Tensor]:
+        columns = {name: torch.cat([part[name] for part in self.parts]) for name in self.parts[0]}
+        order = columns["index"].argsort()
+        order = order[columns["preview"][order] == preview]
+        return {name: column[order] for name, column in columns.items()}
+
+    def values(self) -> dict[str, float]:
+        rows = self._rows(preview=False)
+        if not len(rows["index"]):
+            return {}
+        inputs = rows["inputs"]
+        guesses = {"": rows["result"], "_a": inputs[:, 0]}
+        if inputs.shape[1] > 1:
+            guesses |= {"_b": inputs[:, 1], "_mean": inputs.mean(1)}
+        values = {}
+        for suffix, guess in guesses.items():
+            if "goal" in rows:
+                values[f"text_cosine{suffix}"] = _cosine(guess, rows["goal"])
+            values[f"recall{suffix}"] = _recall(guess, rows["target"])
+            values[f"cosine{suffix}"] = _cosine(guess, rows["target"])
+        return values | {"loss": rows["loss"].double().mean().item()}
+
+    def details(self) -> dict[str, Any]:
+        """For each preview, the nearest scored target to its result and to its inputs' mean."""
+        pool, rows = self._rows(preview=False), self._rows(preview=True)
+        previews = []
+        for number, index in enumerate(rows["index"].tolist()):
+            shown = {"result": rows["result"][number], "mean": rows["inputs"][number].mean(0)}
+            entry: dict[str, Any] = {"index": index}
+            for name, embedding in (shown | {"target": rows["target"][number]}).items():
+                nearest = (normalize(pool["target"]) @ embedding).argmax()
+                entry[name] = {"nearest": int(pool["index"][nearest])}
+                if self.with_embeddings:
+                    entry[name]["embedding"] = embedding.tolist()
+            previews.append(entry)
+        return {"previews": previews}
+
+
+def _cosine(guesses: Tensor, targets: Tensor) -> float:
+    return torch.cosine_similarity(guesses.double(), targets.double()).mean().item()
+
+
+def _recall(guesses: Tensor, targets: Tensor) -> float:
+    """The share of the guesses whose nearest target is their own, or a copy of it."""
+    pool, own = targets.unique(dim=0, return_inverse=True)
+    pool = normalize(pool.double())
+    nearest = torch.cat([(part.double() @ pool.T).argmax(1) for part in guesses.split(_ROWS)])
+    return (nearest == own).double().mean().item()

@@ -1,0 +1,112 @@
+"""Examples as the loader serves them: as embeddings once those are known, until then as pixels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from modelyard.data.stream import Batch, Stream
+from modelyard.tasks.operator import diffusion
+from modelyard.tasks.operator.examples import Example, Examples
+from modelyard.tasks.operator.pictures import Picture
+
+_LISTS = ("pixels", "recurs", "text", "goal")
+
+
+@dataclass
+class Known:
+    """The embeddings that were made before step 1."""
+
+    width: int
+    rows: dict[Picture, int] = field(default_factory=dict)
+    table: Tensor = field(default_factory=lambda: torch.empty(0))
+
+    def sample(self, example: Example, recur: bool) -> dict[str, Any]:
+        """The inputs and then the target. A picture that is absent or not known yet is zeros."""
+        pictures = [*example.inputs, example.target]
+        embeddings, pixels, recurs = torch.zeros(len(pictures), self.width), {}, {}
+        for slot, picture in enumerate(pictures):
+            if picture in self.rows:
+                embeddings[slot] = self.table[self.rows[picture]]
+            elif picture:
+                pixels[slot] = np.asarray(picture.render())
+                recurs[slot] = recur or not picture.varies
+        return {
+            "embeddings": embeddings,
+            "pixels": pixels,
+            "recurs": recurs,
+            "kept": torch.tensor([*map(bool, example.inputs), not example.text_dropped]),
+            "text": example.text,
+            "goal": example.goal,
+            "timestep": torch.randint(diffusion.STEPS, ()),
+            "noise": torch.randn(self.width),
+        }
+
+
+class _Stream(Stream):
+    skip_errors = False  # every file was checked, so a failure means that the data is changing
+
+    def collate(self, samples: list[Mapping[str, Any]]) -> Batch:
+        columns = {key: [sample[key] for sample in samples] for key in samples[0]}
+        return {key: c if key in _LISTS else default_collate(c) for key, c in columns.items()}
+
+
+class Pictures(_Stream):
+    def __init__(self, pictures: Sequence[Picture]) -> None:
+        self.pictures = pictures
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    def load(self, index: int, draw: int) -> Mapping[str, Any]:
+        return {"pixels": np.asarray(self.pictures[index].render())}
+
+
+class Training(_Stream):
+    def __init__(self, examples: Examples, known: Known) -> None:
+        self.examples, self.known = examples, known
+        self.in_memory = bool(known.rows and examples.config.views)
+
+    def __len__(self) -> int:
+        return len(self.examples.train)
+
+    def load(self, index: int, draw: int) -> Mapping[str, Any]:
+        example, config = self.examples.draw(index), self.examples.config
+        sample = self.known.sample(example, recur=config.views is not None)
+        if config.condition_noise:
+            shape = len(example.inputs), self.known.width
+            sample["jitter"] = config.condition_noise * torch.randn(shape)
+        return sample
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One sampling of one example."""
+
+    example: Example
+    guidance: float
+    seed: int | None = None
+    """Given for a preview, which is not scored. Other trials draw their noise by position."""
+
+
+class Trials(_Stream):
+    def __init__(self, trials: Sequence[Trial], known: Known, steps: int) -> None:
+        self.trials, self.known, self.steps = trials, known, steps
+        self.in_memory = bool(known.rows)
+
+    def __len__(self) -> int:
+        return len(self.trials)
+
+    def load(self, index: int, draw: int) -> Mapping[str, Any]:
+        trial = self.trials[index]
+        return self.known.sample(trial.example, recur=True) | {
+            "path": diffusion.path(self.steps, self.known.width, trial.seed),
+            "guidance": torch.tensor(float(trial.guidance)),
+            "index": index,
+            "preview": trial.seed is not None,
+            "weight": torch.tensor(float(trial.seed is None)),
+        }

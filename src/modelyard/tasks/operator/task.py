@@ -1,0 +1,240 @@
+"""Training an operator, as a Task."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modelyard.console import log
+from modelyard.data.stream import Batch, Stream
+from modelyard.engine.hardware import choose_device
+from modelyard.engine.task import Evaluation, Losses, Predictor, Task, Term, Update, Workbench
+from modelyard.errors import InputError
+from modelyard.tasks.operator import diffusion, files, panels, pictures, recipe
+from modelyard.tasks.operator.compose import job_of
+from modelyard.tasks.operator.config import OperatorConfig
+from modelyard.tasks.operator.encoder import Encoder
+from modelyard.tasks.operator.examples import Examples
+from modelyard.tasks.operator.modes import TEXT
+from modelyard.tasks.operator.predict import OperatorPredictor
+from modelyard.tasks.operator.prior import STATISTICS, Prior, Shape, merged
+from modelyard.tasks.operator.render import Decoder
+from modelyard.tasks.operator.scores import Retrieval
+from modelyard.tasks.operator.streams import Known, Pictures, Training, Trial, Trials
+from modelyard.tasks.operator.trained import Shelf, base_of
+
+_FITTED = 2048  # the most examples that a new prior's statistics and shortcut come from
+_HOST = torch.device("cpu")
+
+
+class Operator(Task):
+    config_class = OperatorConfig
+    config: recipe.OperatorRun
+    model: Prior
+
+    def __init__(self, config: recipe.OperatorRun, card: Mapping[str, Any] | None = None) -> None:
+        self.config = config = recipe.settle(config)
+        self.examples = examples = Examples(config.task, training=card is None)
+        self.encoder = Encoder.of(card["encoder"]) if card else Encoder(config.task.encoder)
+        self.has_goals, self.known = examples.has_goals(), Known(self.encoder.width)
+        self._card = dict(card or recipe.card(config, examples, self.encoder))
+        if card:
+            recipe.require_comparable(card, examples)
+        else:
+            sets = {"train": examples.train, **examples.held}
+            counts = ", ".join(f"{len(items):,} {name}" for name, items in sets.items())
+            log.info(f"data: {counts} targets from {', '.join(examples.slots)}")
+        sampling, previews = config.task.sampling, config.task.previews
+        self.trials = {
+            name: [Trial(examples.fixed(item), float(sampling.guidance)) for item in items]
+            for name, items in examples.held.items()
+        }
+        self.decoder: Decoder | None = None
+        if not card and (shown := examples.previews()):
+            seeds = (0, 1) if sampling.steps > 1 else (0,)
+            self.trials["val"] += [Trial(e, g, s) for e in shown for g in (1, 4) for s in seeds]
+            if previews.decoder:
+                device = choose_device(config.runtime.device)
+                self.decoder = Decoder(previews.decoder, self.encoder, device)
+
+    def build(self, load: bool) -> Prior:
+        card, task = self._card, self.config.task
+        model = Prior(Shape(**card["prior"]))
+        if card["base"] and (load or card["borrowed"]) and not model.clip_mean.is_meta:
+            tensors = files.read_base(base_of(card))
+            if task.model.weights:
+                tensors = files.read_learned(Path(task.model.weights), tensors, model.shape)
+            model.load_state_dict(tensors, strict=False)  # all but new adapters
+        model.freeze(task.tune)
+        return model
+
+    def borrowed(self, model: torch.nn.Module) -> Collection[str]:
+        frozen = [name for name, each in model.named_parameters() if not each.requires_grad]
+        return frozen if self._card["borrowed"] else ()
+
+    def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        if card.get("task") != "operator":
+            raise InputError("init_from: that is no operator. Name a prior with task.model.")
+        if card["encoder"]["identity"] != self.encoder.identity:
+            theirs = card["encoder"]["config"]["name"]
+            raise InputError(f"init_from: that operator has another encoder, {theirs}")
+        return merged(Shelf(_HOST).whole(card, tensors))
+
+    def prepare(self, bench: Workbench, fresh: bool) -> None:
+        config, examples, device = self.config, self.examples, self.model.clip_mean.device
+        estimates = fresh and not (self._card["base"] or config.init_from)
+        items = examples.train[:: -(-len(examples.train) // _FITTED)] if estimates else []
+        fitted = [*map(examples.fixed, items)]
+        fixed = [trial.example for trials in self.trials.values() for trial in trials] + fitted
+        wanted = [*examples.views(config.task.views)] if config.task.views else []
+        wanted += [each for e in fixed for each in (*e.inputs, e.target) if each]
+        if distinct := [*dict.fromkeys(wanted)]:
+            log.info(f"embeddings: {len(distinct):,} distinct views")
+            setting = f"{pictures.VERSION} {self.encoder.describe(device)}"
+            self.known.table = bench.encode(
+                "encoding",
+                Pictures(distinct),
+                lambda batch: {"embedding": self.encoder.pictures(batch["pixels"], device)},
+                module=None,
+                key=lambda index: f"{setting} {distinct[index]}",
+            )["embedding"]
+            self.known.rows = {picture: row for row, picture in enumerate(distinct)}
+        if config.task.views:
+            self.encoder.release()
+        if fitted:
+            rows = [self.known.sample(example, recur=True)["embeddings"] for example in fitted]
+            bench.assign(recipe.starting_point(self.model, torch.stack(rows), items))
+
+    def streams(self) -> Mapping[str, Stream]:
+        return {"train": Training(self.examples, self.known)}
+
+    def plan(self, step: int) -> Sequence[Update]:
+        weights = {"loss": 1.0, "text_loss": self.config.task.text_weight}
+        return [Update("main", [Term("train", self._loss, weights)])]
+
+    def _embedded(self, batch: Batch) -> Tensor:
+        """(B, inputs + 1, D), with the pictures that came as pixels filled in."""
+        embeddings = batch["embeddings"]
+        if places := [(row, slot) for row, each in enumerate(batch["pixels"]) for slot in each]:
+            pixels, recurs = ([batch[key][r][s] for r, s in places] for key in ("pixels", "recurs"))
+            rows, slots = map(list, zip(*places, strict=True))
+            embeddings[rows, slots] = self.encoder.pictures(pixels, embeddings.device, recurs)
+        return embeddings
+
+    def _conditions(self, batch: Batch, embeddings: Tensor) -> tuple[Tensor, Tensor | None]:
+        inputs = self.model.standardise(embeddings[:, :-1]) + batch.get("jitter", 0)
+        texts = batch["text"] if TEXT in self.examples.slots else []
+        states = [self.encoder.text(text, inputs.device)[0] for text in texts]
+        return self.model.conditions(inputs, batch["kept"], states)
+
+    def _denoise(
+        self, batch: Batch, embeddings: Tensor, conditions: tuple[Tensor, Tensor | None]
+    ) -> tuple[Tensor, Tensor]:
+        """The prediction of the clean target, and each sample's squared error."""
+        clean = self.model.standardise(embeddings[:, -1])
+        noisy = diffusion.noised(clean, batch["noise"], batch["timestep"])
+        predicted = self.model(noisy, batch["timestep"], *conditions).float()
+        return predicted, (predicted - clean).square().mean(1)
+
+    def _goals(self, batch: Batch) -> Tensor:
+        device = batch["noise"].device
+        none = torch.zeros(self.encoder.width, device=device)
+        return torch.stack([self.encoder.text(g, device)[1] if g else none for g in batch["goal"]])
+
+    def _loss(self, batch: Batch) -> Losses:
+        embeddings, weight = self._embedded(batch), batch["weight"]
+        predicted, errors = self._denoise(batch, embeddings, self._conditions(batch, embeddings))
+        losses = {"loss": errors}
+        if self.has_goals:
+            result = self.model.restore(predicted)
+            losses["text_loss"] = 1 - torch.cosine_similarity(result, self._goals(batch))
+        return {name: ((each * weight).sum(), weight.sum()) for name, each in losses.items()}
+
+    def evaluations(self) -> Mapping[str, Evaluation]:
+        steps = self.config.task.sampling.steps
+        return {
+            name: Evaluation(Trials(trials, self.known, steps), self._score, test=name == "test")
+            for name, trials in self.trials.items()
+        }
+
+    def _score(self, batch: Batch) -> Retrieval:
+        embeddings = self._embedded(batch)
+        conditions = self._conditions(batch, embeddings)
+        result = diffusion.sample(self.model, *conditions, batch["path"], batch["guidance"])
+        columns = {
+            "index": batch["index"],
+            "preview": batch["preview"],
+            "result": self.model.restore(result),
+            "inputs": embeddings[:, :-1],
+            "target": embeddings[:, -1],
+            "loss": self._denoise(batch, embeddings, conditions)[1],
+        }
+        columns |= {"goal": self._goals(batch)} if self.has_goals else {}
+        real = (batch["weight"] > 0) | batch["preview"]
+        return Retrieval({name: each[real] for name, each in columns.items()}, bool(self.decoder))
+
+    def fingerprint(self) -> dict[str, Any]:
+        models = {
+            "encoder": self.encoder.identity,
+            "base": (self._card["base"] or {}).get("digest"),
+        }
+        return {**self.examples.fingerprint(), "models": models}
+
+    def records(self) -> Iterable[Mapping[str, str]]:
+        return self.examples.records()
+
+    def card(self) -> dict[str, Any]:
+        return self._card
+
+    def previews(self, results: Mapping[str, Any]) -> list[dict[str, Any]]:
+        if "val" not in results:
+            return []
+        previews, side = results["val"]["details"]["previews"], self.config.task.previews.size
+        return panels.sheets(previews, self.trials["val"], self.examples.slots, side, self.decoder)
+
+    def panels(self, results: Mapping[str, Any]) -> list[dict[str, Any]]:
+        return [panels.baselines(name, each, self.examples.slots) for name, each in results.items()]
+
+    @classmethod
+    def predictor(
+        cls,
+        card: Mapping[str, Any],
+        weights: dict[str, Tensor] | Path,
+        to: Path | str | None = None,
+        prompt: str | None = None,
+        seed: Sequence[int] | int = 0,
+        guidance: Sequence[float] | float = (),
+        steps: int | None = None,
+        drop: Sequence[str] | str = (),
+        gallery: Path | str | None = None,
+        decoder: str | None = None,
+        ip_adapter: str | None = None,
+    ) -> Predictor:
+        if isinstance(weights, Path):
+            raise InputError(f"{weights}: give an operator's run, or its safetensors export")
+        sampling = {"seed": seed, "guidance": guidance, "steps": steps}
+        showing = {"to": to, "gallery": gallery, "decoder": decoder, "ip_adapter": ip_adapter}
+        settings = job_of("", {}, **sampling, **showing)  # type: ignore[arg-type]
+        operator = Shelf(choose_device()).restore(card, weights)
+        return OperatorPredictor(
+            operator, settings, prompt, [drop] if isinstance(drop, str) else drop
+        )
+
+    @classmethod
+    def export(
+        cls, card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Path, format: str
+    ) -> None:
+        if format != "pops":
+            raise InputError("an operator can be exported as safetensors or pops")
+        shape = Shape(**card["prior"])
+        if shape.shortcut:
+            raise InputError(
+                "pOps' prior has no linear shortcut. Export as safetensors, or train with "
+                "task.model.shortcut=false."
+            )
+        whole = Shelf(_HOST).whole(card, tensors)
+        base = files.read_base(base_of(card)) if card["base"] else {}
+        same = base and all(torch.equal(base[name], whole[name]) for name in STATISTICS)
+        files.write_pops(whole, shape, folder, base=not same)

@@ -1,0 +1,132 @@
+"""Opens trained operators: runs, exports, and pOps' checkpoints."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modelyard.errors import InputError
+from modelyard.runs.files import read_json, require_version
+from modelyard.runs.weights import FORMAT, read_weights
+from modelyard.tasks.operator import diffusion, files, hub
+from modelyard.tasks.operator.config import EncoderConfig, SamplingConfig, SourceConfig
+from modelyard.tasks.operator.encoder import Encoder
+from modelyard.tasks.operator.modes import MODES, TEXT
+from modelyard.tasks.operator.prior import Prior, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    card: Mapping[str, Any]
+    prior: Prior
+    encoder: Encoder
+
+    @property
+    def slots(self) -> list[str]:
+        return self.card["slots"]
+
+    @torch.no_grad()
+    def apply(
+        self,
+        pictures: list[Tensor | None],
+        text: str | None,
+        seed: int,
+        guidance: float,
+        steps: int | None,
+    ) -> Tensor:
+        """One embedding from others. None stands for a dropped input."""
+        prior, device = self.prior, self.prior.clip_mean.device
+        rows = torch.stack([prior.clip_mean[0] if each is None else each for each in pictures])
+        kept = torch.tensor([[each is not None for each in (*pictures, text)]], device=device)
+        texts = [self.encoder.text(text or "", device)[0]] if TEXT in self.slots else []
+        conditions, mask = prior.conditions(prior.standardise(rows)[None], kept, texts)
+        path = diffusion.path(steps or self.card["sampling"]["steps"], rows.shape[1], seed)
+        scale = torch.tensor([float(guidance)], device=device)
+        result = diffusion.sample(prior, conditions, mask, path[None].to(device), scale)
+        return prior.restore(result)[0]
+
+
+class Shelf:
+    """Operators on one device. They share their encoder, and adapters their base prior."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._encoders: dict[str, Encoder] = {}
+        self._bases: dict[str, dict[str, Tensor]] = {}
+
+    def open(self, name: str, source: SourceConfig) -> Trained:
+        path = hub.file_in(source.repo, source.path) if source.repo else Path(source.path)
+        if (path / files.LEARNED).is_file():
+            path /= files.LEARNED
+        if path.suffix == ".pth":
+            return self._from_pops(name, path, source)
+        weights = read_weights(path)
+        if weights.card.get("task") != "operator":
+            raise InputError(f"{path} is no trained operator")
+        return self.restore(weights.card, weights.tensors)
+
+    def _from_pops(self, name: str, path: Path, source: SourceConfig) -> Trained:
+        if not path.is_file():
+            raise InputError(f"there is no file {path}")
+        card, base = {}, source.base
+        if (beside := path.with_name("card.json")).is_file():  # an export of ours
+            card = read_json(beside)
+            require_version(card.get("format"), FORMAT, beside)
+            base = str(path.parent) if path.with_name("prior").is_dir() else card["base"]["name"]
+        part = hub.find(base, "prior", (card.get("base") or {}).get("revision"))
+        shape = files.shape_of(part)
+        if not card:
+            mode = source.mode or {"texturing": "texture"}.get(name, name)
+            rules = MODES[mode] if mode in MODES and mode != "table" else None
+            encoder = Encoder(EncoderConfig.model_construct(name=base))
+            require_same_width(shape, encoder)
+            card = {
+                "slots": list(rules.slots) if rules else ["a", "b"],
+                "encoder": encoder.card(),
+                "sampling": SamplingConfig(guidance=rules.guidance if rules else 1).model_dump(),
+            }
+        tensors = files.read_learned(path, files.read_base(part), shape)
+        return self.restore(card | {"prior": asdict(shape), "borrowed": False}, tensors)
+
+    def whole(self, card: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A run's tensors, with the frozen ones that it leaves to its base."""
+        own = {name: tensor.to(self.device) for name, tensor in tensors.items()}
+        if not card["borrowed"]:
+            return own
+        base = card["base"]
+        if base["digest"] not in self._bases:
+            stored = files.read_base(base_of(card))
+            self._bases[base["digest"]] = {k: v.to(self.device) for k, v in stored.items()}
+        return self._bases[base["digest"]] | own
+
+    def restore(self, card: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Trained:
+        with torch.device("meta"):
+            prior = Prior(Shape(**card["prior"]))
+        try:
+            prior.load_state_dict(self.whole(card, tensors), assign=True)
+        except RuntimeError as error:
+            raise InputError(f"the weights do not fit their own card: {error}") from error
+        key = json.dumps(card["encoder"], sort_keys=True)
+        if key not in self._encoders:
+            self._encoders[key] = Encoder.of(card["encoder"])
+        return Trained(card, prior.eval(), self._encoders[key])
+
+
+def base_of(card: Mapping[str, Any]) -> hub.Part:
+    base = card["base"]
+    part = hub.find(base["name"], "prior", base["revision"])
+    if part.digest() != base["digest"]:
+        raise InputError(f"{base['name']} no longer holds the prior that the run was tuned from")
+    return part
+
+
+def require_same_width(shape: Shape, encoder: Encoder) -> None:
+    if shape.embedding != encoder.width:
+        raise InputError(
+            f"the prior takes embeddings of {shape.embedding} numbers, and {encoder.config.name} "
+            f"makes {encoder.width}. Name the prior's own encoder, or train a new prior."
+        )
