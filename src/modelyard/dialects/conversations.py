@@ -59,6 +59,11 @@ def inert(file: Foreign, section: str, reason: str, names: str) -> None:
     file.inert(reason, *(f"{section}.{name}".lstrip(".") for name in names.split()))
 
 
+def inert_within(file: Foreign, section: str, reason: str) -> None:
+    """Each key of a section is without effect, unless it is read afterwards."""
+    file.inert(reason, section, *(f"{section}.{name}" for name in file.names(section)))
+
+
 def launched_ranks() -> int | None:
     """The number of processes that torchrun or `--nproc` has started."""
     text = os.environ.get("WORLD_SIZE", "")
@@ -142,8 +147,8 @@ def labels(file: Foreign, section: str, stage: str, cutoff: int, plain: str) -> 
         keys["packing"] = "isolated" if neat else plain
         keys["max_length"] -= 1
         keys["pack_window"] = get("preprocessing_batch_size", PositiveInt)
-    inert(file, section, "the cache is keyed by content; see MODELYARD_CACHE", "cache_dir")
-    inert(file, section, "the cache is keyed by content; see MODELYARD_CACHE", "overwrite_cache")
+    cached = "the cache is keyed by content; see MODELYARD_CACHE"
+    inert(file, section, cached, "cache_dir overwrite_cache")
     return given(**keys)
 
 

@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 
 from modelyard.config.layers import read_file
 from modelyard.config.tree import Node
-from modelyard.dialects.conversations import ONLY_SPEED, inert, off, only, under
+from modelyard.dialects.conversations import ONLY_SPEED, inert, inert_within, off, only, under
 from modelyard.dialects.foreign import Foreign
 
 _KEY = "deepspeed"
@@ -74,8 +74,10 @@ def _settings(file: Foreign, root: str, micro: int, accumulation: int, clip: flo
         file.error(f"{root}.train_batch_size", f"it must be a multiple of {micro * accumulation}.")
     _optimizer(file, root)
     off(file, "use lr_scheduler_type in the YAML instead.", f"{root}.scheduler")
-    inert(file, root, ONLY_SPEED, f"{_TUNING} zero_optimization tensor_parallel")
-    inert(file, root, "torch scales the loss by itself", "fp16 bf16")
+    inert(file, root, ONLY_SPEED, f"{_TUNING} tensor_parallel")
+    inert_within(file, zero, ONLY_SPEED)
+    for kind in ("bf16", "fp16"):
+        inert_within(file, f"{root}.{kind}", "torch scales the loss by itself")
     kinds = {kind for kind in ("bf16", "fp16") if get(f"{kind}.enabled", Any) is True}
     quantised = [f"{zero}.{key}" for key in file.names(zero) if key.startswith("zero_quantized")]
     off(file, "weights and gradients do not travel quantised.", *quantised)

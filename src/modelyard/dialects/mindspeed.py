@@ -164,7 +164,7 @@ def _loss(file: Foreign, micro: int) -> dict[str, Any]:
     get = under(file, feature(file, "loss_cfg"))
     loss = _LOSSES[get("loss_type", Literal[*_LOSSES], "raw")]
     plan, chunk = feature(file, "chunkloss_plan"), None
-    file.inert("the head always runs in chunks", plan)
+    common.inert_within(file, plan, "the head always runs in chunks")
     if file.get(feature(file, "enable_chunk_loss"), bool):
         chunk = file.get(f"{plan}.chunk_size", PositiveInt, 1024)
     if file.get(feature(file, "enable_dynamic_chunk_loss"), bool):

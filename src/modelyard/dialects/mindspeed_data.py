@@ -57,7 +57,8 @@ def _data(file: Foreign, stage: str, validated: bool) -> dict[str, Any]:
         file.inert(unread, _VAL)
     elif file.peek(_VAL):
         shared = "validation records are tokenised as the training ones are"
-        inert(file, _VAL, shared, "basic_parameters preprocess_parameters")
+        for section in ("basic_parameters", "preprocess_parameters"):
+            common.inert_within(file, f"{_VAL}.{section}", shared)
         val = _sets(file, _VAL, "dataset", stage, "max_samples")
     else:
         val = _sets(file, _TRAIN, "val_dataset", stage, "val_max_samples")
@@ -103,8 +104,8 @@ def _loader(file: Foreign) -> dict[str, Any]:
     only(file, f"{_LOADER}.sampler_type", ("BaseRandomBatchSampler",), "there is no such sampler.")
     reason = "epochs run into each other, in an order that the seed decides"
     inert(file, _LOADER, reason, "dataloader_mode drop_last data_sharding")
-    inert(file, _LOADER, common.ONLY_SPEED, "pin_memory enable_preload prefetch_factor")
-    inert(file, _LOADER, common.ONLY_SPEED, "persistent_workers")
+    tuning = "pin_memory enable_preload prefetch_factor persistent_workers"
+    inert(file, _LOADER, common.ONLY_SPEED, tuning)
     names = {file.get(f"{collate}.{key}", str) for key in ("collator_id", "model_name")} - {None}
     inert(file, collate, "the model's own processor makes the batches", "collator_id model_name")
     if len(names) > 1:

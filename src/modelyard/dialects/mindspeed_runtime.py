@@ -11,6 +11,7 @@ from modelyard.engine.config import Precision
 
 _PLAN = "parallel.fsdp_plan"
 _PLACES = ("features", "parallel", "model")
+_ONE_TRACE = "torch's profiler writes one trace, into the run's profile folder"
 _SEQUENCE_SIZES = ("ulysses_parallel_size", "ring_attention_size", "kvallgather_parallel_size")
 _MEMORY_FEATURES = (
     *("enable_activation_offload", "activation_offload_plan"),
@@ -93,13 +94,15 @@ def _profile(file: Foreign) -> dict[str, Any] | None:
         file.get(f"tools.{name}.enable", bool, False) for name in ("profile", "memory_profile")
     )
     for name, enabled in (("profile", traced), ("memory_profile", memory)):
-        kept = "torch's profiler writes one trace, into the run's profile folder"
-        file.inert(kept if enabled else "it is not enabled", f"tools.{name}")
+        keys = " ".join(key for key in file.names(f"tools.{name}") if key != "enable")
+        inert(file, f"tools.{name}", _ONE_TRACE if enabled else "it is not enabled", keys)
     if not (traced or memory):
         return None
     if traced:
         only(file, "tools.profile.profile_type", ("static",), "only static profiles are made.")
-    get = under(file, "tools.profile.static_param" if traced else "tools.memory_profile")
+    section = "tools.profile.static_param" if traced else "tools.memory_profile"
+    inert(file, section, _ONE_TRACE, " ".join(k for k in file.names(section) if k != "enable"))
+    get = under(file, section)
     start = get("start_step", NonNegativeInt, 10 if traced else 1)
     steps = max(1, get("end_step", PositiveInt, start + 1) - start)
     return {

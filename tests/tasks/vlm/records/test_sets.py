@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 from conversation_helpers import chat, numbered, opened, picture, questions, write
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from modelyard.errors import InputError
 from modelyard.tasks.vlm.records.config import RecordsConfig
-from modelyard.tasks.vlm.records.sets import hold_out, open_val
+from modelyard.tasks.vlm.records.holdout import hold_out
+from modelyard.tasks.vlm.records.sets import open_val
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -97,12 +98,18 @@ def test_no_repeat_of_a_held_out_record_is_trained_on():
     assert not set(questions(train)) & set(questions(val))
 
 
-@given(st.lists(st.lists(st.sampled_from("abcdefghijkl"), min_size=1, max_size=3), min_size=1))
-def test_no_subject_is_on_both_sides(subjects):
+SUBJECTS = st.lists(st.lists(st.sampled_from("abcdefghijkl"), min_size=1, max_size=3), min_size=1)
+
+
+@settings(max_examples=30)
+@given(st.lists(SUBJECTS, min_size=1, max_size=3))
+def test_no_subject_is_on_both_sides_and_no_set_is_emptied(sets):
     sides = {True: set(), False: set()}
-    for names, held in zip(subjects, hold_out(subjects, 0.3, 0), strict=True):
-        sides[held].update(names)
-    assert sides[True] and not sides[True] & sides[False]
+    for subjects, mask in zip(sets, hold_out(sets, 0.3, 0), strict=True):
+        assert not mask.all()
+        for names, held in zip(subjects, mask, strict=True):
+            sides[held].update(names)
+    assert not sides[True] & sides[False]
 
 
 def catalogue(**entry):

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,6 +32,16 @@ class VideoShape(NamedTuple):
     """Seconds from the video's first frame to each chosen one."""
 
 
+def _cache() -> Cache:
+    """One for the process, so that it never evicts what this run has stored."""
+    return _cache_with(os.environ.get("MODELYARD_CACHE"), os.environ.get("MODELYARD_CACHE_GB"))
+
+
+@functools.lru_cache(maxsize=1)
+def _cache_with(*settings: str | None) -> Cache:
+    return Cache()
+
+
 def fit(width: int, height: int, most: int, least: int) -> tuple[int, int]:
     """Scale down to an area of `most`, then up to `least`, rounding the sides down."""
 
@@ -55,7 +66,7 @@ def identity(media: Video) -> str:
 
 @functools.lru_cache(maxsize=2**16)
 def _file_digest(path: str, version: tuple[int, ...]) -> str:
-    key, cache = f"media digest {path!a} {version}", Cache()
+    key, cache = f"media digest {path!a} {version}", _cache()
     if entry := cache.get(key):
         return entry.decode()
     with Path(path).open("rb") as file:
@@ -80,7 +91,7 @@ def _pixels(image: Media) -> np.ndarray:
 
 def _facts(media: Media, is_video: bool = False) -> tuple[int, int, list[float]]:
     """The upright width and height and the frames' times, from one decoding that is remembered."""
-    key, cache = f"media facts {VERSION} {is_video} {identity(media)}", Cache()
+    key, cache = f"media facts {VERSION} {is_video} {identity(media)}", _cache()
     if entry := cache.get(key):
         return tuple(json.loads(entry))
     if is_video:
@@ -147,7 +158,7 @@ def load_video(video: Video, limits: MediaConfig) -> np.ndarray:
     size = (shape.width, shape.height)
     if isinstance(video, tuple):
         return np.stack([_resized(_pixels(video[number]), size) for number in numbers])
-    key, cache = f"video frames {VERSION} {identity(video)} {size} {numbers}", Cache()
+    key, cache = f"video frames {VERSION} {identity(video)} {size} {numbers}", _cache()
     if entry := cache.get(key):
         return np.frombuffer(entry, np.uint8).reshape(-1, shape.height, shape.width, 3)
     frames = np.ascontiguousarray([_resized(f, size) for f in read_frames(video, numbers)])

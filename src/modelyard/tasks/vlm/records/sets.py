@@ -13,6 +13,7 @@ from modelyard.tasks.vlm.records.checking import Checked, check, report
 from modelyard.tasks.vlm.records.config import RecordsConfig, SetConfig
 from modelyard.tasks.vlm.records.files import find_files, open_table
 from modelyard.tasks.vlm.records.formats import Format
+from modelyard.tasks.vlm.records.holdout import hold_out
 from modelyard.tasks.vlm.records.record import Purpose
 from modelyard.tasks.vlm.records.views import Drawn, FileRecords, Joined, Records
 
@@ -96,44 +97,12 @@ def quotas(sizes: Sequence[int], data: RecordsConfig) -> list[int]:
 
 
 def _split(sets: list[Checked], amount: float, seed: int) -> tuple[list[Records], Records]:
-    held = hold_out([subjects for each in sets for subjects in each.subjects], amount, seed)
-    masks = np.split(held, np.cumsum([len(each.records) for each in sets])[:-1])
-    if not held.any() or any(mask.all() for mask in masks):
+    masks = hold_out([each.subjects for each in sets], amount, seed)
+    if not any(mask.any() for mask in masks):
         raise InputError(
-            f"val_fraction {amount:g} leaves no validation records, or a set with none to train "
-            "on, since records that show the same image stay together. Change it, or give val."
+            "val_fraction finds no record to hold out: each set keeps one, and records that show "
+            "the same image stay together. Set it to 0, or give val."
         )
     pairs = list(zip((each.records for each in sets), masks, strict=True))
     val = Joined([records.select(np.flatnonzero(mask)) for records, mask in pairs])
     return [records.select(np.flatnonzero(~mask)) for records, mask in pairs], val
-
-
-def hold_out(subjects: Sequence[Sequence[str]], amount: float, seed: int) -> np.ndarray:
-    """A mask of about a share, or from 1 up a number, of records. Any that share a subject stay
-    together, and a group that would overshoot by more than it helps is passed over."""
-    parents: dict[str, str] = {}
-
-    def root(name: str) -> str:
-        while (parent := parents.setdefault(name, name)) != name:
-            parents[name] = parents[parent]
-            name = parents[name]
-        return name
-
-    for names in subjects:
-        for name in names[1:]:
-            first, second = sorted([root(names[0]), root(name)])
-            parents[second] = first
-    groups: dict[str, list[int]] = {}
-    for index, names in enumerate(subjects):
-        groups.setdefault(root(names[0]), []).append(index)
-
-    missing = amount if amount >= 1 else max(1, round(amount * len(subjects)))
-    shuffled = [groups[name] for name in sorted(groups, key=lambda n: derive_seed(seed, "val", n))]
-    held = np.zeros(len(subjects), bool)
-    for members in shuffled:
-        if len(members) < 2 * missing:
-            held[members] = True
-            missing -= len(members)
-    if not held.any():
-        held[min(shuffled, key=len)] = True
-    return held

@@ -1,0 +1,52 @@
+"""Choosing validation records that show nothing which is trained on."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from modelyard.data.order import derive_seed
+
+Subjects = Sequence[Sequence[str]]
+"""For each record, the names of what it shows."""
+
+
+def hold_out(sets: Sequence[Subjects], amount: float, seed: int) -> list[np.ndarray]:
+    """For each set, a mask. Together they hold about a share, or from 1 up a number, of records.
+
+    Records that share a subject stay together, and each set keeps at least one for training.
+    """
+    owners = np.repeat(np.arange(len(sets)), list(map(len, sets)))
+    groups = _groups([names for subjects in sets for names in subjects])
+    shuffled = sorted(groups, key=lambda name: derive_seed(seed, "val", name))
+    kept = set({owner: name for name in shuffled for owner in owners[groups[name]]}.values())
+    free = [groups[name] for name in shuffled if name not in kept]
+
+    missing = amount if amount >= 1 else max(1, round(amount * len(owners)))
+    held = np.zeros(len(owners), bool)
+    for members in free:
+        if len(members) < 2 * missing:  # A larger group would overshoot by more than it helps.
+            held[members] = True
+            missing -= len(members)
+    if free and not held.any():
+        held[min(free, key=len)] = True
+    return [held[owners == number] for number in range(len(sets))]
+
+
+def _groups(subjects: Subjects) -> dict[str, list[int]]:
+    """The records that subjects link, under the least of their subjects' names."""
+    parents: dict[str, str] = {}
+
+    def root(name: str) -> str:
+        while (parent := parents.setdefault(name, name)) != name:
+            parents[name] = parents[parent]
+            name = parents[name]
+        return name
+
+    for names in subjects:
+        for name in names[1:]:
+            first, second = sorted([root(names[0]), root(name)])
+            parents[second] = first
+    groups: dict[str, list[int]] = {}
+    for index, names in enumerate(subjects):
+        groups.setdefault(root(names[0]), []).append(index)
+    return groups
