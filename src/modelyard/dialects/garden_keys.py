@@ -59,7 +59,7 @@ class Keys:
         """The sibling section that `type` picks."""
         chosen: str | None = self.get("type", str, default)
         self.inert("not the chosen type", *(name for name in choices if name != chosen))
-        if chosen in choices:
+        if chosen is not None and chosen in choices:
             if not self.peek(chosen):
                 self.get(chosen, dict)
             return chosen

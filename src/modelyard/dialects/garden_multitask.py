@@ -62,7 +62,7 @@ def translate(file: Foreign) -> Translation:
         "sync_batchnorm": task.get("model.norm_activation.use_sync_bn", bool, False)
     }
     train = _train(trainer) | given(ema=ema)
-    train["batch_size"] = next(iter(section["routines"].values()), {}).get("batch_size")
+    train["batch_size"] = next(iter(section["routines"].values()))["batch_size"]
     evaluation = _evaluation(trainer)
     evaluation["sets"] = _eval_sets(root, section["routines"], folder, eval_steps)
     if mode == "train":

@@ -147,7 +147,7 @@ def _schedule(choice: Keys) -> tuple[float, dict[str, Any]]:
     if name.startswith("power"):
         return lr, _power(keys, name, lr, start)
     steps = keys.need("decay_steps", PositiveInt, 1)
-    section = {"type": name, "start": start, "end": f"{start + steps} steps"}
+    section: dict[str, Any] = {"type": name, "start": start, "end": f"{start + steps} steps"}
     if name == "exponential":
         section["gamma"] = keys.need("decay_rate", Factor, 1)
         section["staircase"] = keys.get("staircase", bool, False)
@@ -177,6 +177,7 @@ def _power(keys: Keys, name: str, lr: float, start: int) -> dict[str, Any]:
 def _through_values(keys: Keys, name: str, start: int) -> tuple[float, dict[str, Any]]:
     boundaries = keys.need("boundaries", list[NonNegativeInt], [])
     values = keys.need("values", list[Amount], [])
+    section: dict[str, Any]
     if name == "stepwise":
         # Garden's rate drops one step after a boundary.
         section = {"type": "step", "milestones": [start + each + 1 for each in boundaries]}
@@ -184,7 +185,7 @@ def _through_values(keys: Keys, name: str, start: int) -> tuple[float, dict[str,
         if boundaries[:1] != [0]:
             keys.error("boundaries", "the first boundary must be 0.")
         milestones = [start + each for each in boundaries[1:]]
-        section = {"type": "cosine", "start": start, "milestones": milestones}  # type: ignore[dict-item]
+        section = {"type": "cosine", "start": start, "milestones": milestones}
     wanted = len(section["milestones"]) + 1
     if wanted == 1 or boundaries != sorted(boundaries):
         keys.error("boundaries", "expected steps in rising order, with at least one after 0.")

@@ -59,7 +59,7 @@ class Schedule:
         spans = (step - self.start) / self.span
         if config.cycle:
             spans /= max(1, math.ceil(spans))
-        done = float(min(1, spans))
+        done = min(1.0, float(spans))
         match config.type:
             case "constant":
                 return 1
