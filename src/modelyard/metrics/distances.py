@@ -21,7 +21,7 @@ def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
 
 def _covariance_root(rows: np.ndarray) -> np.ndarray:
     root = (rows - rows.mean(0, np.float64)) / math.sqrt(len(rows) - 1)
-    return np.linalg.qr(root, mode="r") if len(rows) > rows.shape[1] else root
+    return np.asarray(np.linalg.qr(root, mode="r")) if len(rows) > rows.shape[1] else root
 
 
 def kernel_distance(first: np.ndarray, second: np.ndarray) -> float:

@@ -58,6 +58,11 @@ def test_the_defaults_are_stylegans_and_settle_for_good():
     assert settle(modelyard.load_config(config.model_dump(mode="json"))) == config
 
 
+def test_keys_that_nothing_uses_are_named(caplog):
+    settled("task.data={train: x, embed_map: e.npy}", "task.metrics.ppl_size=[8, 8]")
+    assert "uses task.data.embed_map, task.metrics.ppl_size" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("overrides", "rates"),
     [
@@ -128,10 +133,12 @@ def test_a_stopped_run_resumes_bit_for_bit(trained):
     assert_identical("run", trained)
 
 
-def test_two_ranks_with_micro_batches_equal_one(trained):
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_ranks_with_micro_batches_equal_one(trained, parallel):
     config, shared = trained.parent / "gan.yaml", [SGD, "train.batch_size=6"]
     modelyard.train(config, "one", shared)
-    run("train", config, *shared, "train.micro_batch_size=2", "--out", "run", ranks=2).ok()
+    split = ["train.micro_batch_size=2", f"runtime.parallel={parallel}"]
+    run("train", config, *shared, *split, "--out", "run", ranks=2).ok()
     assert_close("run", "one", 1e-3)
 
 

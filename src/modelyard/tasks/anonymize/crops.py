@@ -95,7 +95,7 @@ def _find_photos(source: Path, split: str | None = None) -> dict[str, list[_Phot
         raise InputError(
             f"{source} has no folders images and masks, and no COCO JSON. Check the path."
         )
-    splits = defaultdict(list)
+    splits: dict[str, list[_Photo]] = defaultdict(list)
     for file in files:
         named = re.search(r"(?<![a-z])(val|test)", file.stem.lower())
         splits[split or (named[1] if named else "train")] += _annotated(file)
@@ -117,7 +117,7 @@ def _masked(photos: Masked, index: int) -> tuple[np.ndarray, list[_Person]]:
 
 
 def _annotated(path: Path) -> list[_Photo]:
-    file = coco._read(path)
+    file = coco.read(path)
     try:
         poses = _Poses.model_validate(json.loads(path.read_bytes())).annotations
     except ValidationError as error:
@@ -147,7 +147,7 @@ def _annotated(path: Path) -> list[_Photo]:
 def _photo(
     root: Path,
     entry: coco.Entry,
-    annotations: Sequence[tuple[coco._Annotation, _Pose]],
+    annotations: Sequence[tuple[coco.Annotation, _Pose]],
     posed: bool,
 ) -> tuple[np.ndarray, list[_Person]]:
     path = root / entry.file_name
@@ -162,7 +162,7 @@ def _photo(
         points = np.reshape(pose.keypoints or [0.0] * 51, (17, 3)) if posed else None
         try:
             people.append(
-                _Person(coco._detection("bodies", each, width, height), points, bool(pose.iscrowd))
+                _Person(coco.detection("bodies", each, width, height), points, bool(pose.iscrowd))
             )
         except ValueError as error:
             raise SampleError(f"{path}: {error}") from error

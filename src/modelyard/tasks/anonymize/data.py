@@ -63,11 +63,8 @@ class CropData:
     def _stream(self, split: str, crops: Crops) -> CropStream:
         task, needs = self.task, Needs.of(self.card)
         stream = CropStream(crops, needs, task.generator.z_size, task.data.on_error == "skip")
-        if path := getattr(task.data, f"{split}_keypoints"):
-            if needs.keypoints:
-                stream.keypoints = tables.read_keypoints(Path(path))
-            else:
-                log.warning(f"{path} is not read, since task.generator.keypoints is empty")
+        if needs.keypoints and (path := getattr(task.data, f"{split}_keypoints")):
+            stream.keypoints = tables.read_keypoints(Path(path))
         _first(stream.crop, len(stream))
         return stream
 

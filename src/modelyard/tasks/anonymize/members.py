@@ -53,7 +53,7 @@ def decode_mask(data: bytes, name: object) -> np.ndarray:
         raise SampleError(f"{name}: not a mask in a lossless format such as PNG") from error
     if alpha:  # a cut-out's transparency is its mask
         values = values[..., -1:] if values[..., -1].min() == 0 else values[..., :-1]
-    return (values > 0).any(2) if values.ndim == 3 else values > 0
+    return np.atleast_3d(values).max(2) > 0
 
 
 def decode_array(data: bytes, name: object) -> np.ndarray:

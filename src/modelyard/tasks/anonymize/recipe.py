@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from modelyard.console import log
 from modelyard.engine.config import Config
 from modelyard.errors import InputError
 from modelyard.optim.config import EmaConfig, OptimizerConfig, ScheduleConfig
@@ -15,6 +16,8 @@ _HALF_LIFE = 312.5  # steps: 10,000 images in batches of 32
 def settle(config: AnonymizeRun) -> AnonymizeRun:
     if config.runtime.parallel.param_dtype not in (None, "fp32"):
         raise InputError("runtime.parallel.param_dtype: a GAN's styles need fp32 parameters")
+    if idle := _idle_keys(config.task):
+        log.warning(f"nothing in this config uses {', '.join(idle)}")
     config = _with_optimizers(config)
     if "schedule" not in config.model_fields_set:
         config = config.replace(schedule=ScheduleConfig(type="constant", warmup=0))
@@ -27,6 +30,24 @@ def settle(config: AnonymizeRun) -> AnonymizeRun:
     ranked = config.evaluation.metric or next(iter(config.task.metrics.during), "")
     config = config.fill({"evaluation.goal": "max" if "diversity" in ranked else "min"})
     return config.fill({"train.epochs": 100} if train.steps is None else {})
+
+
+def _idle_keys(task: AnonymizeConfig) -> list[str]:
+    data, metrics = task.data, task.metrics
+    surface, posed = (
+        task.generator.embedding or task.discriminator.embedding,
+        task.generator.keypoints,
+    )
+    idle = {
+        "data.embed_map": data.embed_map and not surface,
+        "data.symmetry": data.symmetry and not (surface and data.hflip),
+        "data.train_keypoints": data.train_keypoints and not posed,
+        "data.val_keypoints": data.val_keypoints and not posed,
+        "metrics.final_limit": metrics.final_limit and not metrics.final,
+        "metrics.ppl_size": metrics.ppl_size
+        and "ppl" not in "".join(metrics.during + metrics.final),
+    }
+    return [f"task.{key}" for key, unused in idle.items() if unused]
 
 
 def _with_optimizers(config: AnonymizeRun) -> AnonymizeRun:

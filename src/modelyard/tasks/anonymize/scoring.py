@@ -158,7 +158,7 @@ class Scorer:
             machine = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
             setting = f"{machine} {torch.get_num_threads()} {torch.__version__}"
             self._digests[network] = f"{digest(extractor)} {shaping} {setting}"
-        pixels = xxhash.xxh3_128_hexdigest(quantise(pictures).cpu().contiguous().numpy())
+        pixels = xxhash.xxh3_128_hexdigest(quantise(pictures).cpu().numpy().tobytes())
         key = f"real features 1 {self._digests[network]} {tuple(pictures.shape)} {pixels}"
         if (kept := self._cache.get(key)) is not None:
             return safetensors.torch.load(bytes(kept))["rows"].to(device)

@@ -40,7 +40,7 @@ class Crops(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Of the content, so that a moved copy has the same."""
+        """It tells other data apart, and is the same for a moved copy."""
 
     @abstractmethod
     def location(self, index: int) -> str:
@@ -67,7 +67,8 @@ class Shards(Crops):
 
     def _find(self, index: int) -> tuple[File, int, int]:
         shard = bisect_right(self.firsts, index) - 1
-        return self.files[shard], *self.rows[shard][index - self.firsts[shard], :2].tolist()
+        start, stop, _ = self.rows[shard][index - self.firsts[shard]].tolist()
+        return self.files[shard], start, stop
 
     def _members(self, index: int) -> tuple[str, dict[str, bytes]]:
         file, start, stop = self._find(index)
