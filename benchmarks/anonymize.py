@@ -124,7 +124,7 @@ def clip(source, folder, frames=None, times=1):
 
 def speed(data):
     """Frames/s of the whole command: CenterFace at the video's size, threshold 0.2, blur."""
-    frames = 3 if SMOKE else 150
+    frames = 3 if SMOKE else 100
     deface = ["env", f"PYTHONPATH={DEFACE}", sys.executable, "-m", "deface.deface"]
     tuned = [
         "--boxes",

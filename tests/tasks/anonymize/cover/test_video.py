@@ -87,7 +87,7 @@ def test_video_keeps_its_format_timing_rotation_and_sound(name, codec, more, sho
     assert anonymize(name, "--to", "out", *MASK) == 0
     assert facts(f"out/{name}") == facts(name)
     with av.open(name) as before, av.open(f"out/{name}") as after:
-        assert abs(after.duration - before.duration) < 50_000
+        assert name == "a.mpg" or abs(after.duration - before.duration) < 50_000  # MPEG-PS has none
         assert not {"location", "title"} & {key.lower() for key in after.metadata}
     before, after = rgb(name).astype(int), rgb(f"out/{name}")
     assert np.abs(after[is_red(before)].astype(int) - 127).mean() < 5

@@ -46,7 +46,7 @@ class _Runs(BaseModel):
     counts: list[NonNegativeInt] | str
 
 
-class _Annotation(BaseModel):
+class Annotation(BaseModel):
     image_id: int | str
     category_id: int | str
     bbox: tuple[_Coordinate, _Coordinate, _Side, _Side] | tuple[()] | None = None
@@ -54,9 +54,9 @@ class _Annotation(BaseModel):
     score: float = Field(1, allow_inf_nan=False)
 
 
-class _File(BaseModel):
+class File(BaseModel):
     images: list[Entry]
-    annotations: list[_Annotation]
+    annotations: list[Annotation]
     categories: list[_Category]
 
 
@@ -65,7 +65,7 @@ class Given:
 
     def __init__(self, job: AnonymizeJob, path: Path) -> None:
         self.path = path
-        file = _read(path)
+        file = read(path)
         self._files: dict[str, dict[int | None, Entry]] = defaultdict(dict)
         self._by_name: dict[str, set[str]] = defaultdict(set)
         for image in file.images:
@@ -76,15 +76,16 @@ class Given:
         self._people = self._select(job, file)
 
     def _select(
-        self, job: AnonymizeJob, file: _File
-    ) -> dict[int | str, list[tuple[Subject, _Annotation]]]:
+        self, job: AnonymizeJob, file: File
+    ) -> dict[int | str, list[tuple[Subject, Annotation]]]:
         names = {category.id: category.name.lower() for category in file.categories}
         subjects = {name: subject for subject in job.searches for name in LABELS[subject]}
-        for subject in job.searches.keys() - {subjects.get(name) for name in names.values()}:
-            raise InputError(
-                f"{self.path} has no category for {subject}. Name one "
-                f"{LABELS[subject][0]!r}, or choose another --target."
-            )
+        for wanted in job.searches:
+            if set(LABELS[wanted]).isdisjoint(names.values()):
+                raise InputError(
+                    f"{self.path} has no category for {wanted}. Name one "
+                    f"{LABELS[wanted][0]!r}, or choose another --target."
+                )
         people: dict[int | str, list[Any]] = {image.id: [] for image in file.images}
         if len(people) < len(file.images):
             raise InputError(f"{self.path}: two images have the same id. Number them apart.")
@@ -133,14 +134,14 @@ class Given:
                 "when upright. Detect on the upright picture."
             )
         try:
-            return [_detection(*each, width, height) for each in self._people[image.id]]
+            return [detection(*each, width, height) for each in self._people[image.id]]
         except ValueError as error:
             raise SampleError(f"{where}: {error}") from error
 
 
-def _read(path: Path) -> _File:
+def read(path: Path) -> File:
     try:
-        return _File.model_validate(json.loads(path.read_bytes()))
+        return File.model_validate(json.loads(path.read_bytes()))
     except ValidationError as error:
         found = [
             f"{'.'.join(map(str, e['loc'][:3])) or 'file'}: {e['msg']}" for e in error.errors()
@@ -152,7 +153,7 @@ def _read(path: Path) -> _File:
         raise InputError(f"{path} cannot be read as JSON: {error}") from error
 
 
-def _detection(subject: Subject, given: _Annotation, width: int, height: int) -> Detection:
+def detection(subject: Subject, given: Annotation, width: int, height: int) -> Detection:
     if shape := given.segmentation:
         mask = (
             _draw(shape, width, height)
@@ -201,19 +202,19 @@ def _expand(text: str) -> list[int]:
     return counts
 
 
-def annotation(detection: Detection, width: int, height: int) -> dict[str, Any]:
+def annotation(person: Detection, width: int, height: int) -> dict[str, Any]:
     """A COCO annotation, less its ids."""
-    left, top, right, bottom = detection.box
-    result = {
-        "category_id": 1 if detection.subject == "bodies" else 2,
+    left, top, right, bottom = person.box
+    result: dict[str, Any] = {
+        "category_id": 1 if person.subject == "bodies" else 2,
         "bbox": [left, top, right - left, bottom - top],
-        "area": area(detection.box),
+        "area": area(person.box),
         "iscrowd": 0,
-        "score": detection.score,
-        "track_id": detection.identity,
+        "score": person.score,
+        "track_id": person.identity,
     }
-    if detection.mask is not None:
-        place, mask = outline(detection)
+    if person.mask is not None:
+        place, mask = outline(person)
         flat = reframe(mask, place, (0, 0, width, height)).ravel("F")
         edges = np.flatnonzero(np.diff(flat, prepend=False))
         counts = np.diff(edges, prepend=0, append=flat.size).tolist()

@@ -28,7 +28,7 @@ class Transformer:
     def __call__(self, pixels: np.ndarray, video: bool) -> list[Detection]:
         height, width = pixels.shape[:2]
         inputs = self.processor(
-            images=np.require(pixels, requirements="CW"),
+            images=pixels.copy(),
             input_data_format="channels_last",
             return_tensors="pt",
             **self._resizing(height, width, video),
