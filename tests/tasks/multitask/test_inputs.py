@@ -196,6 +196,7 @@ def test_labels_are_listed_or_in_columns(data):
 def test_a_table_from_a_european_spreadsheet(own):
     file, plain = own / "table.csv", routine(table(own, "regress", "left", "side")).values["val"]
     text = file.read_text().replace(";", " ").replace(",", ";").replace("/", "\\")
+    text = text.replace("high\n", "high\n;;;px;px;;1 or 0;1 or 0\n")
     file.write_text("Sizes\n\n" + re.sub(r";(10\d\d);", r";\1,5;", text), "utf-16", newline="\r\n")
     found = routine(table(own, "regress", "left", "side")).values["val"]
     assert (found - plain).unique(dim=0).tolist() == [[0, 0.5]]

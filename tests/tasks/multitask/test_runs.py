@@ -153,6 +153,13 @@ def test_pretraining_on_a_plain_folder_starts_a_frozen_fine_tuning(data):
     assert [p for p in ("backbone", "projection") if moved("run", "simclr", p)] == ["projection"]
 
 
+def test_a_head_is_solved_on_the_projection_layer_that_it_reads(data):
+    task = chosen(data, "colour") | {"projection": {"size": 16, "read_layer": 3}}
+    path = config(task | {"solve_head": True, "head_l2": 0.1}, train={"steps": 0})
+    assert modelyard.train(path, "run")["colour"]["accuracy"] > 0.8
+    assert weights("run")["heads.colour.weight"].shape == (3, 16)
+
+
 def test_init_from_brings_the_heads_that_mean_the_same(data):
     modelyard.train(config(chosen(data, "colour", "box")), "first")
     task = chosen(data, "colour", box={"target_range": [0, 2000]})

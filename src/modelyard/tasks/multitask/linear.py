@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 from torch.nn import functional
 
 from modelyard.console import log
 from modelyard.data.splits import open_splits
-from modelyard.data.stream import Batch
+from modelyard.data.stream import Batch, TensorStream
 from modelyard.engine.task import Losses, Workbench
 from modelyard.metrics.classification import Classification
 from modelyard.tasks.classify.panels import panels
@@ -37,18 +38,25 @@ class Linear(Routine):
         return {"loss": ((each * batch["weight"]).sum(), self.count(batch))}
 
     def solve(self, model: Network, bench: Workbench, l2: float) -> dict[str, Tensor]:
-        def features(batch: Batch) -> dict[str, Tensor]:
-            pooled = model.backbone(model.normalise(batch["image"]))
-            return {"features": model.project(pooled, stop=model.read_layer)}
-
         stream = Views([self], "train", self.setting.framing)
         rows = bench.encode(
             f"features of {self.name}",
             stream,
-            features,
-            module="" if model.read_layer else "backbone",
+            lambda batch: {"features": model.backbone(model.normalise(batch["image"]))},
+            module="backbone",
             key=lambda i: f"{self.setting.shaping} {stream.images.identity(i)}",
         )
+        if depth := model.read_layer:
+            pooled = rows["features"].float()
+            rows["features"] = bench.encode(
+                f"projections of {self.name}",
+                TensorStream(pooled=pooled),
+                lambda batch: {"features": model.project(batch["pooled"], stop=depth)},
+                module="projection",
+                key=lambda i: (
+                    f"layer {depth} {xxhash.xxh3_128_hexdigest(pooled[i].numpy().tobytes())}"
+                ),
+            )["features"]
         real = rows["weight"] > 0
         weight, bias = head.fit(
             rows["features"][real].float(),

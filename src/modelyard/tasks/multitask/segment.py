@@ -32,6 +32,8 @@ _SOLVED_PIXELS = 16_384
 
 
 class Segment(Routine):
+    ignore: int | None
+
     def _open(self, card: Mapping[str, Any] | None, only: Collection[str]) -> dict[str, Any]:
         self._open_files(masks.read_masked, only)
         self.facts = {split: self._examine(split) for split in list(self.splits.sets)}

@@ -81,8 +81,8 @@ def read_table(config: TableConfig, wanted: Sequence[str], file: Path) -> dict[s
             f"{file} needs a header, and then rows with an image's path and its labels, such as: "
             "photos/1.jpg,0.7. Paths need their extensions."
         )
-    # Titles and notes may stand above it, but none has as many cells.
-    line, header = max(reversed(rows[:first]), key=lambda row: len(row[1]))
+    # Titles, notes and units may stand around it, but none fills as many cells.
+    line, header = max(reversed(rows[:first]), key=lambda row: sum(map(bool, row[1])))
 
     def place(name: str) -> int:
         if header.count(name) != 1:

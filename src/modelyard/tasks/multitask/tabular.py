@@ -1,5 +1,6 @@
 """The routines whose targets come from a table: several labels, and numbers."""
 
+import unicodedata
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
@@ -74,7 +75,8 @@ class Tag(_Tabular):
         return {"labels": labels, "columns": columns, "listed": listed, "threshold": threshold}
 
     def _names(self, cell: str) -> set[str]:
-        return {name.strip() for name in cell.split(self.config.separator)} - {""}
+        names = unicodedata.normalize("NFC", cell).split(self.config.separator)
+        return {name.strip() for name in names} - {""}
 
     def _flags(self, labels: list[str], cell: str) -> list[int]:
         names = self._names(cell)
