@@ -12,4 +12,4 @@ task:
   group_by_image: true   # a chart's questions share the work on its tokens
   answers: {max_new_tokens: 16}
 train: {epochs: 3, batch_size: 8}
-optimizer: {lr: 2e-4, weight_decay: 0, clip_norm: 1}
+optimizer: {lr: 5e-4, weight_decay: 0, clip_norm: 1}

@@ -92,6 +92,8 @@ def test_a_template_that_drops_old_thoughts_still_trains_every_reply():
     a, b = "<think>x</think>A", "<think>y</think>B"
     expected = f"{asked('U')}[[{a}{END}]]{asked('V')}[[{b}{END}]]"
     assert shown(record("U", a, "V", b), own=own) == expected
+    expected = f"{asked('U')}A{END}{asked('V')}[[{b}{END}]]"
+    assert shown(record("U", a, "V", b), own=own, mask_history=True) == expected
 
 
 def test_tools_reach_a_template_that_knows_nothing_of_them():
@@ -155,7 +157,7 @@ def test_truncation_cuts_no_media_header_or_ending(room, lengths, mask_history):
     made = encoder("qwen2_5_vl", max_length=room, mask_history=mask_history)
     system, pair = f"{START}system\n{END}", f"{asked('(image: 6 tokens)')}[[{END}]]"
     if room < 10 + 19 + 6 + 3:
-        with pytest.raises(SampleError, match="here: no label is left.* need 38 tokens"):
+        with pytest.raises(SampleError, match=r"here: no label is left.* need 38 tokens"):
             made.encode(talk)
         return
     encoded = made.encode(talk)

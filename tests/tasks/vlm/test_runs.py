@@ -125,8 +125,8 @@ def test_an_adapter_from_training_to_plain_transformers():
     model = {"name": tiny("idefics3"), "processor_options": {"do_image_splitting": False}}
     task = {"model": model, "template": "qwen3", "enable_thinking": False, "system": "S"}
     task["answers"] = {"max_new_tokens": 8}
-    sections = {"train": {"steps": 40, "batch_size": 2}, "optimizer": {"lr": 0.03}}
-    settings = config("idefics3", records, records, task, evaluation={"every": 40}, **sections)
+    sections = {"train": {"steps": 70, "batch_size": 2}, "optimizer": {"lr": 0.015}}
+    settings = config("idefics3", records, records, task, evaluation={"every": 70}, **sections)
     scores = modelyard.train(settings, "run")
     assert scores["answers"] == {"count": 2, "relaxed_accuracy": 1, "exact_match": 1}
     assert scores["val"]["loss"] < series("run", "val/loss")[0] / 2

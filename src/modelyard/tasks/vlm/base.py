@@ -124,4 +124,8 @@ class Base:
             )
         if missing := sorted(facts["missing_keys"]):
             raise InputError(f"task.model: {self.name} has no weights for:{listing(missing, 5)}")
+        for parameter in model.parameters():
+            # Mapped from a file, a tensor may be unaligned, and kernels then round differently.
+            if parameter.data_ptr() % 64:
+                parameter.data = parameter.data.clone()
         return model

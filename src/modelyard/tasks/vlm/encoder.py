@@ -168,14 +168,14 @@ class Encoder:
         self, record: Record, replies: Sequence[Message], prompt: bool, measure: bool
     ) -> list[_Pair]:
         """The last pair has a target for each reply. `measure` finds which tokens may be cut."""
-        spelled = []
+        spelled, last_only = [], prompt or self.task.mask_history
         for reply in replies:
             whole = replace(record, messages=(*record.messages, reply))
-            texts = [text for pair in self.template.pairs(whole) for text in pair]
+            texts = [text for pair in self.template.pairs(whole, last_only) for text in pair]
             texts[-1] = "" if prompt else texts[-1]
             frames = [""] * len(texts)
             if measure:
-                hollow = self.template.pairs(with_text(whole, lambda _: HOLE))
+                hollow = self.template.pairs(with_text(whole, lambda _: HOLE), last_only)
                 frames = [frame for pair in hollow for frame in pair]
             spelled.append(list(self._pieces(whole, texts, frames)))
         first = spelled[0]

@@ -82,8 +82,12 @@ class Plain(Runner):
             raise InputError("task.packing: this kind of model cannot be joined; use isolated")
 
     def unsharded(self) -> list[str]:
-        names = (name for name, _ in self.model.named_modules() if name.count(".") == 1)
-        return [n for n in names if self._parts.of(n) != "language" and not self._needs_picture]
+        return [
+            name
+            for name, module in self.model.named_modules()
+            if not self._needs_picture and self._parts.of(name) != "language"
+            if not any(parameter.requires_grad for parameter in module.parameters())
+        ]
 
     def _inputs(self, example: Example, media: Media, prompt: bool = False) -> dict[str, Tensor]:
         ids = torch.from_numpy(example.ids).long()[None]

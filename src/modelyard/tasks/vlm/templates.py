@@ -1,5 +1,6 @@
 """A conversation as text: pairs of a source, which is given, and a target, which is learnt."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable
@@ -117,6 +118,17 @@ def with_text(record: Record, change: Callable[[str], str]) -> Record:
     return replace(record, messages=messages, system=record.system and change(record.system))
 
 
+def _as_history(pairs: list[tuple[str, str]], whole: str) -> list[tuple[str, str]]:
+    """The same sources, with what lies between them in the whole conversation's text."""
+    found, start = [], 0
+    for (source, _), (following, _) in itertools.pairwise(pairs):
+        stop = whole.find(following, start + len(source))
+        found.append((source, whole[start + len(source) : stop]))
+        start = stop
+    found.append(pairs[-1])
+    return found if "".join(itertools.chain(*found)) == whole else pairs
+
+
 class Template:
     def __init__(self, source: str, base: Base, enable_thinking: bool) -> None:
         self.source, self._tokenizer, self._in_parts = source, base.tokenizer, base.sees
@@ -125,8 +137,12 @@ class Template:
     def digest(self) -> str:
         return xxhash.xxh3_64_hexdigest(self.source.encode())
 
-    def pairs(self, record: Record) -> list[tuple[str, str]]:
-        """One pair for each reply."""
+    def pairs(self, record: Record, last_only: bool = False) -> list[tuple[str, str]]:
+        """One pair for each reply.
+
+        Some templates rewrite a reply once it is history, to drop its thoughts. It is given as it
+        was first written, unless only the last reply is learnt or asked for.
+        """
         chat, tools = self._chat(record)
         pairs, done, previous = [], "", 0
         for end, message in enumerate(chat):
@@ -139,7 +155,7 @@ class Template:
             edge = common_length(prompt, whole)
             pairs.append((prompt[len(done) : edge], whole[edge:]))
             done, previous = whole, end
-        return pairs
+        return _as_history(pairs, done) if last_only else pairs
 
     def _added(self, chat: list[Any], reply: int, tools: list[Any]) -> int:
         """The length of the source after a reply that the template rewrites once it is history."""

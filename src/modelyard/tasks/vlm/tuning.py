@@ -61,6 +61,11 @@ def _chosen_layers(model: Any, parts: Parts, freeze: FreezeConfig) -> list[str]:
 
 def freeze_parts(model: Any, freeze: FreezeConfig) -> None:
     parts = Parts(model)
+    if freeze.vision and not parts.tower and getattr(model.config, "vision_config", None):
+        raise InputError(
+            "task.freeze: this model's vision tower cannot be told by its name. Set vision and "
+            "projector to false, and name the frozen parts in modules."
+        )
     names = [name for name, _ in model.named_modules()]
     names += [name for name, _ in model.named_parameters()]
     named = {name for each in freeze.modules for name in select(names, each, "task.freeze.modules")}
