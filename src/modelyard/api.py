@@ -1,10 +1,13 @@
 """The Python API, on which the commands are built. torch is imported only once it is needed."""
 
 import inspect
+import json
 import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -57,6 +60,8 @@ def open_config(
     flags = dict(each[2:].partition("=")[::2] for each in arguments if each.startswith("--"))
     source = sources[0] if sources else None
     if source is not None and not isinstance(source, Mapping) and _is_data(os.fspath(source)):
+        if sources[1:]:
+            raise InputError(f"give {source} or a config, not both. In a config, set task.data.")
         source = {"task": {"data": escape(os.fspath(source))}}
     if isinstance(source, Mapping):
         refuse_flags(flags)
@@ -127,7 +132,7 @@ def evaluate(
     finished = folder.info()["status"] == "finished"
     saved, config = load_config(folder.config), load_config(folder.config, overrides)
     changed = changes(saved, config)
-    allowed = [*(f"task.{key}" for key in config.task.data_keys), *_EVAL_KEYS]
+    allowed = _eval_keys(config)
     if keys := outside(changed, allowed):
         raise InputError(f"eval cannot change {', '.join(keys)}. It takes {', '.join(allowed)}.")
     from modelyard.engine import jobs
@@ -136,6 +141,17 @@ def evaluate(
     trained = read_weights(folder.path, checkpoint, weights)
     final = finished and checkpoint is None and weights is None
     return jobs.evaluate(registry.task_class(config.task.type), config, trained, test=final)
+
+
+def _eval_keys(config: Config[Any]) -> list[str]:
+    return [*(f"task.{key}" for key in config.task.data_keys), *_EVAL_KEYS]
+
+
+def eval_overrides(config: Config[Any]) -> list[str]:
+    """What a whole config says that `evaluate` may change in a run, as overrides."""
+    values = escape_all(config.model_dump(mode="json"))
+    keys = [key for key in _eval_keys(config) if not key.startswith("train.")]
+    return [f"{key}={json.dumps(reduce(getitem, key.split('.'), values))}" for key in keys]
 
 
 def watch(

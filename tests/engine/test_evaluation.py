@@ -26,6 +26,7 @@ def test_further_sets_have_their_own_intervals_and_can_rank():
     assert list(series("run", "val/loss")) == [0, 2, 4, 6, 7]
     assert list(hard) == [0, 3, 6, 7]
     assert series("run", "rare/count") == {0: 4, 7: 4}
+    assert {"recall/blue", "recall/green", "recall/red"} <= scores["rare"].keys()
     best = sorted(hard, key=hard.get)[:2]
     assert checkpoints("run") == sorted({*best, 7})
     assert info("run")["final_step"] == best[0]

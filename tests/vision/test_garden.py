@@ -3,6 +3,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 from timm.layers import DropPath
@@ -42,6 +43,14 @@ def test_parameter_counts_and_other_sizes(name, count):
         model, width = backbone.build(spec(name), None)
         assert model.eval()(torch.zeros(2, 3, 64, 64)).shape == (2, width)
     assert sum(p.numel() for p in model.parameters()) + (width + 1) * 1000 == count
+
+
+@pytest.mark.parametrize("variant", [*(f"b{number}" for number in range(2, 9)), "l2"])
+def test_larger_efficientnets_have_as_many_parameters_as_the_published_ones(variant):
+    with torch.device("meta"):
+        ours, _ = backbone.build(spec(f"efficientnet-{variant}"), None)
+        theirs = timm.create_model(f"tf_efficientnet_{variant}", num_classes=0)
+    assert [p.shape for p in ours.parameters()] == [p.shape for p in theirs.parameters()]
 
 
 def test_resnets_start_as_keras_does_and_pad_at_the_bottom_and_right():

@@ -73,7 +73,9 @@ def train(
     elif asked.action == "export":
         _export(out, **asked.arguments)
     else:
-        _evaluate(out, (), watch=asked.action == "watch", **asked.arguments)
+        _evaluate(
+            out, tuple(api.eval_overrides(config)), watch=asked.action == "watch", **asked.arguments
+        )
     return 0
 
 

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import threading
+import warnings
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -103,16 +104,18 @@ def load(
     stream: Stream, requests: Iterable[Request], workers: int = 0, pin: bool = False
 ) -> Generator[Loaded, None, None]:
     """The requested micro-batches, in order. Closing the generator ends its workers."""
-    loader = DataLoader(
-        _Batches(stream),
-        batch_size=None,
-        sampler=requests,
-        collate_fn=_unchanged,
-        num_workers=0 if stream.in_memory else workers,
-        pin_memory=pin,
-        worker_init_fn=_live_with_parent,
-    )
-    items: Any = iter(loader)
+    with warnings.catch_warnings():  # other trainers' files ask for more workers than cores
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loader = DataLoader(
+            _Batches(stream),
+            batch_size=None,
+            sampler=requests,
+            collate_fn=_unchanged,
+            num_workers=0 if stream.in_memory else workers,
+            pin_memory=pin,
+            worker_init_fn=_live_with_parent,
+        )
+        items: Any = iter(loader)
     try:
         for item in items:
             if isinstance(item, ModelyardError):

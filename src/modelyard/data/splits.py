@@ -121,7 +121,8 @@ def check_sources(
             sets[split], faults[split] = scan(images, f"Checking {split} images")
     _report_unreadable(faults, sets, config)
     if "train" in sets:
-        _report_overlap(sets)
+        if not private:  # it would name images that are trained on
+            _report_overlap(sets)
         if make:
             sets |= _split(sets["train"], config.val_fraction, stratify, private)
     kept = {split: sets[split] for split in _SPLITS if split in sets and split in only}
@@ -278,6 +279,11 @@ def _report_overlap(sets: dict[str, ImageSet]) -> None:
 
 def _split(images: ImageSet, fraction: float, stratify: bool, private: bool) -> dict[str, ImageSet]:
     digests = images.digests
+    if digests is None and private:
+        raise InputError(
+            "privacy: each image is held out by its own digest, which needs task.data.scan. "
+            "Turn that on, or give task.data.val."
+        )
     if digests is None:
         log.warning("With task.data.scan off, duplicates may fall on both sides of the split.")
         digests = images.rows.astype(np.uint64) * _GOLDEN

@@ -1,7 +1,7 @@
 """A task's samples, as the loader sees them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -40,6 +40,10 @@ class Stream(ABC):
     def arrange(self, order: Order) -> Order:
         """The order of training. A subclass of Order with its own `slot` may replace shuffling."""
         return order
+
+    def some(self, count: int) -> Sequence[int]:
+        """The samples of a limited evaluation: spread evenly, since sets are often sorted."""
+        return [number * len(self) // count for number in range(count)]
 
     def collate(self, samples: list[Mapping[str, Any]]) -> Batch:
         """Join samples. The loader then adds `weight`: 1 for each real sample, otherwise 0."""

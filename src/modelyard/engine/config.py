@@ -87,7 +87,7 @@ class EvaluationSetConfig(Section):
     every: Interval | None = None
     """How often it is scored, if not as often as the rest."""
     limit: PositiveInt | None = None
-    """Score only its first so many samples."""
+    """Score only so many of its samples, spread evenly."""
     routine: str | None = None
     """In a multitask run, the routine whose head is scored."""
 
@@ -98,7 +98,7 @@ class EvaluationConfig(Section):
     every: Interval = "1 epoch"
     """How often. The last step is always evaluated."""
     limit: PositiveInt | None = None
-    """Score only the first so many samples of each of the task's validation sets."""
+    """Score only so many samples, spread evenly, of each of the task's validation sets."""
     sets: dict[Name, EvaluationSetConfig] = Field(default_factory=dict)
     """Further sets by name, each with its own interval."""
     metric: str | None = None

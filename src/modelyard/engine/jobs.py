@@ -60,12 +60,13 @@ def _is_finished(run: RunFolder, task: Task) -> bool:
 def _record_launch(run: RunFolder, setup: Setup, hardware: Hardware, start: int | None) -> None:
     world, task = setup.world, setup.task
 
-    def record() -> str:
+    def record() -> tuple[str, bool]:
         _require_space(run.path, setup)
         facts = resume.environment(setup.config, hardware, world)
         if start is not None:
             log.info(f"resuming {run.path} from step {start:,} of {setup.steps:,}")
-            resume.report_changes(run, facts)
+        exact = not resume.has_work(run) or resume.report_changes(run, facts)
+        exact &= hardware.device.type == "cpu" or setup.config.runtime.deterministic
         facts |= {"status": "running", "launch": uuid.uuid4().hex, "workers": hardware.workers}
         if resume.has_work(run):
             run.update(**facts, error=None)
@@ -76,13 +77,13 @@ def _record_launch(run: RunFolder, setup: Setup, hardware: Hardware, start: int 
             if first := next(records, None):
                 write_csv(run.samples, itertools.chain([first], records))
         write_text(run.config, to_yaml(setup.config))
-        return facts["launch"]
+        return facts["launch"], exact
 
-    launch = world.on_main(record)
+    launch, exact = world.on_main(record)
     if not all(world.gather(run.exists() and run.info()["launch"] == launch)):
         raise InputError(f"{run.path} must be on a file system that all the machines share")
     if setup.budget:
-        setup.budget.take_up(run, world, start or 0)
+        setup.budget.take_up(run, world, start or 0, exact)
     log.info(_summary(setup, hardware))
 
 
@@ -164,7 +165,9 @@ def _finish(run: RunFolder, setup: Setup, loop: Loop) -> None:
         # Later steps took part in choosing these weights, so the whole run's epsilon is theirs.
         card = setup.card(progress.step)
         replace(read_checkpoint(run, chosen["step"]), card=card).write(run.weights)
-        write_json(run.panels, setup.task.panels(loop.scorer.for_task(results, progress)))
+        panels = setup.task.panels(loop.scorer.for_task(results, progress))
+        # A held-out picture may be a copy of one that was trained on.
+        write_json(run.panels, [p for p in panels if not setup.budget or p["type"] != "gallery"])
         ending = {
             "status": "finished",
             "last_step": progress.step,

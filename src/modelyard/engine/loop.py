@@ -65,6 +65,8 @@ class Loop:
                     advance(1, listed(self.journal.latest))
             except Stopped:
                 self._save()
+                if setup.budget and self.world.is_main:
+                    setup.budget.stop_at(self.run, self.progress.step)
                 raise
 
     def _finished(self) -> bool:

@@ -24,6 +24,7 @@ from modelyard.errors import InputError
 from modelyard.metrics.metric import Means, Metric
 
 T = TypeVar("T")
+C = TypeVar("C", bound=Sequence[int])
 
 
 def refuse_too_many_faults(name: str, bad: int, size: int) -> None:
@@ -51,8 +52,8 @@ class Passes:
         return chunks(size, fit, self.world.rank, self.world.size)
 
     def _run(
-        self, title: str, stream: Stream, work: Sequence[range], function: Callable[[Batch], T]
-    ) -> Iterator[tuple[range, Loaded, T]]:
+        self, title: str, stream: Stream, work: Sequence[C], function: Callable[[Batch], T]
+    ) -> Iterator[tuple[C, Loaded, T]]:
         """Apply a function to this rank's chunks. Empty ones run on padding and yield nothing."""
         requests = [
             Request(
@@ -69,7 +70,7 @@ class Passes:
             with closing(batches), progress(title, len(work), "batches") as advance:
                 for chunk, loaded in zip(work, batches, strict=True):
                     self.signals.poll()
-                    self.placed.seed(derive_seed(self.seed, "pass", "chunk", chunk.start))
+                    self.placed.seed(derive_seed(self.seed, "pass", "chunk", *chunk[:1]))
                     result = self.placed.infer(function, loaded.batch)
                     faults |= loaded.faults
                     if chunk:
@@ -87,8 +88,11 @@ class Passes:
     ) -> dict[str, Any]:
         """Score each sample once, or the first `limit`. Returns `values` and `details`."""
         stream = evaluation.stream
-        size = min(len(stream), limit or len(stream), evaluation.limit or len(stream))
-        work = self._chunks(size, stream.group, evaluation.batch_size)
+        chosen: Sequence[int] = range(len(stream))
+        if evaluation.limit and evaluation.limit < len(stream):
+            chosen = stream.some(evaluation.limit)
+        chunks = self._chunks(len(chosen[:limit]), stream.group, evaluation.batch_size)
+        work = [chosen[chunk.start : chunk.stop] for chunk in chunks]
         count, states = 0, list[Metric]()
         for _, loaded, scored in self._run(name, stream, work, evaluation.score):
             count += int(loaded.batch["weight"].count_nonzero())

@@ -80,13 +80,15 @@ def require_same_run(run: RunFolder, task: Task) -> None:
         raise InputError(f"{run.path} holds a run on other data:{listing(lines, 16)}{way_on}")
 
 
-def report_changes(run: RunFolder, now: Mapping[str, Any]) -> None:
+def report_changes(run: RunFolder, now: Mapping[str, Any]) -> bool:
+    """Returns whether the run goes on bit for bit."""
     info = run.info()
     if changed := differences({key: info.get(key) for key in now}, now):
         log.warning(
             "the run goes on with the same samples, but not bit for bit, because these changed:"
             + listing(_lines(changed))
         )
+    return not changed
 
 
 def _lines(changed: Mapping[str, tuple[Any, Any]]) -> list[str]:

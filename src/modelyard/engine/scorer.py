@@ -80,7 +80,7 @@ class Scorer:
 
     def _show(self, results: Results, step: int) -> None:
         setup = self.setup
-        if setup.world.is_main and results:
+        if setup.world.is_main and results and not setup.budget:
             self.run.previews.add(step, setup.task.previews(results))
         if setup.config.tracking.weight_images:
             for name, weight in setup.learner.model.named_parameters():

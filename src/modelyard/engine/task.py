@@ -54,7 +54,7 @@ class Evaluation:
     before: bool = False
     """Also scored before step 1. Its final result then has that one under `before`."""
     limit: int | None = None
-    """Score only the first so many samples."""
+    """Score only so many samples, which the stream's `some` picks."""
     batch_size: int | None = None
     """Samples on a device at a time, if not as many as in training."""
 
@@ -189,6 +189,10 @@ class Task(ABC):
     def card(self) -> dict[str, Any]:
         """JSON that is stored with the weights: all that `predictor` needs besides them."""
         return {}
+
+    def share_samples(self, a: str, b: str) -> bool:
+        """Whether a sample may be in both streams, so that their privacy costs add up."""
+        return True
 
     def describe(self) -> str:
         """What `check` shows of the data, beyond what opening it has logged."""

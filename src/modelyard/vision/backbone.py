@@ -85,7 +85,9 @@ def _look_up(config: ModelConfig) -> Blueprint:
     settings = _json(plain, "config.json")
     if "architecture" in settings and "model_type" not in settings:
         source = ("local-dir:" if Path(plain).is_dir() else "hf-hub:") + plain
-        options = settings.get("model_args", {}) | options
+        options = {
+            k: v for k, v in settings.get("model_args", {}).items() if k != "num_classes"
+        } | options
         return _timm(settings["architecture"], options, source, settings.get("pretrained_cfg", {}))
     return _transformers(plain, options, settings)
 

@@ -8,14 +8,16 @@ import dp_accounting
 import numpy as np
 import pytest
 import torch
+import toys
 from children import KEY, STEP, before, fixed_key, run, send
 from runs_helpers import assert_close, assert_identical, info, lines, series, toy, weights
 
 import modelyard
-from modelyard import InputError
+from modelyard import InputError, Term, Update
 from modelyard.engine.config import PrivacyConfig
 from modelyard.engine.learner import Learner
-from modelyard.engine.privacy.budget import Budget, epsilon
+from modelyard.engine.privacy.accounting import epsilon
+from modelyard.engine.privacy.budget import Budget
 from modelyard.engine.privacy.randomness import PoissonOrder, Secret, sample_rate
 from modelyard.runs.weights import read_card
 
@@ -32,10 +34,12 @@ def private(turns="a,ab", **sections):
     return toy("two", task={"turns": turns}, **sections)
 
 
-def independent(noise, rate, steps, delta=1e-5):
+def independent(noise, rate, steps, also=None):
     accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3)
-    event = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
-    return accountant.compose(event, steps).get_epsilon(delta)
+    for chance, count in filter(None, [(rate, steps), also]):
+        event = dp_accounting.PoissonSampledDpEvent(chance, dp_accounting.GaussianDpEvent(noise))
+        accountant.compose(event, count)
+    return accountant.get_epsilon(1e-5)
 
 
 def stop_before(monkeypatch, number, error=KeyboardInterrupt):
@@ -52,12 +56,14 @@ def stop_before(monkeypatch, number, error=KeyboardInterrupt):
 
 @pytest.mark.parametrize("case", [(1.1, 0.01, 1000), (4.0, 0.3, 60), (9.0, 1.0, 20)])
 def test_epsilon_agrees_with_googles_accountant(case):
-    assert epsilon(*case, 1e-5) == pytest.approx(independent(*case), abs=0.02)
+    assert epsilon(case[0], (case[1:],), 1e-5) == pytest.approx(independent(*case), abs=0.02)
 
 
 def test_noise_is_set_by_the_stream_that_spends_most():
     turns = {"small": range(0, 40, 2), "large": range(1, 40, 2)}
-    budget = Budget(PrivacyConfig(epsilon=2), {"small": 0.2, "large": 0.01}, turns, 40)
+    budget = Budget(
+        PrivacyConfig(epsilon=2), {"small": 0.2, "large": 0.01}, turns, [["small"], ["large"]], 40
+    )
     assert 1.95 < independent(budget.noise, 0.2, 20) <= 2
     assert budget.last_step == 40
 
@@ -95,7 +101,8 @@ def test_a_run_reveals_neither_losses_nor_its_key(same_key):
     assert {key for line in lines("run") for key in line} == {"step", "train/lr"}
     spent = read_card(Path("run"))["privacy"]
     assert spent == info("run")["privacy_spent"]
-    assert spent["epsilon"] == pytest.approx(independent(3, 4 / 9, 6), abs=0.02)
+    both = independent(3, 4 / 9, 6, also=(4 / 14, 3))  # a sample may be in both streams
+    assert spent["epsilon"] == pytest.approx(both, abs=0.02)
     stored = b"".join(path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
     assert KEY not in stored and KEY.hex().encode() not in stored
     assert not list(Path(os.environ["MODELYARD_KEYS"]).iterdir())
@@ -120,17 +127,33 @@ def test_micro_batches_ranks_and_resumes_change_nothing(same_key):
     assert_identical("whole", "resumed")
 
 
-def test_without_the_key_lost_steps_are_charged(monkeypatch, caplog):
+@pytest.mark.parametrize("change", [None, "train.micro_batch_size=1"])
+def test_steps_that_cannot_be_repeated_are_charged(change, monkeypatch, caplog):
     config = private("a", checkpoint={"every": 2})
     stop_before(monkeypatch, 4)
     with pytest.raises(KeyboardInterrupt):
         modelyard.train(config, "run")
     with pytest.raises(InputError, match=r"privacy\.noise_multiplier: 3.0 -> 1.0"):
         modelyard.train(config, "run", ["privacy.noise_multiplier=1"])
-    shutil.rmtree(os.environ["MODELYARD_KEYS"])
-    modelyard.train(config, "run")
+    if not change:
+        shutil.rmtree(os.environ["MODELYARD_KEYS"])
+    modelyard.train(config, "run", [change] if change else [])
     assert "the 2 steps that may have followed" in caplog.text
-    assert info("run")["privacy_spent"]["epsilon"] == epsilon(3.0, 4 / 9, 8, 1e-5)
+    assert info("run")["privacy_spent"]["epsilon"] == epsilon(3.0, ((4 / 9, 8),), 1e-5)
+
+
+def test_weights_outlive_clipping(same_key, monkeypatch):
+    moved = []
+    for weight in (1, 30):
+        monkeypatch.setattr(
+            toys.TwoStreams,
+            "plan",
+            lambda self, step, w=weight: [Update("main", [Term("a", self.loss("a"), {"a": w})])],
+        )
+        rule = {"type": "sgd", "lr": 1e-3 / weight, "weight_decay": 0}
+        modelyard.train(private(optimizer=rule), f"run-{weight}")
+        moved.append(weights(f"run-{weight}"))
+    torch.testing.assert_close(*moved, atol=1e-6, rtol=0)
 
 
 def test_a_run_stops_at_its_budget(caplog):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from modelyard.console import log
 from modelyard.data.loader import Loaded
-from modelyard.data.order import Order, derive_seed
+from modelyard.data.order import Order
 from modelyard.data.stream import Batch
 from modelyard.engine.learner import Learner, Outcome
 from modelyard.engine.parallel import Placed
@@ -51,7 +51,9 @@ class PrivateLearner(Learner):
                 batch = self.placed.to_device(part.batch)
                 if term.stream not in self._batched:
                     self._batched[term.stream] = self._probe(term, batch, parameters)
-                self.placed.seed(derive_seed(self.config.seed, *seed, self.world.rank, number))
+                # Secret, since dropout goes by a sample's place, which others shift.
+                place = (term.stream, *seed, self.world.rank, number)
+                self.placed.seed(int(self.budget.secret.generator("masks", *place).integers(2**63)))
                 for gradients in self._clipped(term, batch, parameters):
                     self._require_same_parameters(term, set(gradients))
                     _add(sums, gradients)
@@ -64,7 +66,8 @@ class PrivateLearner(Learner):
         with self.placed.hardware.autocast():
             losses = term.loss(batch)
         weights = term.weight if isinstance(term.weight, Mapping) else dict.fromkeys(losses, 1)
-        return torch.stack([total * weights[name] for name, (total, _) in losses.items()]).sum()
+        largest = max(weights.values()) or 1
+        return sum(total * (weights[name] / largest) for name, (total, _) in losses.items())  # type: ignore[return-value]
 
     def _probe(self, term: Term, batch: Batch, parameters: list[Tensor]) -> bool:
         """Whether the model can be clipped by the batch. No other axis has both these sizes."""
@@ -109,7 +112,8 @@ class PrivateLearner(Learner):
         """Sum over ranks, add the noise once, and divide by the expected batch size."""
         generator = self.budget.secret.generator("noise", term.stream, *seed)
         expected = self.budget.rates[term.stream] * self._sizes[term.stream]
-        weight = 1 if isinstance(term.weight, Mapping) else term.weight
+        # Applied here, since clipping would undo it.
+        weight = max(term.weight.values()) if isinstance(term.weight, Mapping) else term.weight
         released = {}
         for parameter, total in sums.items():
             if self.world.size > 1:

@@ -40,4 +40,6 @@ def plan_budget(task: Task, orders: Mapping[str, Order], steps: int) -> Budget:
             turns[name].append(step)
     if not turns:
         raise InputError("privacy: the run takes no gradient steps. Set train.epochs.")
-    return Budget(privacy, {name: sample_rate(orders[name]) for name in turns}, turns, steps)
+    groups = {tuple(b for b in turns if a == b or task.share_samples(a, b)) for a in turns}
+    rates = {name: sample_rate(orders[name]) for name in turns}
+    return Budget(privacy, rates, turns, groups, steps)
