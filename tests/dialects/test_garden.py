@@ -115,7 +115,7 @@ def test_optimisers(name, expected):
     "text",
     [
         "train.epochs=3,train_dataset.filenames=['a1','b'],model_dir='x,y',train.steps=2",
-        "train.epochs = 3, train.steps=2, train_dataset.filenames[1]=b, "
+        "\n train.epochs = 3,\n train.steps=2, train_dataset.filenames[1]=b, "
         "train_dataset.filenames[0]=a1,",
         "{train: {epochs: 3, steps: 2}, train_dataset: {filenames: [a1, b]}}",
         "train:\n  epochs: 3\n  steps: 2\ntrain_dataset: {filenames: [a1, b]}",
@@ -180,6 +180,7 @@ def test_normalisation_and_augmenters():
         ("runtime.distribution_strategy=parameter_server", "refused"),
         ("--mode=export_only", "export.destination: this key is required"),
         ("--mode=fly", "--mode: mode: expected"),
+        ("train.batch_size=8", "Set train_dataset.batch_size"),
         ("--dataset=cifar", "only imagenet"),
         ("--batch=3", "No such option: --batch"),
     ],
@@ -234,3 +235,11 @@ def test_synthetic_data_trains_without_a_file():
     sets = f"{{train_dataset: {synthetic}, validation_dataset: {synthetic}, train: {{epochs: 1}}}}"
     scores = modelyard.train(load(f"--params_override={sets}", *TINY), "run")
     assert (scores["val"]["count"], checkpoints("run")) == (8, [2])
+
+
+def test_a_private_run_has_weight_decay_in_place_of_the_l2_term():
+    arguments = ["train.epochs=1", "train_dataset.batch_size=4", "privacy.noise_multiplier=1"]
+    photos(Path("data/train"), 6), photos(Path("data/val"), 3, seed=1)
+    config = load("--data_dir=data", *arguments, *TINY)
+    assert (config.task.l2, config.optimizer.weight_decay) == (None, 0.002)
+    assert modelyard.train(config, "run")["val"]["count"] == 3

@@ -141,6 +141,13 @@ def test_the_privacy_block_becomes_real_privacy(caplog):
     assert (clipped.privacy, clipped.optimizer.clip_norm) == (None, 2)
 
 
+def test_privacy_leaves_batchnorm_to_the_task_and_has_no_l2_term():
+    model = "task.model={l2_weight_decay: 0.01, norm_activation: {use_sync_bn: true}}"
+    config = load(model, "task.differential_privacy_config.noise_multiplier=1")
+    assert (config.task.freeze_batchnorm, config.runtime.parallel.sync_batchnorm) == ("auto", False)
+    assert (config.task.l2, config.optimizer.weight_decay) == (None, 0.01)
+
+
 def test_samplers_and_joint_training():
     weight = "task.task_routines.1.task_weight=3"
     joint = load(weight, "trainer.trainer_type=joint", "trainer.task_sampler.type=uniform").task
@@ -179,6 +186,7 @@ OPTIMIZER = "trainer.optimizer_config.optimizer"
         ("task.model.input_size=[32,64,3]", "square"),
         ("task.model.backbone.resnet.depth_multiplier=2", "refused"),
         ("task.init_checkpoint=gs://bucket/ckpt-1", "TensorFlow's weights"),
+        ("train.batch_size=8", "global_batch_size"),
         ("--experiment=retinanet", "known ones"),
     ],
 )

@@ -10,7 +10,14 @@ from modelyard.dialects.garden_classifier import Family, read_task
 from modelyard.dialects.garden_datasets import Epochs, read_datasets
 from modelyard.dialects.garden_keys import Keys, agreed, given, lay_flags, lay_params_override
 from modelyard.dialects.garden_recipe import read_average, read_optimizer, read_rate
-from modelyard.dialects.garden_shared import TUNING, Dtype, initial_weights, read_runtime
+from modelyard.dialects.garden_shared import (
+    TUNING,
+    Dtype,
+    adapt_to_privacy,
+    initial_weights,
+    read_runtime,
+    refuse_native_batch,
+)
 
 _Mode = Literal["train_and_eval", "train", "eval", "continuous_eval", "export_only", "export"]
 _Metric = Literal["accuracy", "acc", "top_1", "top_5", "top_5_accuracy"]
@@ -74,6 +81,8 @@ def translate(file: Foreign) -> Translation:
         runtime=runtime,
         **_callbacks(train, epochs, length),
     )
+    refuse_native_batch(root, "train_dataset.batch_size")
+    adapt_to_privacy(root, config)
     if mode.startswith("export"):
         return Translation(config, out, "export", _export(root / "export", epochs))
     root.inert("the mode is not export_only", "export.checkpoint", "export.destination")

@@ -10,7 +10,13 @@ from modelyard.dialects.foreign import Foreign, Translation
 from modelyard.dialects.garden_keys import Amount, Keys, given, lay_flags, lay_params_override
 from modelyard.dialects.garden_optimization import read_optimization
 from modelyard.dialects.garden_routines import Mode, plain_name, read_place, read_routine
-from modelyard.dialects.garden_shared import TUNING, Dtype, read_runtime
+from modelyard.dialects.garden_shared import (
+    TUNING,
+    Dtype,
+    adapt_to_privacy,
+    read_runtime,
+    refuse_native_batch,
+)
 from modelyard.dialects.garden_trunk import read_start, read_trunk
 
 _ACTIONS: dict[str, Any] = {
@@ -83,6 +89,8 @@ def translate(file: Foreign) -> Translation:
         tracking={"to": ["tensorboard"]},
         runtime=runtime,
     )
+    refuse_native_batch(root, "each task's train_data.global_batch_size")
+    adapt_to_privacy(root, config)
     arguments = {}
     if mode == "continuous_eval":
         arguments["timeout"] = trainer.get("continuous_eval_timeout", Amount, 3600)

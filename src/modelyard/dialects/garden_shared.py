@@ -65,6 +65,33 @@ def read_runtime(runtime: Keys, dtype: str) -> tuple[dict[str, Any], int | None]
     return section, 1 if strategy in ("off", "one_device") else hosts * (gpus or 1)
 
 
+def refuse_native_batch(root: Keys, own_key: str) -> None:
+    if root.peek("train.batch_size") is not None:
+        root.refuse("train.batch_size", f"the file's batch would not follow. Set {own_key}.")
+
+
+def adapt_to_privacy(root: Keys, config: dict[str, Any]) -> None:
+    """In a private run, leave out those of Garden's habits that DP-SGD cannot have."""
+    if not (config.get("privacy") or root.peek("privacy")):
+        return
+    task, optimizer = config["task"], config["optimizer"]
+    del task["freeze_batchnorm"]
+    if config["runtime"].pop("parallel", {}).get("sync_batchnorm"):
+        root.inert("a private run shares no statistics", "task.model.norm_activation.use_sync_bn")
+    if task.pop("log_accuracy", False):
+        root.inert("a private run logs no training statistic", "train.metrics")
+    if l2 := task.pop("l2", None):
+        decay = 2 * (l2["weight"] if isinstance(l2, dict) else l2)
+        if optimizer.get("type") == "keras_sgd":
+            # Momentum multiplies the L2 term's gradient, but not Keras' weight decay.
+            decay /= 1 - optimizer["momentum"]
+        optimizer["weight_decay"] = float(f"{optimizer.get('weight_decay', 0) + decay:.12g}")
+        root.file.note(
+            "a private run has no L2 term, which is no sample's loss. optimizer.weight_decay="
+            f"{optimizer['weight_decay']:g} stands in for it."
+        )
+
+
 def initial_weights(keys: Keys, name: str) -> str | None:
     path: str = keys.get(name, str, "")
     marks = (f"{path}.index", f"{path}/saved_model.pb", f"{path}/checkpoint")
