@@ -208,7 +208,7 @@ class SourceConfig(Section):
     path: NameOrPath
     """A run, an export, or a learned_prior.pth of pOps."""
     repo: NameOrPath | None = None
-    """A repository or folder that `path` is inside."""
+    """A repository or folder that `path` is inside, unless that is a file here."""
     base: NameOrPath = KANDINSKY_PRIOR
     """For a learned_prior.pth: the prior that it was tuned from, with its encoders."""
     mode: Literal["texture", "scene", "union", "instruct", "clothes"] | None = None

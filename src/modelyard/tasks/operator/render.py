@@ -91,7 +91,7 @@ class Decoder:
         return pipeline, projection.image_embeds.in_features
 
     def _load(self, kind: Any, name: str, **parts: Any) -> Any:
-        return kind.from_pretrained(name, torch_dtype=self._dtype, **parts)
+        return kind.from_pretrained(name, dtype=self._dtype, **parts)
 
     def render(self, embedding: Tensor, seed: int, first: Image.Image | None = None) -> Image.Image:
         """`first` is the picture whose depth a ControlNet keeps."""

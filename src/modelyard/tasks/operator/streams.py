@@ -101,6 +101,12 @@ class Trials(_Stream):
     def __len__(self) -> int:
         return len(self.trials)
 
+    def some(self, count: int) -> Sequence[int]:
+        """The previews, which come last, are not among those counted."""
+        scored = sum(trial.seed is None for trial in self.trials)
+        count = min(count, scored)
+        return [*(n * scored // count for n in range(count)), *range(scored, len(self))]
+
     def load(self, index: int, draw: int) -> Mapping[str, Any]:
         trial = self.trials[index]
         return self.known.sample(trial.example, recur=True) | {

@@ -59,7 +59,9 @@ class Shelf:
         self._bases: dict[str, dict[str, Tensor]] = {}
 
     def open(self, name: str, source: SourceConfig) -> Trained:
-        path = hub.file_in(source.repo, source.path) if source.repo else Path(source.path)
+        path = Path(source.path)
+        if source.repo and not path.is_absolute():
+            path = hub.file_in(source.repo, source.path)
         if (path / files.LEARNED).is_file():
             path /= files.LEARNED
         if path.suffix == ".pth":

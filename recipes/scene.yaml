@@ -1,0 +1,11 @@
+task:
+  type: operator
+  data: scene   # its tables name each input, so that a picture in several pairs is encoded once
+  encoder: google/siglip-base-patch16-224
+  model: {name: new, layers: 2, width: 128, heads: 4, shortcut: true}
+  views: 1
+  condition_noise: 1
+  sampling: {steps: 1, guidance: 2}   # one step gives the mean result, which retrieves best
+train: {steps: 500, batch_size: 16, log_every: 50}
+optimizer: {type: adamw, lr: 1e-4}
+evaluation: {every: 100, final: best}
