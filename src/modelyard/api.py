@@ -76,7 +76,8 @@ def open_config(
         kind = registry.job_class(name) if key == "job" else Config[registry.config_class(name)]  # type: ignore[misc]
     except InputError as error:
         raise document.error(key, str(error)) from None
-    return document.build(kind), reading
+    config = document.build(kind)
+    return config if isinstance(config, JobConfig) else config.as_usual(), reading
 
 
 def is_config(path: StrPath) -> bool:

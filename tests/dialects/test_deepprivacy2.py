@@ -69,6 +69,8 @@ def test_edits_and_overrides_carry_through_references_and_functions(edited):
     config, reading = api.open_config([path], [], None)
     assert (config.task.generator.w_size, config.train.steps) == (11, 5)
     assert config.optimizers["discriminator"].lr == 1 / 20
+    assert config.optimizers["discriminator"].betas == (0.9, 0.999)
+    assert (config.schedule.type, config.schedule.warmup) == ("constant", 0)
     assert config.task.data.train == str(Path.cwd() / "crops/{0..3}.tar")
     metrics = config.task.metrics
     assert (metrics.final, metrics.final_limit, metrics.ppl_size) == (("ppl",), 9, (64, 32))
@@ -94,6 +96,8 @@ def test_the_converted_config_holds_no_code(edited):
         ("def mine(**k): return k['generator'].eval()\ndata.evaluation_fn = mine", "mine cannot"),
         ("data.train.loader.gpu_transform._args_[0].norm = False", "scaled to .-1, 1."),
         ("D_optim = L(torch.optim.SGD)(lr=1)", "it makes 'SGD'|it makes SGD"),
+        ("data.evaluation_fn.data_lne = 5", "scores cannot .* data_lne"),
+        ("data.train.loader.gpu_transform = None", "it has no Normalize"),
         ("from .run import train", "ends up importing itself"),
         ("train.batch_size =", "run.py:2: invalid syntax"),
     ],
@@ -105,12 +109,14 @@ def test_what_cannot_be_translated_is_refused_by_name(edited, statement, message
 
 def test_a_native_config_may_be_python():
     Path("configs").mkdir()
-    Path("configs/a.py").write_text("task = dict(data='photos')\nseed = 3\n_spare = {}")
+    Path("configs/a.py").write_text(
+        "task = dict(data='photos')\nseed = 3\nprivacy = 8\n_spare = {}"
+    )
     Path("configs/b.py").write_text(
         "from .a import task\nconfig = {'task': task, 'train': {'epochs': 2 ** 3}}"
     )
     a, b = modelyard.load_config("configs/a.py"), modelyard.load_config("configs/b.py")
-    assert (a.seed, b.train.epochs) == (3, 8)
+    assert (a.seed, a.privacy.epsilon, b.train.epochs) == (3, 8, 8)
     assert a.task.data.train == b.task.data.train == str(Path.cwd() / "configs/photos")
 
 

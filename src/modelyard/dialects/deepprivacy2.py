@@ -127,7 +127,7 @@ def _optimizer(file: Foreign, key: str) -> dict[str, Any]:
         file.refuse(key, f"it makes {name_of(call) or call!r}, not torch's Adam or AdamW")
         return {}
     kind, decay = _OPTIMIZERS[str(name_of(call))]
-    section = {"type": kind, "lr": 1e-3, "weight_decay": decay}
+    section = {"type": kind, "lr": 1e-3, "betas": (0.9, 0.999), "weight_decay": decay}
     for name, value in call.items():
         if name in ("lr", "betas", "eps", "weight_decay"):
             section[name] = value
@@ -161,6 +161,7 @@ def _loop(file: Foreign) -> dict[str, Any]:
                 "buffers": "copy",
             },
         },
+        "schedule": {"type": "constant", "warmup": 0},
         "evaluation": {"every": validation},
         "checkpoint": {"every": validation, "keep": 3},
         "runtime": {

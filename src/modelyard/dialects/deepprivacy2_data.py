@@ -13,6 +13,7 @@ from modelyard.errors import InputError
 
 _SHARDS = ("get_dataloader_fdh_wds", "get_dataloader_fdf_wds")
 _FOLDERS = ("FDFDataset", "FDF256Dataset")
+_METRIC_ARGUMENTS = {"generator", "dataloader", "cache_directory", "data_len", "upsample_size"}
 _TRANSFORMS = (
     *("Sequential", "RandomHorizontalFlip", "ToFloat", "Normalize", "Resize"),
     *("CreateEmbedding", "CreateCondition"),
@@ -24,10 +25,13 @@ def translate(file: Foreign) -> dict[str, Any]:
     require(file, "data.im_channels", 3, "pictures are RGB")
     require(file, "data.semantic_nc", None, "there is no conditioning on semantic maps")
     file.inert("it is taken from the data", "data.cse_nc", "data.n_keypoints")
-    data: dict[str, Any] = {"train": "data"}
+    data: dict[str, Any] = {}
     for split in ("train", "val"):
         if kind := made(file, f"data.{split}.loader", "get_dataloader", *_SHARDS):
-            data |= _split(file, split, kind)
+            for key, value in _split(file, split, kind).items():
+                if data.setdefault(key, value) != value:
+                    file.refuse(f"data.{split}.loader", f"its {key} differs from training's")
+    data.setdefault("train", "data")
     size = file.get("data.imsize", tuple[PositiveInt, PositiveInt], "auto")
     return {"data": data, "image_size": size, **_metrics(file)}
 
@@ -61,6 +65,8 @@ def _split(file: Foreign, split: str, kind: str) -> dict[str, Any]:
         file.inert("each sample is scored once", *ends, f"{loader}.shuffle", f"{loader}.batch_size")
     keys = [f"{holder}.transform" for holder in holders] + [f"{loader}.gpu_transform"]
     steps = [step for key in keys for step in _steps(file, key)]
+    if "Normalize" not in (name for _, name in steps):
+        file.refuse(keys[-1], "it has no Normalize, and pixels are scaled to [-1, 1]")
     return data | _transforms(file, steps, training)
 
 
@@ -129,6 +135,8 @@ def _calls(file: Foreign, key: str) -> dict[str, Any]:
             n for n, made_by in results.items() if n not in known or type(made_by) is not dict
         ]:
             raise InputError(f"it computes {', '.join(map(str, own))} itself")
+        if unknown := {name for named in results.values() for name in named} - _METRIC_ARGUMENTS:
+            raise InputError(f"it passes them {', '.join(sorted(unknown))}")
     except InputError as error:
         name = getattr(getattr(function, "func", function), "__name__", name_of(recorded))
         file.refuse(key, f"the function {name} cannot be translated to metrics: {error}")

@@ -15,17 +15,18 @@ from typing import Any
 
 from modelyard.config.tree import Budget, Key, Node, Origin, from_python
 from modelyard.dialects.stand_ins import PACKAGES, StandIn, editable
+from modelyard.engine.config import Config
 from modelyard.errors import InputError
 
 MARK = "_deepprivacy2_"
 """A key of a config that was run against the stand-ins."""
 
-_NATIVE_SCALARS = ("version", "extends", "seed", "init_from")
+_NATIVE_KEYS = {*Config.model_fields, "extends"}
 _REFERENCE = re.compile(r"\$\{(\.*)([^{}]*)\}")
 
 
 def read_python(path: Path) -> Node:
-    """The file's `config`, or else its top-level dicts, each as the section of that name."""
+    """The file's `config`, or else its top-level dicts and the variables named as config keys."""
     runner = _Runner()
     with running(path):
         names = runner.run(path.resolve())
@@ -36,7 +37,7 @@ def read_python(path: Path) -> Node:
     elif "config" in sections:
         config = sections["config"]
     else:
-        config = sections | {key: names[key] for key in _NATIVE_SCALARS if key in names}
+        config = sections | {key: value for key, value in names.items() if key in _NATIVE_KEYS}
     return from_python(config, origin, Budget())
 
 
@@ -68,8 +69,7 @@ class _Runner:
         if not path.is_file():
             raise InputError(f"there is no file {path}")
         tree = ast.parse(path.read_bytes(), path)
-        foreign = not _imports(tree).isdisjoint(PACKAGES)
-        self.stood_in |= foreign
+        self.stood_in |= not _imports(tree).isdisjoint(PACKAGES)
 
         def import_(
             name: str, _g: Any = None, _l: Any = None, wanted: Any = (), up: int = 0
@@ -77,7 +77,7 @@ class _Runner:
             if up:
                 return self._relative(path.parents[up - 1], name, wanted)
             first, *rest = name.split(".")
-            if foreign and first in (*PACKAGES, "torch"):
+            if self.stood_in and first in (*PACKAGES, "torch"):
                 module = reduce(getattr, rest, StandIn(first))
                 return module if wanted else StandIn(first)
             return builtins.__import__(name, None, None, wanted)

@@ -30,6 +30,10 @@ class TaskConfig(Section):
     type: str
     """The name under which the task is registered."""
 
+    def usual(self, config: "Config[Any]") -> Mapping[str, Any]:
+        """This task's defaults for other sections, by dotted key. `convert` shows them."""
+        return {}
+
 
 class RecoveryConfig(Section):
     """After a NaN or a spike, reload the last checkpoint and go past the batch at fault."""
@@ -282,9 +286,17 @@ class Config(Section, Generic[TaskConfigT]):
             config = _fill(config, key.split("."), value)
         return config
 
+    def as_usual(self) -> Self:
+        """A copy in which each key that was not written has the task's own default."""
+        config = self
+        for key, value in self.task.usual(self).items():
+            config = _fill(config, key.split("."), value, unwritten=True)
+        return config
 
-def _fill(section: Any, path: list[str], value: Any) -> Any:
+
+def _fill(section: Any, path: list[str], value: Any, unwritten: bool = False) -> Any:
     current = getattr(section, path[0])
     if path[1:]:
-        return section.replace(**{path[0]: _fill(current, path[1:], value)})
-    return section.replace(**{path[0]: value}) if current in ("auto", None) else section
+        return section.replace(**{path[0]: _fill(current, path[1:], value, unwritten)})
+    is_open = path[0] not in section.model_fields_set if unwritten else current in ("auto", None)
+    return section.replace(**{path[0]: value}) if is_open else section
