@@ -1,6 +1,7 @@
 """The `task` section of a classifier."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     Field,
@@ -9,7 +10,7 @@ from pydantic import (
 )
 
 from modelyard.data.config import DataConfig
-from modelyard.engine.config import TaskConfig
+from modelyard.engine.config import Config, TaskConfig
 from modelyard.vision.config import (
     AugmentConfig,
     Geometry,
@@ -66,3 +67,11 @@ class ClassifyConfig(TaskConfig):
     """Log the accuracy on the training batches, as `train/accuracy`."""
     class_weights: Literal["balanced"] | dict[str, NonNegativeFloat] | None = None
     """Weights on the training loss by class name (1 if not named), or `balanced`."""
+
+    def usual(self, config: Config[Any]) -> Mapping[str, Any]:
+        if not config.privacy:
+            return {}
+        # The noise is the same for a batch of any size, so batches are large.
+        pretrained = self.model.pretrained or config.init_from
+        head = self.tune == "head" or (self.tune == "auto" and pretrained)
+        return {"train.batch_size": 4096 if head else 256}

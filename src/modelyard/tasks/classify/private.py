@@ -11,9 +11,7 @@ from modelyard.tasks.classify.recipe import ClassifyRun
 FEATURE_NORM = 4.0
 """Each image's features are scaled to this length, so that one rate suits every backbone."""
 
-# The noise is the same for a batch of any size, so batches are large.
-_HEAD = {"batch": 4096, "epochs": 40}
-_NETWORK = {"batch": 256, "epochs": 10}
+_HEAD_EPOCHS, _NETWORK_EPOCHS = 40, 10
 _HEAD_LR = 0.03
 _MICRO_BATCH = 32
 
@@ -59,15 +57,13 @@ def settle(config: ClassifyRun, count: int) -> ClassifyRun:
             f"nothing. Remove them, or set task.tune=full:{listing(augmenting)}"
         )
 
-    usual = _HEAD if tune == "head" else _NETWORK
-    if "batch_size" not in train.model_fields_set:
-        train = train.replace(batch_size=min(count, usual["batch"]))
+    train = train.replace(batch_size=min(count, train.batch_size))  # no sample is drawn twice
     defaults: dict[str, Any] = {"task.tune": tune, "task.solve_head": False}
     defaults["task.freeze_batchnorm"] = True
     if train.batch_size > _MICRO_BATCH:
         defaults["train.micro_batch_size"] = _MICRO_BATCH
     if train.steps is None:
-        defaults["train.epochs"] = usual["epochs"]
+        defaults["train.epochs"] = _HEAD_EPOCHS if tune == "head" else _NETWORK_EPOCHS
     if tune == "head" and config.optimizer.type in ("adam", "adamw"):
         defaults |= {"optimizer.lr": _HEAD_LR, "optimizer.weight_decay": 0}
     return config.replace(train=train).fill(defaults)
