@@ -1,0 +1,13 @@
+# modelyard train recipes/multitask_people.yaml task.routines.people.data=person_crops
+#
+# One routine of multitask.yaml alone, on the samples that it gets there.
+# Result: TODO(lead)
+task:
+  type: multitask
+  model: resnet18.a1_in1k
+  image_size: 112
+  eval_crop: whole
+  routines:
+    people: {type: segment, data: person_crops, foreground: true}
+train: {steps: 107, batch_size: 16}
+evaluation: {every: 107}
