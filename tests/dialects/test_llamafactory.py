@@ -193,3 +193,16 @@ def test_deepspeed_settings_that_would_change_results_are_refused(settings, mess
     Path("ds.json").write_text(json.dumps(settings))
     with pytest.raises(InputError, match=rf"ds.json:1: .*{message}"):
         load(deepspeed="ds.json")
+
+
+def test_what_cannot_go_with_a_stream_is_settled_in_the_files_own_terms(tmp_path):
+    path = tmp_path / "pt.yaml"
+    path.write_text(
+        "{model_name_or_path: a/b, stage: pt, finetuning_type: lora, dataset: a.jsonl, "
+        "streaming: true, max_steps: 5, group_by_length: true, torch_compile: true}"
+    )
+    config = modelyard.load_config(path)
+    assert (config.task.packing, config.task.group_by_length) == ("none", False)
+    assert config.runtime.compile == "auto"
+    with pytest.raises(modelyard.InputError, match="streaming: refused: packing needs"):
+        modelyard.load_config(path, ["packing=true"])

@@ -132,6 +132,12 @@ def labels(file: Foreign, section: str, stage: str, cutoff: int, plain: str) -> 
     if stage == "rm":
         inert(file, section, "ranked pairs are not packed", "packing neat_packing")
         neat = packed = False
+    if get("streaming", bool) and (neat or packed):
+        if neat or get("packing", bool):
+            key = f"{section}.streaming".lstrip(".")
+            file.refuse(key, "packing needs the records' lengths. Turn one of the two off.")
+        file.note("streamed text is not joined into blocks: each record is a sample.")
+        neat = packed = False
     keys = {
         "stage": stage,
         "max_length": get("cutoff_len", Annotated[int, Field(ge=3)], cutoff),

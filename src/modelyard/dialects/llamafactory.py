@@ -88,6 +88,9 @@ def translate(file: Foreign) -> Translation:
         router_loss=file.get("moe_aux_loss_coef", NonNegativeFloat),
     )
     task |= {**_method(file), "answers": _answers(file), **llamafactory_trainer.order(file)}
+    if task["group_by_length"] and (task["packing"] != "none" or task["data"].get("streaming")):
+        task["group_by_length"] = False
+        file.note("records that are packed or streamed are not grouped by length as well.")
     config = llamafactory_trainer.sections(file)
     if task["lora"] and (ratio := file.get("loraplus_lr_ratio", PositiveFloat)):
         config["optimizer"]["lr_scale"] = {"**.lora_B.**": ratio}

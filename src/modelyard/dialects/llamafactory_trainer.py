@@ -29,7 +29,7 @@ _INERT = {
         per_device_eval_batch_size eval_accumulation_steps eval_do_concat_batches batch_eval_metrics
         eval_use_gather_object dataloader_pin_memory dataloader_persistent_workers use_cache
         dataloader_prefetch_factor dataloader_multiprocessing_context torch_empty_cache_steps
-        torch_compile_backend torch_compile_mode use_liger_kernel liger_kernel_config
+        torch_compile torch_compile_backend torch_compile_mode use_liger_kernel liger_kernel_config
         gradient_checkpointing_kwargs activation_checkpointing_kwargs bf16_full_eval fp16_full_eval
         fsdp_config fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap half_precision_backend
     """,
@@ -215,7 +215,6 @@ def _runtime(file: Foreign, theirs: llamafactory_deepspeed.Settings) -> dict[str
         device="cpu" if any([file.get(key, bool) for key in ("use_cpu", "no_cuda")]) else None,  # noqa: C419
         precision=precision,
         workers=file.get("dataloader_num_workers", NonNegativeInt),
-        compile=file.get("torch_compile", bool),
         deterministic=file.get("full_determinism", bool),
         tf32=file.get("tf32", bool),
         parallel=parallel,

@@ -49,6 +49,11 @@ def test_interleaving_keeps_the_probabilities(keys, shares, counts):
         assert max(repeats) - min(repeats) <= 1
 
 
+def test_interleaved_sets_are_mixed_before_any_shuffle():
+    drawn = [text[0] for text in questions(opened(two_sets(), mix="interleave_over")[0])]
+    assert drawn != sorted(drawn)
+
+
 def test_draws_depend_on_the_seed_alone():
     sets = two_sets()
     for train, keys in ((sets, {"mix": "interleave_under"}), (sets[1] | {"num_samples": 9}, {})):

@@ -30,7 +30,7 @@ def report(problems: Sequence[str], total: int, on_error: str) -> None:
     if not problems:
         return
     count = f"{len(problems):,} of {total:,} records"
-    lines = listing(list(dict.fromkeys(problems)), 20)
+    lines = listing(list(dict.fromkeys(problems)), 20 if len(problems) >= total else None)
     if len(problems) >= total:
         raise InputError(f"No record can be used ({count} are bad):{lines}")
     if on_error == "fail":

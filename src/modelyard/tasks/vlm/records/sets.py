@@ -34,6 +34,8 @@ def open_train(data: RecordsConfig, purpose: Purpose, seed: int) -> tuple[Record
             part if count == len(part) else Drawn(part, count, derive_seed(seed, "mix", number))
             for number, (part, count) in enumerate(zip(parts, counts, strict=True))
         ]
+        # Mixed here, since training may take them in order.
+        parts = [Drawn(Joined(parts), sum(counts), derive_seed(seed, "mix"))]
     return Joined(parts, sum(each.skipped for each in sets)), val
 
 
