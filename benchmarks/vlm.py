@@ -77,7 +77,7 @@ def ours(model: str, records: Path, *overrides: str, out: Path | None = None) ->
     """The recipe without validation, and shuffled as the peer's records are."""
     out = out or scratch()
     settings = [f"task.data.train={records}", "task.data.val=null", "task.group_by_image=false"]
-    settings += ["train.epochs=1", f"train.batch_size={BATCH}"]
+    settings += ["schedule.warmup=0", "train.epochs=1", f"train.batch_size={BATCH}"]
     recipe = HERE.parent / "recipes/chartqa.yaml"
     if model == LLM:
         recipe = written({"task": {"type": "vlm", "model": LLM}, "optimizer": {"clip_norm": 1}})

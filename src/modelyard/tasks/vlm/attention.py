@@ -97,7 +97,7 @@ class Layout:
         if self._shared:
             rows = [each.index_select(0, self.places) for each in rows]
         if self.kernel == "flash_attention_2":
-            output = self._flash(*rows, settings)
+            output = self._flash(rows, settings)
         else:
             parts = [each.split(self._segments) for each in rows]
             with sdpa_kernel(SDPBackend.MATH) if self.kernel == "eager" else nullcontext():
@@ -108,9 +108,10 @@ class Layout:
             output = torch.cat(outputs) if outputs[1:] else outputs[0]
         return (output.index_select(0, self._tokens) if self._shared else output)[None]
 
-    def _flash(self, query: Tensor, key: Tensor, value: Tensor, settings: dict[str, Any]) -> Tensor:
+    def _flash(self, rows: list[Tensor], settings: dict[str, Any]) -> Tensor:
         from flash_attn import flash_attn_varlen_func
 
+        query, key, value = rows
         longest, dtype = max(self._segments), value.dtype  # rotation may have widened the others
         return flash_attn_varlen_func(
             *(query.to(dtype), key.to(dtype), value, self._edges, self._edges, longest, longest),

@@ -119,6 +119,7 @@ class Base:
                 revision=self.revision,
                 config=config,
                 use_safetensors=True,
+                use_kernels=False,  # They are code from the hub, and would replace our own.
                 output_loading_info=True,
                 **options,
             )

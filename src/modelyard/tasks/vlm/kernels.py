@@ -68,25 +68,29 @@ def fuse_head(layer: nn.Linear) -> None:
 
 
 class _Norm(torch.autograd.Function):
+    """If the weight can be divided by, only the output is kept, as the next layer keeps it too."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, divisible: bool) -> Tensor:
         norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
         inverse = (norm.square_() / x.shape[-1] + eps).rsqrt_()
-        ctx.save_for_backward(x, weight, inverse)
-        return (x * inverse).to(x.dtype).mul_(weight)
+        y = (x * inverse).to(x.dtype).mul_(weight)
+        ctx.save_for_backward(y if divisible else x, weight, inverse)
+        ctx.divisible = divisible
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        x, weight, inverse = ctx.saved_tensors
-        unit = x * inverse
+        kept, weight, inverse = ctx.saved_tensors
+        unit = kept.float() / weight if ctx.divisible else kept * inverse
         along = dy * unit
         d_weight = along.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        mean = (along @ weight.to(along.dtype))[..., None] / x.shape[-1]
-        return unit.mul_(-mean).addcmul_(dy, weight).mul_(inverse), d_weight, None
+        mean = (along @ weight.to(along.dtype))[..., None] / kept.shape[-1]
+        return unit.mul_(-mean).addcmul_(dy, weight).mul_(inverse), d_weight, None, None
 
 
-def _norm(layer: Any, x: Tensor) -> Tensor:
-    return _Norm.apply(x, layer.weight, layer.variance_epsilon)
+def _norm(layer: Any, x: Tensor, divisible: bool) -> Tensor:
+    return _Norm.apply(x, layer.weight, layer.variance_epsilon, divisible)
 
 
 class _Adapted(torch.autograd.Function):
@@ -154,7 +158,8 @@ def speed_up(model: Any, device: torch.device) -> None:
         elif liger:
             continue
         elif type(module).__name__.endswith("RMSNorm"):
-            forward = _norm
+            final = hasattr(model, "peft_config") and not module.weight.is_meta
+            forward = partial(_norm, divisible=final and bool(module.weight.abs().min() > 1e-12))
         elif _is_plain_adapter(getattr(module, "down_proj", None)):
             forward = _gated if decoder.config.hidden_act == "silu" else None
         if forward:

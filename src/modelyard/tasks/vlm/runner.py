@@ -155,7 +155,7 @@ class Plain(Runner):
         spare = self.largest(len(prompts)) - len(prompts)
         self.model.generation_config = greedy(stops)
         answers = []
-        for prompt in [*prompts, *prompts[:1] * spare]:
+        for prompt in [*prompts, *[prompts[0]] * spare]:
             inputs = self._inputs(prompt, media, prompt=True)
             output = self.model.generate(**inputs, max_new_tokens=most, synced_gpus=self.sharded)
             answers.append(

@@ -70,7 +70,9 @@ class Tower:
 
     def _note_setting(self, device: torch.device) -> None:
         kind = device.type
-        rounding = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)]
+        rounding: list[object] = [
+            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        ]
         rounding += [torch.cuda.get_device_name(device) if kind == "cuda" else kind]
         rounding += [torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
         rounding += [torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32]

@@ -45,7 +45,7 @@ def text_ranges(piece: str, frame: str) -> list[tuple[int, int]]:
     head, *inner, tail = frame.split(HOLE)
     start = common_length(head, piece)
     stop = len(piece) - common_length(tail[::-1], piece[start:][::-1])
-    ranges = []
+    ranges: list[tuple[int, int]] = []
     for fixed in inner:
         if (found := piece.find(fixed, start, stop)) < 0:
             return ranges  # the rest cannot be told from the template's own text, so it stays

@@ -74,7 +74,7 @@ class Tuned:
         device: torch.device,
         precision: str,
         sharded: bool = False,
-        **options: bool,
+        **options: Any,
     ) -> Any:
         """The model, and with it `runner`. `options` are those of `Flat`."""
         task = self.task
@@ -84,7 +84,7 @@ class Tuned:
         kernel = _kernel(task.model.attention, device, precision != "fp32")
         dtype = torch.bfloat16 if held == "bf16" else torch.float32
         model = self.assemble(weights, dtype, None if kernel == "auto" else kernel)
-        arguments = (model, task, self.supply, sharded)
+        arguments: tuple[Any, VlmConfig, Supply, bool] = (model, task, self.supply, sharded)
         if self.supply.apart:
             self.runner = flat.Flat(*arguments, kernel=kernel, device=device, **options)
         else:
