@@ -81,21 +81,24 @@ def coco(data):
         print(f"  {name}: {value}")
 
 
-def masked(path):
-    """For each frame, whether it holds a flat grey patch, which the video itself never does."""
-    with av.open(path) as container:
-        frames = (frame.to_ndarray(format="rgb24") for frame in container.decode(video=0))
-        grey = (cv2.inRange(each, (124,) * 3, (130,) * 3) for each in frames)
-        return [cv2.erode(each, np.ones((9, 9))).any() for each in grey]
+def masked(source, output):
+    """For each frame, whether the output has a flat grey patch where the source has none."""
+    found = []
+    with av.open(source) as first, av.open(output) as second:
+        for pair in zip(first.decode(video=0), second.decode(video=0), strict=True):
+            old, new = (frame.to_ndarray(format="rgb24") for frame in pair)
+            grey = cv2.inRange(new, (122,) * 3, (132,) * 3)
+            grey &= ~cv2.inRange(old, (100,) * 3, (155,) * 3)
+            found.append(cv2.erode(grey, np.ones((9, 9))).any())
+    return found
 
 
 def person(data):
     """Frames of one_by_one.mp4 with a person and no cover."""
     with tempfile.TemporaryDirectory() as scratch:
         source = clip(data / "people_video/one_by_one.mp4", Path(scratch), 2 if SMOKE else None)
-        assert not any(masked(source))
         measure(*MODELYARD, "anonymize", source, "--to", Path(scratch, "out"), *MASK)
-        covered = dict(enumerate(masked(Path(scratch, "out", source.name))))
+        covered = dict(enumerate(masked(source, Path(scratch, "out", source.name))))
     present = {i for first, last in PRESENT for i in range(first, last + 1)} & covered.keys()
     print(f"  uncovered: {sum(not covered[i] for i in present)} of {len(present)} frames")
     empty = covered.keys() - present

@@ -79,7 +79,8 @@ def anonymize(
         raise InputError(f"{config} is not an anonymiser's config, which has `job: anonymize`.")
     if no_sound:
         flags["video"] = job.video.replace(sound=False)
-    for subject in ("bodies", "faces"):  # a file's methods by subject would outrank the flag
-        if method and not any(each.startswith(f"{subject}.method=") for each in overrides):
+    keys = {each.partition("=")[0] for each in overrides}
+    for subject in ("bodies", "faces"):  # a file's methods by subject would outrank these
+        if (method or "method" in keys) and not keys & {subject, f"{subject}.method"}:
             flags[subject] = getattr(job, subject).replace(method=None)
     job.replace(**{key: value for key, value in flags.items() if value}).run()

@@ -34,7 +34,7 @@ def test_run_length_masks_are_read_and_exported(counts):
 
 def test_a_polygon_is_covered_tightly_and_a_box_whole():
     triangle = BOX | {"segmentation": [[10, 8, 26, 8, 10, 40]]}
-    tight = covered(*coco({"photos/a.png": [triangle]}))
+    tight = covered(*coco({"in/a.png": [triangle]}))
     assert tight[9, 24] and tight[36, 10] and not tight[36, 24]
     grown = covered(*coco({"a.png": [triangle]}), "bodies.margin=0.2")
     assert grown[20, 6] and not grown[20, 5] and not grown[36, 24]
@@ -56,6 +56,9 @@ def test_what_is_not_covered_is_reported(capsys):
     ("people", "image", "message"),
     [
         ({"b.png": [BOX]}, {}, "not listed"),
+        ({"elsewhere/a.png": [BOX]}, {}, "not listed"),
+        ({"a.png": [BOX | {"segmentation": [[10, 8, 16, 32]]}]}, {}, "4 numbers"),
+        ({"a.png": [BOX | {"segmentation": [[0.2, 0.2, 0.4, 0.2, 0.4, 0.8]]}]}, {}, "not shares"),
         ({"a.png": [BOX]}, {"width": 48, "height": 64}, "when upright"),
         ({"a.png": [BOX]}, {"frame": 0}, "no `frame` number"),
         ({"a.png": [BOX | {"image_id": 7}]}, {}, "annotations.0: its image_id"),
@@ -78,3 +81,9 @@ def test_one_entry_does_not_serve_two_files_of_the_same_name():
     save("in/other/a.png", scene())
     assert anonymize("in", "--to", "out", *coco({"a.png": [BOX]})) == 2
     assert Path("out/a.png").exists() and not Path("out/other/a.png").exists()
+
+
+def test_an_outline_far_smaller_than_its_box_is_not_trusted(capsys):
+    given = coco({"a.png": [BOX | {"segmentation": [[10, 8, 13, 8, 10, 14]]}]})
+    assert covered(*given).sum() == 16 * 32
+    assert "misses most of the bbox" in capsys.readouterr().err

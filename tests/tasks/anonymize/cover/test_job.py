@@ -98,7 +98,7 @@ def test_flags_win_over_the_file(capsys):
     assert anonymize("--config", "job.yaml") == 0
     assert load("first/a.png")[20, 18].any()
     shutil.copy("in/a.png", "${odd}=1.png")
-    assert anonymize("${odd}=1.png", "--to", "second", "--config", "job.yaml", *MASK) == 0
+    assert anonymize("${odd}=1.png", "--to", "second", "--config", "job.yaml", "method=mask") == 0
     assert not load("second/${odd}=1.png")[20, 18].any()
     assert anonymize("in", "--to", "third", "bodies.treshold=0.1") == 2
     assert "threshold" in capsys.readouterr().err
@@ -142,3 +142,21 @@ def test_tiles_find_people_too_small_in_the_whole_picture(tile, left, monkeypatc
     assert anonymize("large.png", "--to", "out", *MASK, f"tile={tile}") == 0
     assert is_red(load("out/large.png")).any() == left
     assert (load("out/large.png") != pixels).any(-1).mean() < 0.05
+
+
+def test_an_output_that_was_touched_up_is_never_replaced(capsys):
+    assert anonymize("in", "--to", "out") == 0
+    save("out/a.png", scene(person=None))
+    assert anonymize("in", "--to", "out") == 0
+    assert "was edited, and is kept" in capsys.readouterr().err
+    assert anonymize("in", "--to", "out", *MASK) == 2
+    assert np.array_equal(load("out/a.png"), scene(person=None))
+
+
+def test_a_deleted_output_leaves_no_picture_and_hidden_files_are_named(capsys):
+    assert anonymize("in", "--to", "out", "--review-originals") == 0
+    Path("out/a.png").unlink()
+    Path("in/a.png").rename("in/.a.png")
+    assert anonymize("in", "--to", "out") == 0
+    assert ".a.png" in capsys.readouterr().err
+    assert len(list(Path("out/.anonymize").glob("*.json*"))) == 2 * 2

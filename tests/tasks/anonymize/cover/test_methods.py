@@ -59,9 +59,9 @@ def test_generated_pixels_owe_nothing_to_the_person(box, generating):
     person = Detection("bodies", box, mask=np.tri(9, dtype=bool), identity=1)
     cover, original = generating("bodies"), scene(200, 200, None)
     first, second = original.copy(), original.copy()
-    changed = cover(first, [person], "a").changed
+    changed = cover(first, [person, PERSON], "a").changed
     second[changed] = 255
-    cover(second, [person], "a")
+    cover(second, [person, PERSON], "a")
     assert np.array_equal(first, second)
     assert np.array_equal(first[~changed], original[~changed])
     assert first[changed].mean() < 60

@@ -6,7 +6,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from cover_helpers import MASK, RED, anonymize, find_red, is_red
+from cover_helpers import MASK, RED, anonymize, coco, find_red, is_red
 
 GREEN = (40, 160, 90)
 
@@ -28,7 +28,7 @@ def film(name, codec="libx264", sound=None, times=range(0, 1200, 100), size=(96,
         if codec == "libx264" and not name.endswith(".avi"):
             stream.codec_context.time_base = Fraction(1, 1000)
         if "rotation" in more:
-            stream.set_display_rotation(more["rotation"])
+            stream.set_display_rotation(more["rotation"], hflip=more.get("mirror", False))
         voice = sound and file.add_stream(sound, 48000, layout="mono")
         for index, time in enumerate(times):
             pixels = np.full((size[1], size[0], 3), GREEN, np.uint8)
@@ -144,3 +144,21 @@ def test_frames_are_not_kept(shown):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.2 * peaks[1]
+
+
+def test_a_matroska_file_that_is_cut_short_has_no_output():
+    film("a.mkv", "ffv1", times=range(0, 6000, 100))
+    whole = Path("a.mkv").read_bytes()
+    Path("a.mkv").write_bytes(whole[: len(whole) // 2])
+    assert anonymize("a.mkv", "--to", "out") == 2
+
+
+@pytest.mark.parametrize(("rotation", "mirror"), [(90, False), (-90, False), (0, True), (90, True)])
+def test_detections_are_in_the_frame_as_it_is_shown(rotation, mirror):
+    film("a.mp4", times=[0], rotation=rotation, mirror=mirror)
+    shown = np.rot90(is_red(rgb("a.mp4")[0]), rotation // 90)[:, :: -1 if mirror else 1]
+    rows, columns = np.nonzero(shown)
+    box = [int(each) for each in (columns.min(), rows.min(), np.ptp(columns) + 1, np.ptp(rows) + 1)]
+    given = coco({"a.mp4": [{"bbox": box}]}, frame=0, height=shown.shape[0], width=shown.shape[1])
+    assert anonymize("a.mp4", "--to", "out", *MASK, *given) == 0
+    assert not is_red(rgb("out/a.mp4")).any()

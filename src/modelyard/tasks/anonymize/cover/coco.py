@@ -18,6 +18,7 @@ from modelyard.tasks.anonymize.cover.regions import (
     Detection,
     area,
     from_mask,
+    hull,
     intersection,
     outline,
     reframe,
@@ -111,13 +112,13 @@ class Given:
         return people
 
     def frames(self, source: Path, name: str, unique: bool) -> dict[int | None, Entry]:
-        """An input's entries. If no other input has its file name, outer folders may differ."""
+        """An input's entries. If no other input has its file name, the path may start elsewhere."""
         if name in self._files:
             return self._files[name]
         near = [
             listed
             for listed in self._by_name.get(source.name, ())
-            if source.as_posix().endswith(f"/{listed}") or listed.endswith(f"/{name}")
+            if source.as_posix().endswith(f"/{listed}")
         ]
         if unique and len(near) == 1:
             return self._files[near[0]]
@@ -154,6 +155,9 @@ def read(path: Path) -> File:
 
 
 def detection(subject: Subject, given: Annotation, width: int, height: int) -> Detection:
+    left, top, across, down = given.bbox or (0, 0, 0, 0)
+    box = (left, top, left + across, top + down)
+    visible = area(intersection(box, (0, 0, width, height)))
     if shape := given.segmentation:
         mask = (
             _draw(shape, width, height)
@@ -161,10 +165,11 @@ def detection(subject: Subject, given: Annotation, width: int, height: int) -> D
             else _unpack(shape, width, height)
         )
         if outlined := from_mask(subject, mask, given.score):
-            return outlined
-    left, top, across, down = given.bbox or (0, 0, 0, 0)
-    box = (left, top, left + across, top + down)
-    if not area(intersection(box, (0, 0, width, height))):
+            if area(intersection(outlined.box, box)) >= visible / 2:
+                return outlined
+            log.warning(f"the outline misses most of the bbox {given.bbox}, so both are covered")
+            return Detection(subject, hull(box, outlined.box), given.score)
+    if not visible:
         raise ValueError(f"the annotation at {list(given.bbox or [])} covers no pixel.")
     if max(left, top, across, down) <= 1:
         raise ValueError(f"the bbox {list(given.bbox or [])} must be in pixels, not shares.")
@@ -173,10 +178,13 @@ def detection(subject: Subject, given: Annotation, width: int, height: int) -> D
 
 def _draw(polygons: Sequence[Sequence[float]], width: int, height: int) -> np.ndarray:
     image = Image.new("1", (width, height))
+    longest = max(polygons, key=len)  # COCO itself has a few spare parts of two points.
     for polygon in polygons:
-        if len(polygon) % 2 or len(polygon) < 4:
+        if len(polygon) % 2 or len(polygon) < 4 or len(longest) < 6:
             raise ValueError(f"a polygon has {len(polygon)} numbers. Give x, y for each corner.")
         ImageDraw.Draw(image).polygon(list(polygon), fill=1)
+    if max(longest) <= 1:
+        raise ValueError("a polygon must be in pixels, not shares.")
     return np.asarray(image)
 
 

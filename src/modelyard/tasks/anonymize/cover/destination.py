@@ -22,6 +22,7 @@ from modelyard.tasks.anonymize.cover.video import CONTAINERS
 
 FORMAT = 1
 _STATE = ".anonymize"
+_MEDIA = {*SUFFIXES, *CONTAINERS}
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Destination:
     def __init__(self, source: Path, to: Path, also_read: Sequence[Path] = ()) -> None:
         if not source.exists():
             raise InputError(f"{source} does not exist. Give an image, a video or a folder.")
-        one_file = to.suffix.lower() in {*SUFFIXES, *CONTAINERS} and not to.is_dir()
+        one_file = to.suffix.lower() in _MEDIA and not to.is_dir()
         self.folder = to.parent if one_file else to
         prefix = f"{to.name}." if one_file else ""
         self.review = self.folder / f"{prefix}review.html"
@@ -94,8 +95,11 @@ class Destination:
         if not self.items:
             raise InputError(f"{source} is or holds no image or video of a known format.")
         self.left_out = sorted(names.keys() - {item.name for item in self.items})
+        self.left_out += _hidden(source)
         if self.left_out:
-            log.warning(f"Left out files that are not images or video:{listing(self.left_out)}")
+            log.warning(
+                f"Left out files that are hidden, or not images or video:{listing(self.left_out)}"
+            )
         self._guard([*names.values(), *also_read])
 
     def _list(self, source: Path) -> dict[str, Path]:
@@ -132,6 +136,10 @@ class Destination:
         except filelock.Timeout:
             raise InputError(f"Another command is writing to {self.folder}. Wait for it.") from None
         with lock:
+            for path in list(self._state.glob("*.json")):
+                if not (self.folder / _read(path).name).exists():  # Its pictures must go with it.
+                    path.unlink()
+                    path.with_suffix(".jsonl").unlink(missing_ok=True)
             yield
 
     def name(self, item: Item) -> str:
@@ -145,10 +153,22 @@ class Destination:
             return False
         record = _read(self._file(item, ".json"))
         try:
-            now = settings + digest(item.source), digest(item.target)
-        except OSError:
+            output = digest(item.target)
+        except FileNotFoundError:
             return False
-        return now == (record.made_from, record.output)
+        source = (
+            digest(item.source) if item.source.is_file() and os.access(item.source, os.R_OK) else ""
+        )
+        current = settings + source == record.made_from
+        if output in (record.output, source):
+            return current and output == record.output
+        # Someone may have painted out a person who was missed.
+        if not current:
+            raise InputError(
+                f"{item.target} was edited, and would be replaced. Move it, or choose another --to."
+            )
+        log.warning(f"{item.target} was edited, and is kept. Delete it to have it made again.")
+        return True
 
     @contextmanager
     def writing(self, item: Item, made_from: str) -> Iterator[tuple[Path, Record, TextIO]]:
@@ -203,6 +223,17 @@ class Destination:
                 file.writelines(f"{',' * bool(i)}\n{json.dumps(e)}" for i, e in enumerate(entries))
                 file.write("\n]")
             file.write("}\n")
+
+
+def _hidden(folder: Path) -> list[str]:
+    """Images and videos that a listing passes over, but for macOS's companion files."""
+    return sorted(
+        name.as_posix()
+        for name in (path.relative_to(folder) for path in folder.rglob("*"))
+        if name.suffix.lower() in _MEDIA
+        and any(part.startswith(".") for part in name.parts)
+        and not name.name.startswith("._")
+    )
 
 
 def _real(path: Path) -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from modelyard.errors import SampleError
-from modelyard.tasks.anonymize.cover.video import CONTAINERS, Reader, quarter_turns
+from modelyard.tasks.anonymize.cover.video import CONTAINERS, Reader, display_matrix
 
 _ENCODERS = {
     "h264": ("libx264", {"crf": "20", "preset": "veryfast"}),
@@ -94,8 +94,8 @@ class Writer:
             stream.codec_context.sample_aspect_ratio = source.sample_aspect_ratio
         if source.codec_tag == "hvc1":  # Apple's players take no other tag for HEVC.
             stream.codec_context.codec_tag = "hvc1"
-        if matrix := frame.side_data.get("DISPLAYMATRIX"):
-            stream.set_display_matrix(np.frombuffer(bytes(matrix), np.int32).tolist())
+        if matrix := display_matrix(frame):
+            stream.set_display_matrix(matrix)
         for each in self._sound:
             self._copies[each.index] = self.container.add_stream_from_template(each, opaque=True)
 
@@ -138,7 +138,7 @@ class Writer:
             setattr(fresh, key, getattr(frame, key))
         if edit is None:
             return fresh
-        pixels, changed = (np.rot90(each, -quarter_turns(frame)) for each in edit)
+        pixels, changed = map(self.reader.stored, edit)
         rgb = self.av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(pixels), "rgb24")
         rgb.colorspace = frame.colorspace
         edited = self._from_rgb.reformat(

@@ -58,6 +58,9 @@ class Coverer:
         ordered = sorted(detections, key=lambda each: (each.subject == "bodies", each.scale))
         regions = [r for d in ordered if (r := region(d, margins[d.subject], width, height))]
         changed, too_small = np.zeros((height, width), bool), 0
+        for each in regions:  # The generator is to see nobody, not even as a neighbour.
+            if self.job.method_for(each.detection.subject) == "generate":
+                pixels[each.slices][each.mask] = GREY
         for each in regions:
             subject = each.detection.subject
             seed = _seed(self.job.seed, name, each.detection.identity)

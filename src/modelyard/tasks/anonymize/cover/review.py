@@ -117,7 +117,9 @@ def render(records: Iterable[Record], failures: Sequence[str], left_out: Sequenc
             note("Nothing is covered in these files. Anyone who is in them is plain to see."),
         ),
         *_section("Videos", videos, table(columns, sorted(videos))),
-        *_section("Left out", left_out, table(["not an image or a video"], zip(left_out))),
+        *_section(
+            "Left out", left_out, table(["hidden, or not an image or a video"], zip(left_out))
+        ),
     ]
     head = tag(
         "head",

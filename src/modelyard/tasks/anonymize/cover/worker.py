@@ -21,7 +21,7 @@ from modelyard.tasks.anonymize.cover.methods import Coverer
 from modelyard.tasks.anonymize.cover.regions import Detection
 from modelyard.tasks.anonymize.cover.stills import Still
 from modelyard.tasks.anonymize.cover.tracks import follow
-from modelyard.tasks.anonymize.cover.video import Reader, shown_size
+from modelyard.tasks.anonymize.cover.video import Reader
 
 
 class Worker:
@@ -64,7 +64,7 @@ class Worker:
         for index, frame in enumerate(reader.frames()):
             people = []
             if entry := entries.pop(index, None):
-                people = self.source.detections(entry, *shown_size(frame))
+                people = self.source.detections(entry, *reader.shown_size(frame))
             yield frame.time, people
         if entries:
             raise SampleError(f"{item.source}: ends at frame {index}, before its detections do.")
@@ -90,7 +90,7 @@ class Worker:
                     record.empty[-1][1] = frame.time
                 seen = [person for person in people if not person.bridged]
                 if seen or not record.frames:
-                    _note(found, item, shown_size(frame), seen, frame=record.frames)
+                    _note(found, item, reader.shown_size(frame), seen, frame=record.frames)
                 record.frames, was_empty = record.frames + 1, not people
                 advance(1)
         if writer.dropped:
