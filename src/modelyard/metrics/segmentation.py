@@ -8,6 +8,13 @@ from torch import Tensor
 
 from modelyard.metrics.metric import Means, Metric
 
+EXAMPLES = 8
+
+
+def _few(examples: dict[int, str]) -> dict[int, str]:
+    """Spread over the set by multiples of the golden ratio, and the same for any batching."""
+    return dict(sorted(examples.items(), key=lambda item: item[0] * 0.618034 % 1)[:EXAMPLES])
+
 
 class Segmentation(Metric):
     def __init__(self, classes: Sequence[str], loss: tuple[Tensor, Tensor]) -> None:
@@ -28,7 +35,7 @@ class Segmentation(Metric):
     def merge(self, other: Self) -> None:
         self.means.merge(other.means)
         self.counts += other.counts
-        self.examples |= other.examples
+        self.examples = _few(self.examples | other.examples)
 
     def values(self) -> dict[str, float]:
         """A class that is neither labelled nor predicted has no IoU, and stays out of the mean."""
@@ -46,5 +53,5 @@ class Segmentation(Metric):
         return {"mean_iou": mean, "pixel_accuracy": accuracy, **self.means.values(), **ious}
 
     def details(self) -> dict[str, Any]:
-        examples = [list(item) for item in sorted(self.examples.items())]
+        examples = [list(item) for item in sorted(_few(self.examples).items())]
         return {"pixels": self.counts[1].tolist(), "examples": examples}

@@ -96,7 +96,7 @@ def test_the_report_has_curves_shares_and_masks(trained):
     for text in ("colour/loss", "mean_iou", "Routines, over the 4", "predicted masks (square)"):
         assert text in report
     panels = json.loads((trained[0] / "panels.json").read_text())
-    assert len(panels[-1]["items"]) == 6
+    assert len(panels[-1]["items"]) == 8
 
 
 @pytest.mark.parametrize(

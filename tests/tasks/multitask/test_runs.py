@@ -211,7 +211,7 @@ def test_changed_masks_and_targets_are_other_data(own):
         modelyard.train(path, "run")
 
 
-def test_a_private_run_takes_nothing_from_the_data_but_its_noised_steps(data, monkeypatch):
+def test_a_private_run_takes_nothing_from_the_data_but_its_noised_steps(data, monkeypatch, caplog):
     task = chosen(data, "colour", "tags", box={"target_range": [0, 2000]})
     task["routines"]["square"] = {"type": "segment", "data": str(data / "train"), "num_classes": 4}
     path = config(task | {"training": "joint"}, privacy={"noise_multiplier": 2}, train={"steps": 2})
@@ -224,9 +224,15 @@ def test_a_private_run_takes_nothing_from_the_data_but_its_noised_steps(data, mo
     assert not [
         key for line in lines("run") for key in line if key.startswith("train/") and "loss" in key
     ]
-    # The masks' validation set was cut from the training data.
+    assert "does not protect the images held out of square" in caplog.text
     assert "Images, their masks" not in Path("run/report.html").read_text()
     assert not Path("run/data.csv").exists()
+
+
+def test_streams_count_as_apart_only_if_no_image_is_in_both(data):
+    others = {"data": {"train": str(data / "val/images"), "val_fraction": 0}}
+    task = opened(config(chosen(data, "box", "square", colour=others)))
+    assert [task.share_samples("box", name) for name in ("square", "colour")] == [True, False]
 
 
 @pytest.mark.parametrize(

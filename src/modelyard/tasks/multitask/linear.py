@@ -103,5 +103,4 @@ class Classify(Linear):
         return metric
 
     def panels(self, title: str, result: Mapping[str, Any], split: str) -> list[dict[str, Any]]:
-        images = self.splits.sets[split] if self.may_show(split) else None
-        return panels(title, result, self.card["labels"], images)
+        return panels(title, result, self.card["labels"], self.splits.sets[split])

@@ -67,10 +67,6 @@ class Routine(ABC):
         setting = self.setting
         self.splits = open_files(self.config.data, read, setting.side, only, setting.private)
 
-    def may_show(self, split: str) -> bool:
-        """A private run shows nothing of its training data, nor of what was held out of that."""
-        return not (self.setting.private and self.splits.made and split == "val")
-
     @abstractmethod
     def sample(self, split: str, index: int, window: Window) -> dict[str, Any]:
         """What a sample needs besides its image."""

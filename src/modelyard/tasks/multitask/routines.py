@@ -193,7 +193,7 @@ class Turn(Section):
     eval_batch_size: PositiveInt | None = None
     """Its samples in an evaluation step, if not as many as in training."""
     eval_steps: PositiveInt | None = None
-    """Score only the first so many batches of its validation set."""
+    """Score only so many batches, spread evenly over its validation set."""
 
 
 class ClassifyRoutine(Turn, ClassifyKeys):

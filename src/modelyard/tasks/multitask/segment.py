@@ -26,7 +26,6 @@ from modelyard.tasks.multitask.routine import Routine, table
 from modelyard.tasks.multitask.views import Views, Window
 from modelyard.vision import head
 
-_EXAMPLES = 8
 _PREVIEWS = 3
 _SOLVED_PIXELS = 16_384
 
@@ -159,14 +158,12 @@ class Segment(Routine):
         labels, never = self.card["labels"], self.card["never_predicted"]
         total, count = self.loss(output, batch)["loss"]
         metric = Segmentation(labels, (total, torch.as_tensor(count)))
-        spacing = -(-len(self.splits.sets[split]) // _EXAMPLES)
         for row in batch["weight"].nonzero()[:, 0].tolist():
             mask, index = torch.from_numpy(batch["mask"][row]), int(batch["index"][row])
             predicted = decoder.winners(output[row], mask.shape, never)
             metric.add(predicted, mask.to(predicted.device))
-            if index % spacing == 0:
-                small = masks.nearest(predicted.cpu().numpy(), *output.shape[-2:])
-                metric.examples[index] = masks.to_text(small, len(labels))
+            small = masks.nearest(predicted.cpu().numpy(), *output.shape[-2:])
+            metric.examples[index] = masks.to_text(small, len(labels))
         return metric
 
     def solve(self, model: Network, bench: Workbench, l2: float) -> dict[str, Tensor]:
@@ -224,7 +221,7 @@ class Segment(Routine):
 
     def _items(self, result: Mapping[str, Any], split: str) -> list[dict[str, Any]]:
         images, items = self.splits.sets[split], []
-        for index, text in result["details"]["examples"] if self.may_show(split) else ():
+        for index, text in result["details"]["examples"]:
             try:
                 pixels = images.load(index)
                 shape = pixels.shape[0], pixels.shape[1]

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -111,6 +112,11 @@ class Multitask(Task):
         for name, routine in self.routines.items():
             counts = ", ".join(f"{len(x):,} {split}" for split, x in routine.splits.sets.items())
             log.info(f"{name}: {counts} images, {len(routine.card['labels']):,} outputs")
+            if config.privacy and routine.splits.made:
+                log.warning(
+                    f"privacy does not protect the images held out of {name}, which are scored "
+                    "without noise. Name public ones with data.val, or set data.val_fraction=0."
+                )
         log.info(f"model: {task.model.name} at {size} px")
         recipe.report_leaks(self.routines)
         self.config = recipe.settle_heads(self.config, self.routines, spec)
@@ -217,7 +223,7 @@ class Multitask(Task):
         if name not in self.routines:
             raise InputError(f"evaluation.sets: set routine to one of {', '.join(self.routines)}")
         own = self.routines[name]
-        changes = dict.fromkeys({"val_count", "val_split"} & {*type(own.config.data).model_fields})
+        changes = {"val_count": None} if hasattr(own.config.data, "val_count") else {}
         config = own.config.replace(data=own.config.data.replace(val=data, **changes))
         return self._evaluation(self._open(name, config, own.card, ("val",)), "val")
 
@@ -229,6 +235,10 @@ class Multitask(Task):
     def records(self) -> Iterable[Mapping[str, str]]:
         for name, routine in () if self.config.privacy else self.routines.items():
             yield from ({"routine": name, **row} for row in routine.splits.records())
+
+    def share_samples(self, a: str, b: str) -> bool:
+        ours, theirs = (self.routines[name].splits.sets["train"].digests for name in (a, b))
+        return ours is None or theirs is None or bool(np.isin(ours, theirs).any())
 
     def card(self) -> dict[str, Any]:
         return self._card
