@@ -81,7 +81,7 @@ def _method(file: Foreign, subject: str, root: str, job: dict[str, Any]) -> str:
         file.refuse(key, f"the generator {name_of(generator)} cannot be translated")
     job["runs"].append(run_folder(path, root))
     file.note(
-        f"no generator is shipped: train {named} into {job['runs'][-1]}, or give --run or --method"
+        f"no generator is shipped: train {named} into {job['runs'][-1]}, or give --method"
     )
     return "generate"
 
