@@ -83,7 +83,8 @@ class TrunkConfig(TaskConfig):
     unless there is a projection head, a `zero_init`, a set of over 100,000 images, `init_from`
     or privacy."""
     head_l2: PositiveFloat = 10
-    """A solved head minimises the summed loss plus half this times its squared weights."""
+    """A solved head minimises the summed loss plus half this times its squared weights. For
+    regression it counts tenfold."""
     freeze_batchnorm: bool | Literal["auto"] = "auto"
     """Train with the backbone's stored BatchNorm statistics. `auto` does after solved heads."""
     image_size: Pixels | Literal["auto"] = "auto"

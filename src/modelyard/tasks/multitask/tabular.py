@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from modelyard.data.stream import Batch
+from modelyard.engine.task import Workbench
 from modelyard.errors import InputError, listing
 from modelyard.metrics.multilabel import Multilabel
 from modelyard.metrics.regression import Regression
 from modelyard.tasks.multitask.linear import Linear
+from modelyard.tasks.multitask.model import Network
 from modelyard.tasks.multitask.routine import table
 from modelyard.tasks.multitask.table import TableSource, read_table
 
@@ -141,6 +143,10 @@ class Regress(_Tabular):
 
     def errors(self, output: Tensor, targets: Tensor) -> Tensor:
         return (output - targets).square()
+
+    def solve(self, model: Network, bench: Workbench, l2: float) -> dict[str, Tensor]:
+        # Squared errors, unlike cross-entropy, do not flatten out, and so overfit far sooner.
+        return super().solve(model, bench, 10 * l2)
 
     def metric(self, output: Tensor, batch: Batch, split: str) -> Regression:
         real, card = batch["weight"] > 0, self.card
