@@ -5,7 +5,7 @@ task:
   model: {name: new, layers: 2, width: 128, heads: 4, shortcut: true}
   views: 1
   condition_noise: 1
-  sampling: {steps: 1, guidance: 2}   # one step gives the mean result, which retrieves best
+  sampling: {steps: 1, guidance: 2}   # one step gives the mean result
 train: {steps: 500, batch_size: 16, log_every: 50}
 optimizer: {type: adamw, lr: 1e-4}
 evaluation: {every: 100, final: best}

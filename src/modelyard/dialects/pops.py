@@ -88,6 +88,7 @@ def _training(file: Foreign) -> Translation:
         file.inert("pOps sends it nothing; tracking=NAME does", "report_to")
     file.inert("pOps never reads them", "use_clip_loss", "scheduler_path", "cache_root")
     file.inert("sheets come with each validation", "log_image_frequency")
+    file.note("for learned_prior.pth, run: modelyard export RUN --format pops --to DIR")
     return Translation(config, file.get("output_dir", str, "results/my_pops_model"))
 
 

@@ -156,6 +156,8 @@ def _remove(path):
             "2.npy: not a NumPy file of plain",
         ),
         ("scene", lambda: np.save("data/2.npy", np.zeros((32, 40))), "one uint8 array"),
+        ("scene", lambda: np.save("data/2.npy", np.ones((32, 40), np.uint8)), "marks no object"),
+        ("union", lambda: save(Image.new("RGBA", (9, 9)), "data/1_OBJ_0.png"), "nothing but white"),
         ("scene", _write("3.jpg", "text"), "3.jpg: not a JPEG"),
         ("texture", _write("1/box.json", "[4, 4, 41, 28]"), r"box.json: the box .* is outside"),
         ("texture", _write("1/box.json", '{"x1": 4}'), "box.json: expected JSON"),

@@ -94,6 +94,17 @@ def test_sampling_equals_unclip_scheduler(steps, guidance):
     torch.testing.assert_close(noised, scheduler.add_noise(*clean, some), atol=1e-4, rtol=0)
 
 
+@torch.no_grad()
+def test_emphasis_guides_away_from_the_result_without_one_input():
+    (peer, ours), conditions, path = twins(), torch.randn(1, 2, WIDTH), torch.randn(1, 1, WIDTH)
+    full, second, free = (
+        padded(peer, path[0], 999, conditions * torch.tensor(kept)[:, None], [2])
+        for kept in ([1, 1], [0, 1], [0, 0])
+    )
+    result = diffusion.sample(ours, conditions, None, path, torch.tensor([3.0]), {0: 2.5})
+    torch.testing.assert_close(result, free + 3 * (full - free) + 1.5 * (full - second))
+
+
 def test_merged_adapters_equal_live_ones():
     peer, ours = twins(rank=2)
     ours.freeze("lora:2")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from children import Command
-from operator_helpers import WIDTH, cli, config, kandinsky, layout, noise, peer_prior, save
+from operator_helpers import WIDTH, cli, config, kandinsky, layout, noise, peer_prior, plain, save
 from runs_helpers import assert_close, assert_identical, series, weights
 
 import modelyard
@@ -175,9 +175,10 @@ def test_a_new_prior_exports_its_base_unless_it_has_a_shortcut():
 
 
 def test_eval_and_resume_notice_other_data(capsys):
-    scores = modelyard.train(path := config("union"), "run")
+    grounds = f"task.data.backgrounds={plain('grounds', 2)}"
+    scores = modelyard.train(path := config("scene"), "run", [grounds])
     assert modelyard.evaluate("run")["val"] == pytest.approx(scores["val"], abs=1e-5)
-    assert cli("eval", "run", f"task.data.val={layout('union', 'other', 3)}", "--json") == 0
+    assert cli("eval", "run", f"task.data.val={layout('scene', 'other', 3)}", "--json") == 0
     assert json.loads(capsys.readouterr().out)["val"]["count"] == 3
     for number in range(3):
         save(noise(900 + number), f"other/{number}.jpg")
@@ -185,7 +186,7 @@ def test_eval_and_resume_notice_other_data(capsys):
         modelyard.evaluate("run", ["task.data.train=other"])
     shutil.copy("data/0.jpg", "data/1.jpg")
     with pytest.raises(InputError, match=r"(?s)other data.*1\.jpg"):
-        modelyard.train(path, "run")
+        modelyard.train(path, "run", [grounds])
 
 
 @pytest.mark.parametrize(
@@ -212,6 +213,13 @@ def test_bad_settings_stop_the_run_before_it_starts(override, message):
     with pytest.raises(InputError, match=message):
         modelyard.train(path, "run", [override])
     assert not Path("run/run.json").exists()
+
+
+def test_a_new_run_keeps_the_statistics_and_solves_its_own_shortcut():
+    modelyard.train(config(new=True), "run", ["train.steps=0"])
+    modelyard.train(config("union", "more", new=True), "next", ["train.steps=0", "init_from=run"])
+    assert torch.equal(weights("run")["clip_std"], weights("next")["clip_std"])
+    assert not torch.equal(weights("run")["shortcut.matrix"], weights("next")["shortcut.matrix"])
 
 
 def test_an_operator_of_another_encoder_is_no_starting_point():

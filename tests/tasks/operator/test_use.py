@@ -87,6 +87,8 @@ def test_records_folders_and_objects_in_memory(runs):
     assert old["embedding"] == embedding('instruct(a.png, "old")', runs)
     assert "gone.png: No such file" in gone["error"]
     assert predictor.predict(noise(1))[0]["embedding"] == wet["embedding"]
+    save(noise(1), "a.png")
+    assert predictor.predict({"a": "a.png", "text": "old"})[0]["embedding"] != old["embedding"]
     assert len(predictor.predict(plain("folder", 3), "a.png")) == 4
     values = {"x": noise(1), "how": "wet"}
     assert embedding("instruct(x, how)", runs, inputs=values) == wet["embedding"]
@@ -111,7 +113,7 @@ def test_a_tree_equals_its_steps_through_files(kind, runs):
         modelyard.compose(tree, runs, to="out", embedding_format=kind)[0]["files"][0]
         for tree in ("texture(a.png, b.png)", 'instruct(c.png, "shiny")')
     )
-    assert Path(left).name == f"a_b_s_0_cfg_8.0_img_emb.{kind}"
+    assert Path(left).name.removeprefix("texture_") == f"a_b_s_0_cfg_8.0_img_emb.{kind}"
     assert embedding(f"scene({left}, '{right}')", runs) == whole
     # Unlike pOps' instruct, this one can follow another operator.
     after = embedding('instruct(texture(a.png, b.png), "old")', runs)
@@ -194,7 +196,7 @@ def test_the_gallery_shows_the_nearest_pictures(runs, capsys):
         descending=True
     )
     assert [Path(each).name for each in result["nearest"]] == [paths[n].name for n in order[:3]]
-    assert Image.open("out/a_b_c.jpg").width == 4 * 228
+    assert Image.open("out/scene_a_b_c.jpg").width == 4 * 228
 
 
 def test_the_kandinsky_decoder_renders_as_its_own_pipeline_does(runs):

@@ -58,6 +58,8 @@ def _from_files(reader: Reader, root: Path, path: Path) -> Item:
 def _outfit(photo: File, mask: File) -> Item:
     require_size(mask, photo.size, "its photo")
     classes = mask.classes()
+    if not np.isin(classes, [*GARMENTS.values()]).any():
+        raise SampleError(f"{mask.name}: it marks no garment by ATR's class numbers")
     choices: list[tuple[Picture]] = []
     for number in GARMENTS.values():
         rows, columns = np.nonzero(classes == number)

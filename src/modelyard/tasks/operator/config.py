@@ -102,6 +102,9 @@ class SamplingConfig(Section):
     guidance: NonNegativeFloat | Literal["auto"] = "auto"
     """Above 1, move away from the result without conditions. `auto` is 8 for a pretrained prior
     in texture and union mode, otherwise 1."""
+    emphasis: dict[Name, NonNegativeFloat] = Field(default_factory=dict)
+    """Guidance for single pictures by name, such as `{object: 2}`: above 1, move away from the
+    result without that one."""
 
 
 class DecoderConfig(Section):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -39,27 +39,37 @@ def path(steps: int, width: int, seed: int | None = None) -> Tensor:
 
 
 def sample(
-    network: Network, conditions: Tensor, mask: Tensor | None, paths: Tensor, guidance: Tensor
+    network: Network,
+    conditions: Tensor,
+    mask: Tensor | None,
+    paths: Tensor,
+    guidance: Tensor,
+    emphasis: Mapping[int, float] | None = None,
 ) -> Tensor:
     """Standardised results (B, D), from `paths` (B, steps, D) and one guidance scale a row.
 
-    The first step sees noise alone, so one step gives the mean of what more would sample.
+    `emphasis` has further scales, each against the result without the token at its place. The
+    first step sees noise alone, so one step gives the mean of what more would sample.
     """
     count, steps, _ = paths.shape
-    times = (
-        [round(k * ((STEPS - 1) / (steps - 1))) for k in range(steps)][::-1] if steps > 1 else []
-    )
-    times = times or [STEPS - 1]
-    # Both halves go through in one call, so that sharded ranks call equally often.
-    copies = 2 if bool((guidance > 1).any()) else 1
-    conditions = torch.cat([conditions, torch.zeros_like(conditions)][:copies])
+    stride = (STEPS - 1) / max(1, steps - 1)
+    times = [STEPS - 1, *(round(k * stride) for k in reversed(range(steps - 1)))]
+    places = torch.arange(conditions.shape[1], device=conditions.device)[:, None]
+    rivals = [(conditions * (places != n), scale - 1) for n, scale in (emphasis or {}).items()]
+    pushes: list[Tensor | float] = [push for _, push in rivals]
+    variants = [conditions, *(without for without, _ in rivals)]
+    if (guidance > 1).any():
+        pushes.append((guidance - 1).clamp(min=0)[:, None])
+        variants.append(torch.zeros_like(conditions))
+    # All go through in one call, so that sharded ranks call equally often.
+    copies, conditions = len(variants), torch.cat(variants)
     mask = None if mask is None else mask.repeat(copies, 1)
     shares, noisy = _kept(torch.device("cpu")).tolist(), paths[:, 0]
     for number, time in enumerate(times, 1):
         timesteps = torch.full((copies * count,), time, device=noisy.device)
-        clean = network(noisy.repeat(copies, 1), timesteps, conditions, mask).float()
-        if copies == 2:
-            clean = clean[count:].lerp(clean[:count], guidance.clamp(min=1)[:, None])
+        outputs = network(noisy.repeat(copies, 1), timesteps, conditions, mask)
+        full, *others = outputs.float().split(count)
+        clean = full + sum(push * (full - each) for push, each in zip(pushes, others, strict=True))
         clean = clean.clamp(-_LIMIT, _LIMIT)
         if number < steps:
             now, then = shares[time], shares[times[number]]

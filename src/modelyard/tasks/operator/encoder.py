@@ -222,7 +222,7 @@ def _transformers(part: hub.Part) -> Iterator[Any]:
     library.logging.disable_progress_bar()
     try:
         yield library
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         raise InputError(f"{part.folder} cannot be loaded: {error}") from error
     finally:
         library.logging.set_verbosity(verbosity)

@@ -153,7 +153,10 @@ class Examples:
     def previews(self) -> list[Example]:
         """What the sheets show: examples from all over the validation set, or given pictures."""
         config, rng = self.config.previews, random.Random(0)
-        if not config.count or "val" not in self.held:
+        if not config.count:
+            return []
+        if "val" not in self.held:
+            log.warning("there are no preview sheets, since they are made with validation")
             return []
         if not config.a:
             items = self.held["val"]
@@ -177,6 +180,11 @@ class Examples:
             for name, each in sets.items()
             if each
         }
+
+    def held_out(self) -> str:
+        """Stands for the validation targets."""
+        targets = [item.target for item in self.held.get("val", ())]
+        return xxhash.xxh3_64_hexdigest(repr(targets).encode())
 
     def records(self) -> Iterator[dict[str, str]]:
         for split, items in {"train": self.train, **self.held}.items():

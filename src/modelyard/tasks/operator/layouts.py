@@ -109,6 +109,10 @@ class Reader:
         if not (found := [each for each in masks if each.exists()]):
             raise SampleError(f"{path}: its mask {masks[0].name} is missing")
         require_size(alpha := self.file(found[0]), file.size, path.name)
+        if (top := alpha.plane().max()) < 10:
+            raise SampleError(
+                f"{alpha.name}: it marks no object. Opaque is 255; its most is {top}."
+            )
         pasted = [pictures.Pasted(file, alpha)]
         pasted += [pictures.Pasted(file, alpha, self.grounds)] if self.grounds else []
         ground: Picture = pictures.Surroundings(file, alpha)
@@ -123,6 +127,9 @@ class Reader:
     def _union(self, path: Path) -> Item:
         file = self.file(path)
         cutouts = [self.file(path.with_name(f"{path.stem}_OBJ_{n}.png")) for n in range(2)]
+        for cutout in cutouts:
+            if cutout.plane().min() == 255:
+                raise SampleError(f"{cutout.name}: it shows nothing but white")
         choices = tuple((pictures.Placed(cutout, file.size),) for cutout in cutouts)
         return Item(file.name, cutouts[0].digest, Whole(file), choices)
 

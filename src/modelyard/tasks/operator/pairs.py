@@ -88,13 +88,15 @@ def build_pairs(
         else:
             folders = [each / "scenes" for each in _halves(objects)]
         grounds = _split([[*map(_Source, _images(each))] for each in folders], held_out, seed)
+        unseen = {each.path for split in ("val", "test") for each in things[split]}
+        grounds["train"] = [each for each in grounds["train"] if each.path not in unseen]
         to.parent.mkdir(parents=True, exist_ok=True)
         # Made beside its place and then moved, so that a failure leaves nothing behind.
         scratch = stack.enter_context(tempfile.TemporaryDirectory(".pairs", ".", to.parent))
         counts = {}
         for split in filter(things.get, things):
             if not grounds[split]:
-                raise InputError(f"there are too few backgrounds to hold some out for {split}")
+                raise InputError(f"there are too few backgrounds to have some for {split}")
             size = per_object if split == "train" else grid
             writer = _Writer(Path(scratch), split, random.Random(f"{seed} {split}"))
             rows = [*writer.rows(mode, things[split], grounds[split], size)]
@@ -102,7 +104,7 @@ def build_pairs(
                 write_csv(Path(scratch, f"{split}.csv"), rows)
                 counts[split] = len(rows)
         if "train" not in counts:
-            raise InputError(f"{objects} holds too few objects to make a pair")
+            raise InputError(f"{objects} holds too few objects. Add some, or lower --held-out.")
         to.mkdir(exist_ok=True)
         for each in Path(scratch).iterdir():
             shutil.move(each, to)
@@ -152,8 +154,9 @@ def _split(halves: list[list[_Source]], held_out: int, seed: int) -> dict[str, l
         random.Random(seed).shuffle(half)
     train, held = halves[0], halves[-1][:held_out]
     if len(halves) == 1:
-        held = held[: len(train) // 3]
-        train = train[len(held) :]
+        photos = {each.path for each in held[: len(train) // 3]}  # a photo's objects stay together
+        held = [each for each in train if each.path in photos]
+        train = [each for each in train if each.path not in photos]
     third = -(-len(held) // 3)
     return {"train": train, "val": held[:third], "test": held[third:]}
 

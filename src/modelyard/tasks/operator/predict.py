@@ -51,6 +51,7 @@ class OperatorPredictor(Predictor):
                 loose.append(item)
         if loose or not trees:
             trees += self._trees(self._in_order(loose), "the inputs", Path())
+        self._studio.forget()
         for tree in trees:
             yield from self._studio.run(tree)
 

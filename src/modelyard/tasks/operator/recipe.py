@@ -61,6 +61,10 @@ def card(config: OperatorRun, examples: Examples, encoder: Encoder) -> dict[str,
     kind, _, number = task.tune.partition(":")
     if kind == "first" and int(number) > shape.layers:
         raise InputError(f"task.tune is {task.tune}, and the prior has {shape.layers} layers")
+    if unknown := task.sampling.emphasis.keys() - (names := examples.slots[:pictures]):
+        raise InputError(
+            f"task.sampling.emphasis names {sorted(unknown)}; the pictures are {names}"
+        )
     if pictures > shape.positions:
         raise InputError(f"there are {pictures} inputs, and the prior takes {shape.positions}")
     if TEXT in examples.slots:
@@ -80,7 +84,7 @@ def card(config: OperatorRun, examples: Examples, encoder: Encoder) -> dict[str,
         # Frozen weights that came from elsewhere than the base must be saved.
         "borrowed": bool(base and kind != "full" and not (model.weights or config.init_from)),
         "sampling": task.sampling.model_dump(),
-        "held_out": examples.fingerprint().get("val") if examples.splits_itself else None,
+        "held_out": examples.held_out() if examples.splits_itself else None,
     }
 
 
@@ -88,14 +92,16 @@ def require_comparable(card: Mapping[str, Any], examples: Examples) -> None:
     """Refuse data on which trained weights cannot be scored fairly."""
     if examples.held and list(examples.slots) != card["slots"]:
         raise InputError(f"the data has the inputs {examples.slots}, the operator {card['slots']}")
-    if examples.splits_itself and examples.fingerprint().get("val") != card["held_out"]:
+    if examples.splits_itself and examples.held_out() != card["held_out"]:
         raise InputError(
             "that is not the data that the run split, so a new split could score objects that it "
             "trained on. Name held-out data with task.data.val=DIR."
         )
 
 
-def starting_point(model: Prior, rows: Tensor, items: Sequence[Item]) -> dict[str, Tensor]:
+def starting_point(
+    model: Prior, rows: Tensor, items: Sequence[Item], anew: bool
+) -> dict[str, Tensor]:
     """A new prior's statistics and shortcut, from its examples' embeddings (N, inputs + 1, D)."""
     targets = rows[:, -1]
     mean, std = targets.mean(0, keepdim=True), targets.std(0, correction=0, keepdim=True)
@@ -103,6 +109,8 @@ def starting_point(model: Prior, rows: Tensor, items: Sequence[Item]) -> dict[st
         raise InputError("all training targets are the same picture, so there is nothing to learn")
     # A dimension that hardly varies among a few targets must not blow up in the inputs.
     std = std.clamp(min=0.1 * std.mean().item())
+    if not anew:
+        mean, std = model.clip_mean.cpu(), model.clip_std.cpu()
     tensors = {"clip_mean": mean, "clip_std": std}
     if model.shortcut:
         standard = (rows - mean) / std

@@ -109,6 +109,11 @@ class Studio:
         self._given = functools.lru_cache(4096)(self._embed)
         self._applied = functools.lru_cache(4096)(self._apply)
 
+    def forget(self) -> None:
+        """Files may have changed since they were read."""
+        self._given.cache_clear()
+        self._applied.cache_clear()
+
     def _embed(self, given: Given) -> Tensor:
         encoder = self.encoder
         if (image := given.image()) is not None:
@@ -180,6 +185,7 @@ class Studio:
 
     def _stem(self, tree: Applied) -> str:
         words = [each if isinstance(each, str) else Path(each.label).stem for each in tree.leaves()]
+        words = words if self.settings.embedding_format == "pth" else [tree.name, *words]
         stem = base = re.sub(r"[^\w.-]+", "-", "_".join(words))[:80].strip("-.") or tree.name
         while stem.lower() in self._stems:
             stem = f"{base}-{len(self._stems)}" if stem == base else f"{stem}-1"

@@ -23,7 +23,7 @@ from modelyard.tasks.operator.prior import STATISTICS, Prior, Shape, merged
 from modelyard.tasks.operator.render import Decoder
 from modelyard.tasks.operator.scores import Retrieval
 from modelyard.tasks.operator.streams import Known, Pictures, Training, Trial, Trials
-from modelyard.tasks.operator.trained import Shelf, base_of
+from modelyard.tasks.operator.trained import Shelf, base_of, emphasis_of
 
 _FITTED = 2048  # the most examples that a new prior's statistics and shortcut come from
 _HOST = torch.device("cpu")
@@ -54,7 +54,8 @@ class Operator(Task):
         self.decoder: Decoder | None = None
         if not card and (shown := examples.previews()):
             seeds = (0, 1) if sampling.steps > 1 else (0,)
-            self.trials["val"] += [Trial(e, g, s) for e in shown for g in (1, 4) for s in seeds]
+            scales = 1, own if (own := float(sampling.guidance)) > 1 else 4
+            self.trials["val"] += [Trial(e, g, s) for e in shown for g in scales for s in seeds]
             if previews.decoder:
                 device = choose_device(config.runtime.device)
                 self.decoder = Decoder(previews.decoder, self.encoder, device)
@@ -84,7 +85,9 @@ class Operator(Task):
 
     def prepare(self, bench: Workbench, fresh: bool) -> None:
         config, examples, device = self.config, self.examples, self.model.clip_mean.device
-        estimates = fresh and not (self._card["base"] or config.init_from)
+        # Statistics come with starting weights. A shortcut is solved for each run's own data.
+        anew = not (self._card["base"] or config.init_from)
+        estimates = fresh and (anew or self.model.shortcut)
         items = examples.train[:: -(-len(examples.train) // _FITTED)] if estimates else []
         fitted = [*map(examples.fixed, items)]
         fixed = [trial.example for trials in self.trials.values() for trial in trials] + fitted
@@ -105,7 +108,7 @@ class Operator(Task):
             self.encoder.release()
         if fitted:
             rows = [self.known.sample(example, recur=True)["embeddings"] for example in fitted]
-            bench.assign(recipe.starting_point(self.model, torch.stack(rows), items))
+            bench.assign(recipe.starting_point(self.model, torch.stack(rows), items, anew))
 
     def streams(self) -> Mapping[str, Stream]:
         return {"train": Training(self.examples, self.known)}
@@ -162,7 +165,8 @@ class Operator(Task):
     def _score(self, batch: Batch) -> Retrieval:
         embeddings = self._embedded(batch)
         conditions = self._conditions(batch, embeddings)
-        result = diffusion.sample(self.model, *conditions, batch["path"], batch["guidance"])
+        scales = batch["guidance"], emphasis_of(self._card)
+        result = diffusion.sample(self.model, *conditions, batch["path"], *scales)
         columns = {
             "index": batch["index"],
             "preview": batch["preview"],

@@ -46,7 +46,9 @@ class Trained:
         conditions, mask = prior.conditions(prior.standardise(rows)[None], kept, texts)
         path = diffusion.path(steps or self.card["sampling"]["steps"], rows.shape[1], seed)
         scale = torch.tensor([float(guidance)], device=device)
-        result = diffusion.sample(prior, conditions, mask, path[None].to(device), scale)
+        result = diffusion.sample(
+            prior, conditions, mask, path[None].to(device), scale, emphasis_of(self.card)
+        )
         return prior.restore(result)[0]
 
 
@@ -116,6 +118,11 @@ class Shelf:
         if key not in self._encoders:
             self._encoders[key] = Encoder.of(card["encoder"])
         return Trained(card, prior.eval(), self._encoders[key])
+
+
+def emphasis_of(card: Mapping[str, Any]) -> dict[int, float]:
+    scales = card["sampling"].get("emphasis", {})
+    return {n: scales[slot] for n, slot in enumerate(card["slots"]) if slot in scales}
 
 
 def base_of(card: Mapping[str, Any]) -> hub.Part:
