@@ -21,5 +21,5 @@ bench: .venv/.dev
 # One stamp for each extra, so that installing again waits for a change of dependencies.
 .venv/.%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
 	touch $@

@@ -16,7 +16,15 @@ from pkgutil import resolve_name
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["modelyard.cli.main", "modelyard.engine.jobs", "modelyard.tasks.classify.task"]
+    [
+        *(
+            "modelyard.cli.main",
+            "modelyard.engine.jobs",
+            "modelyard.engine.privacy.learner",
+            "peft",
+        ),
+        *(f"modelyard.tasks.{name}.task" for name in ("classify", "multitask", "vlm", "anonymize")),
+    ]
 )
 
 

@@ -72,6 +72,7 @@ def open_config(
     document = reading.document
     key = "job" if document.peek("job") else "task.type"
     name = str(document.peek(key) or "classify")
+    kind: Any
     try:
         kind = registry.job_class(name) if key == "job" else Config[registry.config_class(name)]  # type: ignore[misc]
     except InputError as error:

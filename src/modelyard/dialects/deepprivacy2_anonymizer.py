@@ -80,9 +80,7 @@ def _method(file: Foreign, subject: str, root: str, job: dict[str, Any]) -> str:
     if name_of(generator) != "StyleGANUnet":
         file.refuse(key, f"the generator {name_of(generator)} cannot be translated")
     job["runs"].append(run_folder(path, root))
-    file.note(
-        f"no generator is shipped: train {named} into {job['runs'][-1]}, or give --method"
-    )
+    file.note(f"no generator is shipped: train {named} into {job['runs'][-1]}, or give --method")
     return "generate"
 
 

@@ -96,7 +96,7 @@ class Loop:
             "lr" if len(optimizers) == 1 else f"{name}_lr": float(optimizer.config.lr) * share
             for name, optimizer in optimizers.items()
         }
-        faults = {}
+        faults: dict[tuple[str, int], str] = {}
         for stream, parts in batches.items():
             self.clock.counts["samples"] += setup.feed.orders[stream].batch_size
             for part in parts:

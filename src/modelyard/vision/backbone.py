@@ -244,8 +244,9 @@ def _pretrained(transformers: Any, kind: Any, source: str, **arguments: Any) -> 
         transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # its table of unused heads; the rest is below
     try:
+        # transformers would otherwise fetch kernels from the hub, and run them.
         model, found = kind.from_pretrained(
-            source, dtype=torch.float32, output_loading_info=True, **arguments
+            source, dtype=torch.float32, output_loading_info=True, use_kernels=False, **arguments
         )
     finally:
         transformers.logging.set_verbosity(verbosity)

@@ -43,7 +43,7 @@ class PrivateLearner(Learner):
         seed: tuple[int, int],
     ) -> None:
         owned = self.optimizers[update.optimizer].parameters.values()
-        parameters = [parameter for parameter in owned if parameter.requires_grad]
+        parameters: list[Tensor] = [parameter for parameter in owned if parameter.requires_grad]
         means: clipping.Gradients = {}
         for term in update.terms:
             sums: clipping.Gradients = {}

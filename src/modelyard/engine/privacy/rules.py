@@ -9,6 +9,7 @@ import torch
 from opacus.grad_sample.linear import compute_linear_grad_sample, compute_linear_norm_sample
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.grad import conv2d_weight
 
 _PATCH_VALUES = 2**21  # unfolded at a time on a CPU: few enough to stay in its cache
 
@@ -52,7 +53,7 @@ def convolution(weight: Tensor, x: Tensor, dy: Tensor, groups: int, **walk: Any)
     if groups > 1:  # as one convolution in which every sample has groups of its own
         x, dy = x.flatten(0, 1)[None], dy.flatten(0, 1)[None]
         stacked = (count * shape[0], *shape[1:])
-        gradients = torch.nn.grad.conv2d_weight(x, stacked, dy, groups=count * groups, **walk)
+        gradients = conv2d_weight(x, stacked, dy, groups=count * groups, **walk)
         return whole(gradients.unflatten(0, (count, -1)))
     # A convolution is a linear layer on patches. Opacus' own rule misreads channels-last inputs.
     parts = _patches(x, dy, shape[2:], **walk)
@@ -62,7 +63,7 @@ def convolution(weight: Tensor, x: Tensor, dy: Tensor, groups: int, **walk: Any)
         return PerSample(rows.squares, lambda f: rows.weighted(f).view(last).permute(0, 3, 1, 2))
     return PerSample(
         torch.cat([_by_opacus(compute_linear_norm_sample, weight, *p) for p in parts]).square(),
-        lambda f: torch.nn.grad.conv2d_weight(x, shape, dy * f[:, None, None, None], **walk),
+        lambda f: conv2d_weight(x, shape, dy * f[:, None, None, None], **walk),
     )
 
 

@@ -111,7 +111,7 @@ def _backbone(name: str, size: tuple[int, int]) -> Pooled:
 def _clip(name: str) -> Pooled:
     transformers = import_extra("transformers", "transformers", "CLIP")
     network, found = transformers.CLIPVisionModelWithProjection.from_pretrained(
-        name, dtype=torch.float32, output_loading_info=True
+        name, dtype=torch.float32, output_loading_info=True, use_kernels=False
     )
     if found["missing_keys"]:
         raise InputError(f"{name} is not a whole CLIP model")

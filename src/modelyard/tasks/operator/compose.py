@@ -54,7 +54,7 @@ def job_of(
     """A job from the options of the commands, and from any of the job's own keys."""
     if ip_adapter and not decoder:
         raise InputError("an IP-Adapter needs the pipeline that it belongs to. Add --decoder.")
-    job = {"tree": tree, "operators": operators, "seeds": seed}
+    job: dict[str, Any] = {"tree": tree, "operators": operators, "seeds": seed}
     job |= {"decoders": [{"name": decoder, "ip_adapter": ip_adapter}]} if decoder else {}
     return Document.load(escape_all(_plain(job | keys))).build(ComposeJob)
 
@@ -207,7 +207,7 @@ class Composer:
         value = self._values.get(word.text, word.text)
         if not isinstance(value, str | os.PathLike):
             return [Given(f"<{word.text}>", value)]
-        source = self.job.inputs.get(word.text) or InputConfig.model_construct(path=value)
+        source = self.job.inputs.get(word.text) or InputConfig.model_construct(path=str(value))
         if source.drop:
             return [None]
         if source.texts or not source.path:

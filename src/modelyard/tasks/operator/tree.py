@@ -74,7 +74,7 @@ class _Parser:
             return word
         if depth >= _MAX_DEPTH:
             raise error_at(self.source, start, f"operators nest more than {_MAX_DEPTH} deep")
-        arguments = []
+        arguments: list[tuple[Word | None, Call | Word]] = []
         while not self.takes(")"):
             if arguments and not self.takes(","):
                 raise self.expected("a comma or a closing bracket")

@@ -100,7 +100,12 @@ def _load(name: str) -> tuple[Any, Any, bool]:
     segments = saved_as.endswith("Segmentation") and "Semantic" not in saved_as
     kind = getattr(transformers, saved_as) if segments else transformers.AutoModelForObjectDetection
     model, loaded = kind.from_pretrained(
-        name, config=config, dtype=torch.float32, output_loading_info=True, **trust
+        name,
+        config=config,
+        dtype=torch.float32,
+        output_loading_info=True,
+        use_kernels=False,
+        **trust,
     )
     if missing := sorted(loaded["missing_keys"]):
         raise ValueError(f"{len(missing):,} of its weights are missing, such as {missing[0]}")
