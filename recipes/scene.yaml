@@ -1,3 +1,9 @@
+# modelyard pairs scene objects --to scene
+# modelyard train recipes/scene.yaml task.data=scene
+#
+# An object in front of a background, from 273 pairs. Among 144 targets of other objects and
+# backgrounds it retrieves 91.7%; either input alone 16.7%, their mean 70.8%. About nine minutes of
+# one AMD EPYC core's time, all but half a minute of it for encoding.
 task:
   type: operator
   data: scene   # its tables name each input, so that a picture in several pairs is encoded once
