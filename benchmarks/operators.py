@@ -105,7 +105,7 @@ def pictures(pairs: Path) -> list[Path]:
 
 def compare(seconds: float, pairs: Path) -> None:
     """Against a loop that encodes both inputs and the target of each sample at each step."""
-    tower = SiglipVisionModel.from_pretrained(SIGLIP).eval()
+    tower = SiglipVisionModel.from_pretrained(SIGLIP, use_kernels=False).eval()
     processor, train = AutoImageProcessor.from_pretrained(SIGLIP), peer(SMALL, fused=True)
     rows = table(pairs / "train.csv")
 

@@ -205,7 +205,7 @@ class Encoder:
                 # A whole CLIP model states the projection's width outside its towers' settings.
                 width = {"projection_dim": self.width} if self.family == "clip" else {}
                 tower, report = kind.from_pretrained(
-                    part.folder, dtype=key[2], output_loading_info=True, **width
+                    part.folder, dtype=key[2], output_loading_info=True, use_kernels=False, **width
                 )
             if lacking := sorted(report["missing_keys"]):
                 raise InputError(f"{part.folder} lacks the {role} encoder's:{listing(lacking, 3)}")

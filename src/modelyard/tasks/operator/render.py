@@ -81,7 +81,10 @@ class Decoder:
             parts["controlnet"] = self._load(library.ControlNetModel, config.controlnet)
             transformers = import_extra("transformers", "operator", "Estimating depth")
             self._depth = transformers.pipeline(
-                "depth-estimation", config.depth, device=self.device
+                "depth-estimation",
+                config.depth,
+                device=self.device,
+                model_kwargs={"use_kernels": False},
             )
         pipeline = self._load(library.AutoPipelineForText2Image, config.name, **parts)
         pipeline.load_ip_adapter(str(weights.parent), "", weights.name, image_encoder_folder=None)
