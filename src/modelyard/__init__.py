@@ -1,4 +1,4 @@
-"""Train vision models from one config file.
+"""Train vision and multimodal models from one config file.
 
 The names in `__all__` are the public Python interface. Every submodule is private.
 """

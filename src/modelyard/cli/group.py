@@ -59,7 +59,7 @@ weights_option = click.option(
 @click.version_option(__version__, message="%(prog)s %(version)s")
 @debug
 def modelyard() -> None:
-    """Train vision models from one config file, or from a folder of photos."""
+    """Train vision and multimodal models from one config file, or from a folder of photos."""
 
 
 def command(name: str | None = None, foreign_flags: bool = False) -> Decorator:
