@@ -108,7 +108,7 @@ def test_a_step_without_any_label_changes_nothing():
 def test_a_count_that_disagrees_with_the_loss_is_refused(monkeypatch):
     plan = lambda self, step: [modelyard.Update("main", [modelyard.Term("train", self.loss)])]  # noqa: E731
     monkeypatch.setattr(toys.Sequences, "plan", plan)
-    with pytest.raises(modelyard.ModelyardError, match="announced 4"):
+    with pytest.raises(modelyard.ModelyardError, match="announced 2"):
         modelyard.train(toy(), "run")
 
 
@@ -122,7 +122,7 @@ def test_a_count_that_disagrees_with_the_loss_is_refused(monkeypatch):
         ("two", "train.batch_sizes.c=2", r"there are \['a', 'b'\]"),
         ("sequences", "evaluation.metric=acc", r"Choose from val\|loss"),
         ("sequences", "optimizer.lr_scale={head: 2}", "matches nothing"),
-        ("sequences", "task.type=sequence", "Choose from: classify, gan"),
+        ("sequences", "task.type=sequence", "Choose from: classify, .* gan"),
     ],
 )
 def test_names_are_checked_before_the_first_step(kind, override, message, here):

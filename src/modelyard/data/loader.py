@@ -121,6 +121,11 @@ def load(
             if isinstance(item, ModelyardError):
                 raise item
             yield item
+    except (ConnectionError, EOFError) as error:
+        if not loader.num_workers:
+            raise
+        # It died while handing over a batch. Left as it is, this would read as a lost rank.
+        raise RuntimeError(f"DataLoader worker stopped answering ({error!r})") from error
     finally:
         # A traceback can keep the iterator alive, and at exit Python would then wait for ever
         # on workers that ignore SIGTERM.

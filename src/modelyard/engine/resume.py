@@ -83,7 +83,10 @@ def require_same_run(run: RunFolder, task: Task) -> None:
 def report_changes(run: RunFolder, now: Mapping[str, Any]) -> bool:
     """Returns whether the run goes on bit for bit."""
     info = run.info()
-    if changed := differences({key: info.get(key) for key in now}, now):
+    changed = differences({key: info.get(key) for key in now}, now)
+    # A package that was absent, or not yet recorded, played no part.
+    changed = {k: v for k, v in changed.items() if not (k.startswith("versions.") and None in v)}
+    if changed:
         log.warning(
             "the run goes on with the same samples, but not bit for bit, because these changed:"
             + listing(_lines(changed))
