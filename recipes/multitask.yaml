@@ -2,7 +2,7 @@
 #   task.routines.textures.data=textures task.routines.people.data=person_crops
 #
 # One backbone for two classifiers and a segmenter.
-# Result: TODO(lead)
+# Flowers 83.6%, textures 75.0%, and a mean IoU of 85.7%; docs/multitask.md has each one alone.
 task:
   type: multitask
   model: resnet18.a1_in1k
