@@ -16,7 +16,9 @@ def network():
     import timm
     from torch import nn
 
-    return timm.create_model(MODEL, num_classes=CLASSES, norm_layer=lambda n: nn.GroupNorm(32, n))
+    return timm.create_model(
+        MODEL, num_classes=CLASSES, norm_layer=lambda n, **_: nn.GroupNorm(32, n)
+    )
 
 
 def report() -> None:

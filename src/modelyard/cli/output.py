@@ -13,6 +13,8 @@ from modelyard.console import log
 from modelyard.errors import InputError, listing
 from modelyard.runs.log import headline
 
+_LISTED = 16  # numbers
+
 
 @contextmanager
 def notes() -> Iterator[list[str]]:
@@ -58,7 +60,7 @@ def score_table(scores: Mapping[str, Mapping[str, float]]) -> str:
 
 
 def _row(result: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A result for a table: of `scores` the highest, and of lists only those of text."""
+    """A result for a table: of `scores` the highest, and no embedding."""
     row = {}
     for key, value in result.items():
         if key == "scores":
@@ -67,8 +69,8 @@ def _row(result: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             row |= _row(value, f"{prefix}{key}.")
         elif not isinstance(value, list):
             row[prefix + key] = round(value, 4) if isinstance(value, float) else value
-        elif all(isinstance(item, str) for item in value):
-            row[prefix + key] = "; ".join(value)
+        elif len(value) <= _LISTED or all(isinstance(item, str) for item in value):
+            row[prefix + key] = "; ".join(f"{v:.4g}" if type(v) is float else str(v) for v in value)
     return row
 
 
@@ -94,6 +96,6 @@ def predictions(results: Iterable[dict[str, Any]], to: Path | None, as_json: boo
                 file.write(json.dumps(result) + "\n")
     if to:
         write_csv(to / "predictions.csv", rows)
-        log.info(f"wrote {len(rows):,} predictions to {to / 'predictions.csv'} and .jsonl")
+        log.info(f"wrote {to / 'predictions.csv'} and .jsonl")
     if errors:
         raise InputError(f"these inputs cannot be read:{listing(errors, None)}")

@@ -32,7 +32,6 @@ _KERNELS = (
     *("bias_act_plugin_enabled", "grid_sample_gradfix_enabled", "conv2d_gradfix_enabled"),
     *("channels_last", "broadcast_buffers", "compile_G", "compile_D"),
 )
-_HALF_LIFE = 312.5  # steps
 
 
 def recognises(file: Foreign) -> bool:
@@ -153,15 +152,8 @@ def _loop(file: Foreign) -> dict[str, Any]:
             "steps": math.ceil(file.get("train.max_images_to_train", PositiveInt, 12e6) / batch),
             "batch_size": batch,
             "log_every": f"{file.get('train.ims_per_log', PositiveInt, 1024)} samples",
-            "ema": {
-                "decay": 0.5 ** (1 / _HALF_LIFE),
-                "ramp": ramp,
-                "warmup": ramp is not None,
-                "modules": ["generator"],
-                "buffers": "copy",
-            },
+            "ema": {"ramp": ramp, "warmup": ramp is not None},
         },
-        "schedule": {"type": "constant", "warmup": 0},
         "evaluation": {"every": validation},
         "checkpoint": {"every": validation, "keep": 3},
         "runtime": {

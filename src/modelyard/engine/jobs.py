@@ -25,6 +25,7 @@ from modelyard.engine.task import Task
 from modelyard.errors import InputError, Stopped
 from modelyard.runs.files import megabytes, write_json, write_text
 from modelyard.runs.folder import RunFolder
+from modelyard.runs.log import listed
 from modelyard.runs.table import write_csv
 from modelyard.runs.view import write_report
 from modelyard.runs.weights import Weights, load_strictly, read_checkpoint
@@ -158,6 +159,8 @@ def _finish(run: RunFolder, setup: Setup, loop: Loop) -> None:
             loop.load_weights(best["step"])
             chosen = best
     results = loop.scorer.complete(chosen["results"], progress.step)
+    if loop.journal.latest:
+        log.info(f"training, last logged: {listed(loop.journal.latest)}")
     if loop.clock.counts:
         log.info(f"time: {loop.clock}")
 

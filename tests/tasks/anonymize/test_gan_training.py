@@ -16,11 +16,13 @@ from safetensors.torch import load_file
 from torch.nn.functional import softplus
 
 import modelyard
+from modelyard.config.dump import to_yaml
 from modelyard.engine.learner import Learner
 from modelyard.errors import InputError
 from modelyard.runs.weights import Weights, read_weights
 from modelyard.tasks.anonymize.painter import Painter
 from modelyard.tasks.anonymize.recipe import settle
+from modelyard.tasks.anonymize.task import Anonymize
 
 pytestmark = pytest.mark.usefixtures("here")
 POSED = {"embedding": True, "keypoints": [0, 5]}
@@ -222,3 +224,21 @@ def test_the_painter_loads_strictly(trained, here):
     Weights({"task": "classify"}, tensors).write(here / "model.safetensors")
     with pytest.raises(InputError, match="holds no generator"):
         Painter.open(here)
+
+
+def test_holes_can_be_widened_to_boxes():
+    crops = {str(n): body(n) | {"mask.png": ~np.tri(16, 8, -9, dtype=bool)} for n in range(4)}
+    config = tiny({"train": str(write_tar(Path("a.tar"), crops)), "boxes": 1, "hflip": 0})
+    task = Anonymize(modelyard.load_config(config))
+    expected = torch.ones(1, 16, 8, dtype=torch.bool)
+    expected[:, 9:, :7] = False
+    assert torch.equal(task.streams()["train"].load(0, 0)["mask"], expected)
+    assert task.card()["boxes"]
+
+
+@pytest.mark.parametrize("overrides", [[], ["train.ema=0.9"], ["train.ema=null"]])
+def test_a_converted_config_trains_as_its_source_does(overrides):
+    config = modelyard.load_config(tiny("crops"), overrides)
+    Path("converted.yaml").write_text(to_yaml(config))
+    assert settle(modelyard.load_config("converted.yaml")) == settle(config)
+    assert config.schedule.type == "constant"

@@ -1,6 +1,7 @@
 """The `task` section of an inpainting GAN. Sizes are [height, width]."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -13,8 +14,15 @@ from pydantic import (
 
 from modelyard.config.paths import Location, NameOrPath
 from modelyard.config.section import Section
-from modelyard.engine.config import TaskConfig
+from modelyard.engine.config import Config, TaskConfig
 from modelyard.vision.config import Pixels, Probability
+
+STYLEGAN_AVERAGE: dict[str, Any] = {
+    "decay": 0.5 ** (1 / 312.5),  # a half-life of 10,000 images in batches of 32
+    "ramp": 0.05,
+    "modules": ["generator"],
+    "buffers": "copy",
+}
 
 MetricName = Literal[
     "fid", "kid", "fid_clip", "lpips", "lpips_diversity", "ppl",
@@ -37,6 +45,9 @@ class CropDataConfig(Section):
     """Whether an unreadable sample is skipped or stops the run. More than 5% always stops it."""
     hflip: Probability = 0.5
     """The chance that a training sample is mirrored, with its keypoints and vertices."""
+    boxes: Probability = 0
+    """The chance that a training sample's hole is widened to its bounding box. Without any, a
+    generator paints badly where a detector gives boxes, as the default one does."""
     embed_map: Location | None = None
     """The surface embedding of each vertex. By default `embed_map.torch` near the shards."""
     symmetry: Location | None = None
@@ -193,3 +204,10 @@ class AnonymizeConfig(TaskConfig):
     discriminator: DiscriminatorConfig = DiscriminatorConfig()
     loss: LossConfig = LossConfig()
     metrics: MetricsConfig = MetricsConfig()
+
+    def usual(self, config: Config[Any]) -> Mapping[str, Any]:
+        usual = {"schedule": {"type": "constant", "warmup": 0}, "train.ema": STYLEGAN_AVERAGE}
+        if average := config.train.ema:
+            keys = [key for key in STYLEGAN_AVERAGE if key != "ramp" or average.warmup]
+            usual |= {f"train.ema.{key}": STYLEGAN_AVERAGE[key] for key in keys}
+        return usual

@@ -54,6 +54,7 @@ class CropData:
         return {
             "size": list(size),
             "subject": train.subject if task.subject == "auto" else task.subject,
+            "boxes": train.subject == "faces" or task.data.boxes > 0,
             "embed_map": None if self.embed_map is None else list(self.embed_map.shape),
             "stored_condition": task.data.stored_condition,
             "generator": task.generator.model_dump(mode="json"),
@@ -81,7 +82,8 @@ class CropData:
                     "Crops are not mirrored: that swaps each vertex for its twin, and there is no "
                     f"{path}. Name that file in task.data.symmetry, or set task.data.hflip=0."
                 )
-        return replace(stream, group=self.task.discriminator.group, hflip=hflip, twins=twins)
+        group = self.task.discriminator.group
+        return replace(stream, group=group, hflip=hflip, twins=twins, boxes=data.boxes)
 
     def fingerprint(self) -> dict[str, Any]:
         found = {}

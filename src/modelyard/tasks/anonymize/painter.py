@@ -24,6 +24,7 @@ class Painter:
     def __init__(self, card: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         self.size: tuple[int, int] = tuple(card["size"])
         self.subject: Literal["bodies", "faces"] = card["subject"]
+        self.knows_boxes: bool = card.get("boxes", False)
         self._device = choose_device()
         ours = {name: t for name, t in tensors.items() if not name.startswith("discriminator.")}
         self._model = load_strictly(Gan(card, discriminator=False), ours).eval().to(self._device)

@@ -5,12 +5,10 @@ from typing import Any
 from modelyard.console import log
 from modelyard.engine.config import Config
 from modelyard.errors import InputError
-from modelyard.optim.config import EmaConfig, OptimizerConfig, ScheduleConfig
+from modelyard.optim.config import OptimizerConfig
 from modelyard.tasks.anonymize.config import AnonymizeConfig
 
 AnonymizeRun = Config[AnonymizeConfig]
-
-_HALF_LIFE = 312.5  # steps: 10,000 images in batches of 32
 
 
 def settle(config: AnonymizeRun) -> AnonymizeRun:
@@ -19,14 +17,7 @@ def settle(config: AnonymizeRun) -> AnonymizeRun:
     if idle := _idle_keys(config.task):
         log.warning(f"nothing in this config uses {', '.join(idle)}")
     config = _with_optimizers(config)
-    if "schedule" not in config.model_fields_set:
-        config = config.replace(schedule=ScheduleConfig(type="constant", warmup=0))
     train = config.train
-    if train.ema or "ema" not in train.model_fields_set:
-        given = train.ema.model_dump(exclude_unset=True) if train.ema else {}
-        usual = {"decay": 0.5 ** (1 / _HALF_LIFE), "modules": ["generator"], "buffers": "copy"}
-        usual |= {"ramp": 0.05} if given.get("warmup", True) else {}
-        config = config.replace(train=train.replace(ema=EmaConfig.model_validate(usual | given)))
     ranked = config.evaluation.metric or next(iter(config.task.metrics.during), "")
     config = config.fill({"evaluation.goal": "max" if "diversity" in ranked else "min"})
     return config.fill({"train.epochs": 100} if train.steps is None else {})
@@ -64,11 +55,10 @@ def _with_optimizers(config: AnonymizeRun) -> AnonymizeRun:
 
 
 def _filled(section: OptimizerConfig, share: float) -> OptimizerConfig:
-    kind = section.type if "type" in section.model_fields_set else "adam"
-    changes: dict[str, Any] = {"type": kind}
-    if section.weight_decay == "auto":
+    changes: dict[str, Any] = {}
+    if section.weight_decay == "auto":  # which makes AdamW Adam
         changes["weight_decay"] = 0
-    if kind in ("adam", "adamw"):
+    if section.type in ("adam", "adamw"):
         changes["lr"] = 0.002 * share if section.lr == "auto" else section.lr
         changes["betas"] = section.betas or (0, 0.99**share)
     return section.replace(**changes).resolve()

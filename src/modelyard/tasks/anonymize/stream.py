@@ -1,7 +1,7 @@
 """Crops as the networks get them: resized, perhaps mirrored, and with their latents."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +70,15 @@ def mirrored(crop: Crop, twins: np.ndarray | None) -> Crop:
     return result
 
 
+def boxed(crop: Crop) -> Crop:
+    """With the hole widened to its bounding box."""
+    mask = np.ones_like(crop["mask"])
+    rows, columns = np.nonzero(~crop["mask"])
+    if len(rows):
+        mask[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1] = False
+    return crop | {"mask": mask}
+
+
 def as_tensors(crop: Crop) -> dict[str, torch.Tensor]:
     """Maps get their channels first."""
     return {
@@ -88,6 +97,7 @@ class CropStream(Stream):
     skip_errors: bool = True
     group: int = 1
     hflip: float = 0
+    boxes: float = 0
     twins: np.ndarray | None = None
     keypoints: Mapping[str, np.ndarray] | None = None
     """By sample key, to use instead of the stored ones."""
@@ -102,7 +112,13 @@ class CropStream(Stream):
         crop = self.crop(index)
         if random.random() < self.hflip:
             crop = mirrored(crop, self.twins)
+        if self.boxes and random.random() < self.boxes:
+            crop = boxed(crop)
         return as_tensors(crop) | {"z": torch.randn(2, self.z_size), "index": index}
+
+    def some(self, count: int) -> Sequence[int]:
+        """The first, which the sample grids show."""
+        return range(count)
 
     def crop(self, index: int) -> Crop:
         """The sample at the model's size. Only those that had to be resized are worth caching."""

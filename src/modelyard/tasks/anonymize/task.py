@@ -132,7 +132,7 @@ class Anonymize(Task):
 
     def previews(self, results: Mapping[str, Any]) -> list[dict[str, Any]]:
         return [
-            {"jpeg": result["details"]["grid"], "caption": [name]}
+            {"jpeg": result["details"]["grid"], "caption": [name], "wide": True}
             for name, result in results.items()
             if name != "final" and "grid" in result["details"]
         ]

@@ -1,5 +1,6 @@
 """The `task` section of an operator, and the job that composes trained ones."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,7 +15,7 @@ from pydantic import (
 from modelyard.config.job import JobConfig
 from modelyard.config.paths import Location, NameOrPath
 from modelyard.config.section import Section
-from modelyard.engine.config import Name, TaskConfig
+from modelyard.engine.config import Config, Name, TaskConfig
 
 KANDINSKY_PRIOR = "kandinsky-community/kandinsky-2-2-prior"
 SIGLIP = "google/siglip-base-patch16-224"
@@ -201,6 +202,9 @@ class OperatorConfig(TaskConfig):
             if value and self.mode not in modes:
                 raise ValueError(f"{key} belongs to the mode {' or '.join(modes)}")
         return self
+
+    def usual(self, config: Config[Any]) -> Mapping[str, Any]:
+        return {"evaluation.every": 500}  # an epoch can be a few steps
 
 
 class SourceConfig(Section):

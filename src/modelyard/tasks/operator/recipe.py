@@ -41,8 +41,6 @@ def settle(config: OperatorRun) -> OperatorRun:
         defaults |= {f"task.model.{key}": value for key, value in size.items()}
     if config.train.epochs is None:
         defaults["train.steps"] = 2000
-    if "every" not in config.evaluation.model_fields_set:  # an epoch can be a few steps
-        config = config.replace(evaluation=config.evaluation.replace(every=500))
     factor = 1 if new else 0.1 if task.tune.startswith("lora") else 0.01
     return config.fill(defaults).replace(optimizer=config.optimizer.resolve(factor))
 

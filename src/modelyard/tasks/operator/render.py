@@ -132,7 +132,7 @@ def sheet(rows: Sequence[Sequence[Tile]], side: int) -> Image.Image:
     page = Image.new("RGB", (width * max(map(len, lines)), height * len(lines)), "white")
     for y, line in enumerate(lines):
         for x, (title, image) in enumerate(line):
-            tile = Image.new("RGB", (side, side + _LINE), "#eeeeee")
+            tile = Image.new("RGB", (side, side + _LINE), "#eeeeee" if image else "white")
             ImageDraw.Draw(tile).text((2, 2), title, fill="black")
             if image:
                 tile.paste(ImageOps.pad(image, (side, side), color="white"), (0, _LINE))

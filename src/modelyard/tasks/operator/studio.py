@@ -172,6 +172,7 @@ class Studio:
                 written.append(folder / f"{name}_{number}.png")
                 image.save(written[-1])
             title = f"seed {seed}, guidance {guidance:g}"
+            title += "\n\nThe nearest pictures follow." if self.gallery else ""
             rows.append([(title, None), *self._nearest(embedding), *decoded])
             result["files"] = list(map(str, written))
         if self.gallery or self.decoders:
@@ -195,7 +196,7 @@ class Studio:
     def _nearest(self, embedding: Tensor) -> list[Tile]:
         found = self.gallery.nearest(embedding) if self.gallery else []
         return [
-            (f"{cosine:.3f} {Path(path).name}", Given(path, Path(path)).image())
+            (f"cosine {cosine:.3f}: {Path(path).name}", Given(path, Path(path)).image())
             for path, cosine in found
         ]
 

@@ -42,6 +42,8 @@ class Smearing:
         self.subject, self.calls = run.name, []
         self.size = (36, 20) if self.subject == "bodies" else (16, 16)
 
+    knows_boxes = False
+
     def paint(self, crops, holes, seeds, truncation, multi_modal):
         assert crops.shape == (1, *self.size, 3) and holes.shape == crops.shape[:3]
         self.calls.append((seeds[0], truncation, multi_modal))
@@ -122,3 +124,11 @@ def test_merging_never_uncovers_a_pixel(found):
     merged = merge([*detections, *(each.moved(0, 0) for each in detections)])
     assert len(merged) <= 2 * len(detections) - bool(detections)
     assert not (cover(detections) & ~cover(merged)).any()
+
+
+def test_a_generator_that_knows_only_outlines_is_warned_of_once(generating, caplog):
+    cover, pixels = generating("bodies"), np.zeros((200, 200, 3), np.uint8)
+    cover(pixels, [Detection("bodies", (60, 40, 100, 140), mask=np.tri(9, dtype=bool))], "a")
+    assert "outlines" not in caplog.text
+    cover(pixels, [Detection("bodies", (60, 40, 100, 140))] * 2, "a")
+    assert caplog.text.count("trained on outlines") == 1

@@ -47,6 +47,7 @@ class Coverer:
     def __init__(self, job: AnonymizeJob) -> None:
         self.job = job
         self.painters = _open_painters(job)
+        self._warned_of_boxes = False
 
     def __call__(
         self, pixels: np.ndarray, detections: Sequence[Detection], name: str, frame: int = 0
@@ -84,6 +85,13 @@ class Coverer:
 
     def _generate(self, pixels: np.ndarray, person: Region, crop: Window, seed: int) -> np.ndarray:
         painter, job = self.painters[person.detection.subject], self.job
+        if person.detection.mask is None and not (painter.knows_boxes or self._warned_of_boxes):
+            self._warned_of_boxes = True
+            log.warning(
+                "the generator was trained on outlines and is given boxes. People are hidden, but "
+                "it paints no likeness of a person. Train it with task.data.boxes=0.5, or use "
+                "detections with masks."
+            )
         height, width = painter.size
         hole = reframe(person.mask, person.window, crop)
         seen = reframe(pixels, (0, 0, pixels.shape[1], pixels.shape[0]), crop)
