@@ -1,7 +1,7 @@
 """The anonymiser: how much it covers, its speed against deface, and its memory.
 
-    pip install --target /tmp/deface deface
-    DEFACE=/tmp/deface python benchmarks/anonymize.py DATA [coco | person | speed | memory]...
+    pip install --target deface-peer deface
+    DEFACE=deface-peer python benchmarks/anonymize.py DATA [coco | person | speed | memory]...
 
 DATA holds coco_people and people_video. The first two parts run DETR, and take 4 and 12
 core-minutes. BENCH_SMOKE=1 only shows that each part runs.
@@ -22,7 +22,7 @@ from harness import MODELYARD, alternate, main, measure
 from PIL import Image
 
 SMOKE = os.environ.get("BENCH_SMOKE") == "1"
-DEFACE = Path(os.environ.get("DEFACE", "/tmp/deface")).resolve()
+DEFACE = Path(os.environ.get("DEFACE", "deface-peer")).resolve()
 CENTERFACE = [f"faces.detector={DEFACE}/deface/centerface.onnx", "--target", "faces"]
 MASK = ["--method", "mask"]
 SIZES = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from modelyard.data.order import Request, Slot
-from modelyard.data.stream import Batch, Stream
+from modelyard.data.stream import LEFT_OUT, Batch, Stream
 from modelyard.errors import InputError, ModelyardError, SampleError
 
 _STAND_IN_TRIES = 100
@@ -54,11 +54,15 @@ class _Batches(Dataset[Loaded | ModelyardError]):
             return error  # raised in a worker, it would arrive wrapped in a traceback
 
     def _load(self, request: Request) -> Loaded:
-        samples, weights, faults = [], [], {}
+        samples: list[Mapping[str, Any]] = []
+        weights, faults = [], {}
         for slot in request.slots:
             try:
                 seed_host(slot.seed)
-                samples.append(self.stream.load(slot.sample, request.draw))
+                sample = dict(self.stream.load(slot.sample, request.draw))
+                if (reason := sample.pop(LEFT_OUT, None)) and slot.real:
+                    faults[slot.sample] = reason
+                samples.append(sample)
                 weights.append(float(slot.real))
             except SampleError as error:
                 if slot.real:

@@ -11,6 +11,9 @@ from modelyard.data.order import Order
 
 Batch = dict[str, Any]
 
+LEFT_OUT = "_left_out"
+"""A sample's key for why a part of it is missing. It keeps its weight, and counts as a fault."""
+
 
 class Stream(ABC):
     """Samples with random access. Must be picklable, since worker processes load them."""

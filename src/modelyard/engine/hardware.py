@@ -6,6 +6,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -107,13 +108,24 @@ def _cores() -> int:
     return cores or 1
 
 
+@cache
+def _is_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
 def _keep_freed_memory() -> None:
     """Stop glibc from unmapping each large tensor, which costs page faults at every step."""
-    if platform.libc_ver()[0] == "glibc":
+    if _is_glibc():
         m_trim_threshold, m_mmap_max = -1, -4
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(m_mmap_max, 0)
         mallopt(m_trim_threshold, 2**31 - 1)
+
+
+def return_freed_memory() -> None:
+    """Give the heap's holes back to the system. Using them again costs page faults."""
+    if _is_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager

@@ -51,7 +51,7 @@ def settled(*overrides):
 def test_the_defaults_are_stylegans_and_settle_for_good():
     config, c = settled(), 16 / 17
     g, d = config.optimizers["generator"], config.optimizers["discriminator"]
-    assert (g.type, g.lr, g.betas, g.weight_decay) == ("adam", 0.002, (0, 0.99), 0)
+    assert (g.type, g.lr, g.betas, g.weight_decay) == ("adamw", 0.002, (0, 0.99), 0)
     assert (d.lr, *d.betas) == pytest.approx((0.002 * c, 0, 0.99**c))
     assert (config.schedule.type, config.schedule.warmup) == ("constant", 0)
     ema = config.train.ema

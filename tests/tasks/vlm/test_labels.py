@@ -103,6 +103,14 @@ def test_tools_reach_a_template_that_knows_nothing_of_them():
     assert text.startswith(f'{START}system\n<tools>\n{{"name": "add"}}\n</tools>')
     assert '[[<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>' in text
     assert asked("<tool_response>\n1\n</tool_response>") in text
+    made = encoder("qwen3_vl", template="qwen2_vl")
+    exported = made.tokenizer.apply_chat_template(
+        [{"role": "user", "content": "U"}],
+        tools=[{"name": "add"}],
+        chat_template=made.template.source,
+        tokenize=False,
+    )
+    assert 'helpful assistant.\n\n<tools>\n{"name": "add"}\n</tools>' in exported
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "qwen2_5_vl"])

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import children
 import peft
+import pyarrow.parquet
 import pytest
 import transformers
 from PIL import Image
-from runs_helpers import assert_close, assert_identical, series, weights
+from runs_helpers import assert_close, assert_identical, info, series, weights
 from vlm_helpers import built, chat, config, losses, mixed, stock, stock_answer, tiny
 
 import modelyard
@@ -184,3 +185,48 @@ def test_a_reward_model_learns_its_pairs():
     )
     assert ours[0] > ours[1] + 1
     assert exported == pytest.approx(ours, abs=0.1)
+
+
+def test_workers_change_nothing_in_interleaved_parquet_and_mapped_records():
+    Path("b.jsonl").write_text("\n".join(json.dumps(each) for each in mixed("idefics3")))
+    asked = [{"q": f"What is {n}?", "a": str(n)} for n in range(5)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(asked), "a.parquet")
+    mapped = {
+        "path": "a.parquet",
+        "formatting": "alpaca",
+        "columns": {"prompt": "q", "response": "a"},
+    }
+    settings = config("idefics3", [], train={"steps": 3, "batch_size": 3, "log_every": 1})
+    settings["task"]["data"] = {"train": [mapped, "b.jsonl"], "mix": "interleave_over"}
+    for workers in (0, 2):
+        modelyard.train(settings, f"run{workers}", [f"runtime.workers={workers}"])
+    assert_identical("run0", "run2")
+    assert len(answers("run0", "a.parquet", max_new_tokens=1)) == 5
+    assert len(answers("run0", "b.jsonl", max_new_tokens=1)) == len(mixed("idefics3"))
+
+
+def test_a_streams_bad_records_are_counted_and_capped(caplog):
+    def run(name, bad):
+        records = [chat("<image>" if n in bad else "1234567", "A") for n in range(60)]
+        Path("s.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+        settings = config("llama", [], train={"steps": 2, "batch_size": 30})
+        settings["task"]["data"] = {"train": "s.jsonl", "streaming": True}
+        modelyard.train(settings, name)
+
+    run("few", [40])
+    assert info("few")["unreadable"] == {"train": 1}
+    assert "record at byte" in caplog.text
+    with pytest.raises(InputError, match="more than 5%"):
+        run("many", range(35, 60))
+
+
+def test_pretraining_learns_and_its_weights_cannot_hide_under_adapters():
+    texts = [{"messages": [{"role": "user", "content": "abc" * 20}]}] * 8
+    task = {"stage": "pretrain", "lora": None, "max_length": 32}
+    train = {"steps": 6, "batch_size": 4, "log_every": 1}
+    settings = config("llama", texts, None, task, train=train, optimizer={"lr": 0.01})
+    modelyard.train(settings, "whole")
+    loss = series("whole", "train/loss")
+    assert loss[6] < 0.8 * loss[1]
+    with pytest.raises(InputError, match="never saves its base"):
+        modelyard.train(settings, "adapted", ["init_from=whole", "task.lora={rank: 2}"])

@@ -103,7 +103,7 @@ class AnswersConfig(Section):
     shorthand = "limit"
 
     limit: PositiveInt = 256
-    """How many records are answered, from the first on."""
+    """How many records are answered, spread evenly over the set."""
     max_new_tokens: PositiveInt = 64
     """The longest answer. It is also the default of `predict`."""
     before: bool = True

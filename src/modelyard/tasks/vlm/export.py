@@ -36,6 +36,7 @@ def to_hf(card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Path, mer
             if name not in head
         }
         save_file(renamed, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+        greedy(tuned.encoder.stops()).save_pretrained(folder)  # the base may stop elsewhere
     else:
         _whole_model(tuned, tensors).save_pretrained(folder)
     processor = tuned.base.processor

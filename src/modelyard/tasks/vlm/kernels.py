@@ -12,6 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from modelyard.engine.hardware import return_freed_memory
+
+_LONG_ROW = 1024  # tokens
+
 
 def _computing(like: Tensor, *tensors: Tensor | None) -> list[Any]:
     """The tensors in the type of a matrix product, since autocast does not reach a backward."""
@@ -143,6 +147,13 @@ def _is_plain_adapter(layer: Any) -> bool:
     )
 
 
+def _close_holes(_layer: nn.Module, _inputs: Any, hidden: Tensor) -> None:
+    # glibc cannot fit an aligned tensor into the hole of an equal one, so each layer of a long
+    # row would leave its temporaries behind, between the tensors that the backward pass needs.
+    if hidden.is_cpu and hidden.shape[1] >= _LONG_ROW:
+        return_freed_memory()
+
+
 def speed_up(model: Any, device: torch.device) -> None:
     """Replace forward passes in the decoder. On CUDA, Liger's are taken if it is installed."""
     liger = device.type == "cuda" and find_spec("liger_kernel") is not None
@@ -151,6 +162,8 @@ def speed_up(model: Any, device: torch.device) -> None:
 
         _apply_liger_kernel_to_instance(model=model, fused_linear_cross_entropy=False)
     decoder = model.get_decoder()
+    for layer in decoder.layers:
+        layer.register_forward_hook(_close_holes)
     for module in decoder.modules():
         forward: Callable[..., Tensor] | None = None
         if _is_plain_adapter(module):

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,15 @@ class VlmPredictor(Predictor):
     """Takes files of records; or, with a prompt, images, videos, folders of images, or nothing."""
 
     def __init__(
-        self, tuned: Tuned, hardware: Hardware, prompt: str | None, max_new_tokens: int | None
+        self,
+        tuned: Tuned,
+        hardware: Hardware,
+        layout: Mapping[str, Any],
+        prompt: str | None,
+        max_new_tokens: int | None,
     ) -> None:
         self._tuned, self._hardware, self._prompt = tuned, hardware, prompt
+        self._layout = layout
         self._most = max_new_tokens or (tuned.task.answers or AnswersConfig()).max_new_tokens
         self._rewarding = tuned.task.stage == "rm"
         if self._rewarding and (prompt or max_new_tokens):
@@ -87,7 +93,7 @@ class VlmPredictor(Predictor):
         if self._prompt is not None:
             raise InputError(f"{path} has questions of its own. Leave out --prompt.")
         records = open_inputs(
-            path, "pretrain" if self._tuned.task.stage == "pretrain" else "predict"
+            path, "pretrain" if self._tuned.task.stage == "pretrain" else "predict", self._layout
         )
         for index in range(len(records)):
             try:

@@ -9,7 +9,7 @@ import numpy as np
 
 from modelyard.console import log
 from modelyard.data.order import Order
-from modelyard.data.stream import Batch, Stream
+from modelyard.data.stream import LEFT_OUT, Batch, Stream
 from modelyard.errors import InputError, SampleError
 from modelyard.tasks.vlm import packing
 from modelyard.tasks.vlm.corpus import Corpus
@@ -122,20 +122,21 @@ class Streamed(Rows):
 
     def load(self, index: int, draw: int) -> Mapping[str, Any]:
         row = []
-        for record in self.records.window(index):
+        records, problems = self.records.window(index)
+        for record in records:
             try:
                 encoded = self.encoder.encode(record)
                 row += self._with_media(encoded.examples, record)
             except SampleError as error:
                 if not self.skip_errors:
                     raise
-                _warn(f"skipped {error}")
+                problems.append(str(error))
                 continue
             if encoded.truncated:
                 _warn(f"{record.label} is truncated to task.max_length")
             if encoded.spelled:
                 _warn(f"{record.label} spells a special token")
-        return {"rows": row, "index": index}
+        return {"rows": row, "index": index, LEFT_OUT: "; ".join(problems)}
 
 
 def _warn(message: str) -> None:

@@ -18,8 +18,9 @@ from modelyard.tasks.vlm.config import VlmConfig
 from modelyard.tasks.vlm.corpus import Corpus
 from modelyard.tasks.vlm.objective import Objective
 from modelyard.tasks.vlm.predict import VlmPredictor
-from modelyard.tasks.vlm.records.sets import Records, open_train, open_val
+from modelyard.tasks.vlm.records.sets import Records, layout_of, open_train, open_val
 from modelyard.tasks.vlm.tuned import Tuned
+from modelyard.tasks.vlm.tuning import is_added
 
 _MICRO_BATCH_TOKENS = 4096
 
@@ -64,6 +65,8 @@ class Vlm(Task):
             self._train = self._training_rows(self._records)
         else:
             val = open_val(task.data, task.stage, seed)
+        first = (task.data.val or task.data.train)[0]
+        self._layout = card["layout"] if card else layout_of(first, task.stage)
         self._held_out = val.fingerprint() if val else None
         if card and val and not task.data.val and self._held_out != card["held_out"]:
             raise InputError(
@@ -112,6 +115,14 @@ class Vlm(Task):
         log.info(f"{trained:,} of {sum(size for size, _ in sizes):,} parameters are trained")
         return model
 
+    def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.config.task.lora and not all(map(is_added, tensors)):
+            raise InputError(
+                "init_from holds a whole model, and a run with adapters never saves its base. "
+                "Export it with --format hf, and name that folder in task.model."
+            )
+        return tensors
+
     def borrowed(self, model: nn.Module) -> Collection[str]:
         return self.tuned.borrowed(model)
 
@@ -132,7 +143,7 @@ class Vlm(Task):
         if "val" not in self.corpora:
             return {}
         task, val, rows = self.config.task, self.corpora["val"], (self.encoder, self.supply)
-        before = bool(task.answers and task.answers.before)
+        before = not task.answers or task.answers.before
         sets = {
             "val": Evaluation(streams.Tokenised(*rows, val), self._objective.score, before=before)
         }
@@ -151,7 +162,9 @@ class Vlm(Task):
         if routine:
             raise InputError("evaluation.sets: the task vlm has no routines")
         task = self.config.task
-        records = open_val(task.data.replace(val=data), task.stage, self.config.seed)
+        records = open_val(
+            task.data.replace(val={"path": data, **self._layout}), task.stage, self.config.seed
+        )
         assert records
         corpus = self._corpus(Path(data).name, records)
         return Evaluation(
@@ -166,7 +179,7 @@ class Vlm(Task):
         }
 
     def card(self) -> dict[str, Any]:
-        return self.tuned.card() | {"held_out": self._held_out}
+        return self.tuned.card() | {"held_out": self._held_out, "layout": self._layout}
 
     def describe(self) -> str:
         lines = [panels.lengths(corpus) for corpus in self.corpora.values()]
@@ -193,7 +206,7 @@ class Vlm(Task):
         prompt: str | None = None,
         max_new_tokens: int | None = None,
     ) -> Predictor:
-        return VlmPredictor(*export.reopen(card, weights), prompt, max_new_tokens)
+        return VlmPredictor(*export.reopen(card, weights), card["layout"], prompt, max_new_tokens)
 
     @classmethod
     def export(

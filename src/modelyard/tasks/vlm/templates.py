@@ -45,6 +45,38 @@ _NAMED = """\
   {%- if enable_thinking is false %}{{ thought }}{% endif %}
 {%- endif %}"""
 
+# Put before a template that knows nothing of tools, so that an export writes them as training did.
+_TOOLS_AS_TEXT = """\
+{%- set listed = tools if lists_tools else none %}
+{%- if listed and messages[0].role != 'system' %}
+  {%- set messages = [{'role': 'system', 'content': ''}] + messages %}
+{%- endif %}
+{%- set chat = namespace(messages=[]) %}
+{%- for message in messages %}
+  {%- set content = message.content or '' %}
+  {%- set said = content if content is string else content | map(attribute='text', default='.') | join %}
+  {%- set result = writes_calls and message.role == 'tool' %}
+  {%- set opening = '<tool_response>\\n' if result else '' %}
+  {%- set closing %}
+    {%- if result %}{{ '\\n</tool_response>' }}
+    {%- elif listed and loop.first %}{{ '\\n\\n' if said }}{{ '<tools>' }}
+      {%- for tool in listed %}{{ '\\n' + tool | tojson }}{% endfor %}{{ '\\n</tools>' }}
+    {%- elif writes_calls %}
+      {%- for call in message.tool_calls or [] %}{{ '\\n' if said or not loop.first }}
+        {{- '<tool_call>\\n' + call.function | tojson + '\\n</tool_call>' }}
+      {%- endfor %}
+    {%- endif %}
+  {%- endset %}
+  {%- if closing %}
+    {%- if content is string %}{% set content = [{'type': 'text', 'text': content}] %}{% endif %}
+    {%- set content = [{'type': 'text', 'text': opening}] + content + [{'type': 'text', 'text': closing}] %}
+    {%- set content = content if in_parts else content | map(attribute='text') | join %}
+    {%- set message = {'role': 'user' if result else message.role, 'content': content} %}
+  {%- endif %}
+  {%- set chat.messages = chat.messages + [message] %}
+{%- endfor %}
+{%- set messages = chat.messages %}"""  # noqa: E501
+
 
 def common_length(one: str, other: str) -> int:
     if other.startswith(one):
@@ -94,6 +126,9 @@ def jinja_source(task: VlmConfig, base: Base, slots: dict[str, str], own: str | 
             f"{base.name} has no chat template. Name one in task.template, or give a Jinja file "
             "in task.chat_template."
         )
+    unknown = {"lists_tools": "tools" not in source, "writes_calls": "tool_calls" not in source}
+    if any(unknown.values()):
+        source = _assign(**unknown, in_parts=base.sees) + _TOOLS_AS_TEXT + source
     if system := task.system if task.system is not None else _SYSTEM.get(task.template or ""):
         content = [{"type": "text", "text": system}] if base.sees else system
         source = (
@@ -191,23 +226,12 @@ class Template:
         return {"role": role, "content": content}
 
     def _chat(self, record: Record) -> tuple[list[Any], list[Any]]:
-        """Messages and tools as the template takes them. What it knows nothing of becomes text."""
-        system, tools = record.system, list(record.tools)
-        if tools and "tools" not in self.source:
-            listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-            system, tools = f"{system or ''}\n\n<tools>\n{listed}\n</tools>".lstrip(), []
-        chat = [self._message("system", system)] if system else []
-        knows_calls = "tool_calls" in self.source
+        """Messages and tools as the template takes them."""
+        chat = [self._message("system", record.system)] if record.system else []
         for message in record.messages:
-            role, text = message.role, message.content
-            calls = list(map(asdict, message.calls))
-            if role == "assistant" and self._drops_thoughts:
-                text = without_thoughts(text)
-            if role == "tool" and not knows_calls:
-                role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
-            if calls and not knows_calls:
-                text, calls = written(replace(message, content=text)), []
-            chat.append(self._message(role, text))
-            if calls:
+            drops = message.role == "assistant" and self._drops_thoughts
+            text = without_thoughts(message.content) if drops else message.content
+            chat.append(self._message(message.role, text))
+            if calls := list(map(asdict, message.calls)):
                 chat[-1]["tool_calls"] = [{"type": "function", "function": call} for call in calls]
-        return chat, tools
+        return chat, list(record.tools)

@@ -123,15 +123,17 @@ def test_a_stream_seeks_in_a_file_that_it_never_reads_whole():
         file.write(b"\n" + line.replace(b'"q"', b'"z"'))
     train, _ = opened("huge.jsonl", streaming=True)
     assert len(train) == 2**31 + 1
-    assert questions(train.window(2**31)) == ["z"]
+    assert questions(train.window(2**31)[0]) == ["z"]
     assert train.fingerprint()
     Path("huge.jsonl").unlink()
 
 
-def test_a_stream_names_bad_records_as_it_meets_them(capsys):
+def test_a_stream_names_bad_records_as_it_meets_them():
     write("a.jsonl", [*numbered(50), chat("<image>", "a"), *numbered(5)])
-    assert len(list(opened("a.jsonl", streaming=True)[0])) == 55
-    assert "record at byte" in capsys.readouterr().err
+    train, _ = opened("a.jsonl", streaming=True)
+    assert len(list(train)) == 55
+    (problem,) = (each for index in range(len(train)) for each in train.window(index)[1])
+    assert "record at byte" in problem
     train, _ = opened("a.jsonl", streaming=True, on_error="fail")
     with pytest.raises(InputError, match=r"at byte \d+: placeholder count"):
         list(train)

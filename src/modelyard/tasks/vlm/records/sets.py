@@ -1,13 +1,15 @@
 """From the `task.data` section to training and validation records."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from modelyard.console import log
 from modelyard.data.order import derive_seed
-from modelyard.errors import InputError
+from modelyard.errors import InputError, SampleError
 from modelyard.tasks.vlm.records.catalogue import resolve
 from modelyard.tasks.vlm.records.checking import Checked, check, report
 from modelyard.tasks.vlm.records.config import RecordsConfig, SetConfig
@@ -17,7 +19,7 @@ from modelyard.tasks.vlm.records.holdout import hold_out
 from modelyard.tasks.vlm.records.record import Purpose
 from modelyard.tasks.vlm.records.views import Drawn, FileRecords, Joined, Records
 
-__all__ = ["Records", "open_inputs", "open_train", "open_val", "report"]
+__all__ = ["Records", "layout_of", "open_inputs", "open_train", "open_val", "report"]
 
 
 def open_train(data: RecordsConfig, purpose: Purpose, seed: int) -> tuple[Records, Records | None]:
@@ -49,8 +51,21 @@ def open_val(data: RecordsConfig, purpose: Purpose, seed: int) -> Records | None
     return None
 
 
-def open_inputs(location: str, purpose: Purpose = "predict") -> Records:
-    """Records to answer. Reading a bad one raises SampleError."""
+def layout_of(config: SetConfig, purpose: Purpose) -> dict[str, Any]:
+    """How a set's records are read, apart from where they are."""
+    keys = {"formatting", "columns", "tags", "rules"}
+    return resolve(config, purpose).model_dump(mode="json", include=keys)
+
+
+def open_inputs(
+    location: str, purpose: Purpose = "predict", layout: Mapping[str, Any] | None = None
+) -> Records:
+    """Records to answer, in a run's `layout` if the first fits it. A bad one raises SampleError."""
+    if layout:
+        records = _open(SetConfig(path=location, **layout), purpose, 0)
+        with suppress(SampleError):
+            records[0]
+            return records
     return _open(SetConfig(path=location), purpose, 0)
 
 

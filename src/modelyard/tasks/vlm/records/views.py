@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
@@ -45,22 +44,19 @@ class Records(ABC):
         (row,) = file.table.rows(place)
         return file.read(row)
 
-    def window(self, index: int) -> list[Record]:
-        """An item's records. A stream's are checked now, as they are met."""
+    def window(self, index: int) -> tuple[list[Record], list[str]]:
+        """An item's good records, and why each other is bad. A stream's are checked only now."""
         if not self.streaming:
-            return [self[index]]
+            return [self[index]], []
         file, place = self.locate(index)
         records, problems = file.examine(place)
-        for problem in problems:
-            if file.strict:
-                raise InputError(f"{problem}. Repair it, or set task.data.on_error to skip.")
-            # Not the log, which only rank 0 writes: no other process meets this record.
-            print(f"warning: skipped {problem}", file=sys.stderr, flush=True)
-        return records
+        if problems and file.strict:
+            raise InputError(f"{problems[0]}. Repair it, or set task.data.on_error to skip.")
+        return records, problems
 
     def __iter__(self) -> Iterator[Record]:
         for index in range(len(self)):
-            yield from self.window(index)
+            yield from self.window(index)[0]
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "Records":
         return Selected(self, indices)
