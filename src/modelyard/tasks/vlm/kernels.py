@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from modelyard.engine.hardware import return_freed_memory
 
-_LONG_ROW = 1024  # tokens
+_LONG_RECORD = 1024  # tokens
 
 
 def _computing(like: Tensor, *tensors: Tensor | None) -> list[Any]:
@@ -147,10 +147,14 @@ def _is_plain_adapter(layer: Any) -> bool:
     )
 
 
-def _close_holes(_layer: nn.Module, _inputs: Any, hidden: Tensor) -> None:
-    # glibc cannot fit an aligned tensor into the hole of an equal one, so each layer of a long
-    # row would leave its temporaries behind, between the tensors that the backward pass needs.
-    if hidden.is_cpu and hidden.shape[1] >= _LONG_ROW:
+def _close_holes(_layer: nn.Module, _inputs: Any, named: dict[str, Any], hidden: Tensor) -> None:
+    """Trade some speed for memory, where a smaller micro-batch could not save it.
+
+    On a CPU, each layer's temporaries leave holes in the heap between the tensors that the
+    backward pass needs.
+    """
+    longest = max(getattr(named.get("layout"), "lengths", [0]))
+    if hidden.is_cpu and longest >= _LONG_RECORD:
         return_freed_memory()
 
 
@@ -163,7 +167,7 @@ def speed_up(model: Any, device: torch.device) -> None:
         _apply_liger_kernel_to_instance(model=model, fused_linear_cross_entropy=False)
     decoder = model.get_decoder()
     for layer in decoder.layers:
-        layer.register_forward_hook(_close_holes)
+        layer.register_forward_hook(_close_holes, with_kwargs=True)
     for module in decoder.modules():
         forward: Callable[..., Tensor] | None = None
         if _is_plain_adapter(module):
