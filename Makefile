@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Modules are compiled as they are first imported, which is quicker than compiling all at install.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test bench
 

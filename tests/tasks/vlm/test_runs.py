@@ -17,6 +17,7 @@ import modelyard
 from modelyard import api
 from modelyard.engine.learner import Learner
 from modelyard.errors import InputError
+from modelyard.tasks.vlm import kernels
 from modelyard.tasks.vlm.encoder import Encoder
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -230,3 +231,13 @@ def test_pretraining_learns_and_its_weights_cannot_hide_under_adapters():
     assert loss[6] < 0.8 * loss[1]
     with pytest.raises(InputError, match="never saves its base"):
         modelyard.train(settings, "adapted", ["init_from=whole", "task.lora={rank: 2}"])
+
+
+def test_only_a_long_record_makes_layers_return_memory(monkeypatch):
+    calls = []
+    monkeypatch.setattr(kernels, "return_freed_memory", lambda: calls.append(1))
+    monkeypatch.setattr(kernels, "_LONG_RECORD", 100)
+    losses(built("llama", [chat(str(n), "a" * 40) for n in range(4)]))
+    assert not calls
+    losses(built("llama", [chat("U", "a" * 100)]))
+    assert len(calls) == 2  # layers
