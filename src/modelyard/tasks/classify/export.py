@@ -1,8 +1,6 @@
 """A trained classifier as ONNX, or as a folder that plain timm loads."""
 
 import json
-import logging
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,11 +10,12 @@ import torch
 from torch import Tensor
 
 from modelyard.console import log
-from modelyard.errors import InputError, ModelyardError, import_extra
+from modelyard.errors import InputError, ModelyardError
 from modelyard.runs.files import write_json
 from modelyard.runs.folder import WEIGHTS
-from modelyard.runs.weights import CARD_KEY, ONNX, Weights, encode_card, load_strictly
+from modelyard.runs.weights import ONNX, Weights, load_strictly
 from modelyard.tasks.classify.model import Classifier
+from modelyard.vision import onnx
 from modelyard.vision.geometry import geometry_of
 
 _TOLERANCE = 1e-3  # in probability
@@ -24,11 +23,6 @@ _TOLERANCE = 1e-3  # in probability
 
 def restore(card: Mapping[str, Any], tensors: dict[str, Tensor]) -> Classifier:
     return load_strictly(Classifier(card), tensors).eval()
-
-
-def _noise(card: Mapping[str, Any], count: int) -> Tensor:
-    size, generator = card["input"]["size"], torch.Generator().manual_seed(0)
-    return torch.randint(256, (count, size, size, 3), dtype=torch.uint8, generator=generator)
 
 
 @torch.no_grad()
@@ -40,47 +34,15 @@ def _require_agreement(model: Classifier, images: Tensor, logits: Tensor, what: 
 
 
 def to_onnx(card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Path) -> None:
-    for module in ("onnx", "onnxscript", "onnxruntime"):
-        import_extra(module, "onnx", "An ONNX export")
-    model = restore(card, tensors)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # from inside torch
-        program = torch.onnx.export(
-            model,
-            (model.normalise(_noise(card, 2)).contiguous(),),
-            input_names=["pixel_values"],
-            output_names=["logits"],
-            dynamic_shapes=({0: "batch"},),
-            dynamo=True,
-            verbose=False,
-        )
-    assert program
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
-    program.model.metadata_props.update(
-        {
-            CARD_KEY: encode_card(dict(card)),
-            "labels": json.dumps(card["classes"]),
-            "preprocessing": json.dumps(card["input"]),
-        }
-    )
-    program.save(folder / ONNX)
-    images = _noise(card, 3)
+    model, images = restore(card, tensors), onnx.noise(card, 3)
+    onnx.write(model, card, folder / ONNX, ["logits"], labels=json.dumps(card["classes"]))
     _require_agreement(model, images, open_onnx(card, folder / ONNX)(images), "onnxruntime")
 
 
 def open_onnx(card: Mapping[str, Any], path: Path) -> Callable[[Tensor], Tensor]:
     """A function from uint8 NHWC images to logits."""
-    runtime = import_extra("onnxruntime", "onnx", "An ONNX model")
-    session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-    mean, std = (torch.tensor(card["input"][key]) for key in ("mean", "std"))
-
-    def logits(images: Tensor) -> Tensor:
-        pixels = ((images / 255 - mean) / std).permute(0, 3, 1, 2).contiguous()
-        return torch.from_numpy(session.run(None, {"pixel_values": pixels.numpy()})[0])
-
-    return logits
+    outputs = onnx.open_onnx(card, path)
+    return lambda images: outputs(images)[0]
 
 
 def to_timm(card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Path) -> None:
@@ -117,6 +79,6 @@ def to_timm(card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Path) -
     config = {"architecture": architecture, "num_classes": len(classes), "label_names": classes}
     config |= {"model_args": spec["options"], "pretrained_cfg": pretrained_cfg}
     write_json(folder / "config.json", config)
-    images = _noise(card, 3)
+    images = onnx.noise(card, 3)
     loaded = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     _require_agreement(model, images, loaded(model.normalise(images)), "timm")

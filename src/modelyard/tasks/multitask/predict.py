@@ -19,6 +19,7 @@ from modelyard.tasks.multitask import export, masks
 from modelyard.tasks.multitask.decoder import winners
 from modelyard.tasks.multitask.model import EMBEDDING, output_names
 from modelyard.tasks.multitask.views import Framing
+from modelyard.vision import onnx
 
 _BATCH = 16
 
@@ -32,7 +33,7 @@ class _View(NamedTuple):
 class RoutinePredictor(Predictor):
     """Takes paths of images, folders and JSONL files, encoded bytes, and Pillow images."""
 
-    def __init__(self, card: Mapping[str, Any], outputs: export.Outputs, to: Path | None) -> None:
+    def __init__(self, card: Mapping[str, Any], outputs: onnx.Outputs, to: Path | None) -> None:
         self._card, self._outputs, self._to = card, outputs, to
         self._framing = Framing(card["input"]["size"], card["input"]["crop"])
         self._written: set[str] = set()
@@ -122,7 +123,7 @@ def open_predictor(
 ) -> RoutinePredictor:
     folder = None if to is None else Path(to)
     if isinstance(weights, Path):
-        return RoutinePredictor(card, export.open_onnx(card, weights), folder)
+        return RoutinePredictor(card, onnx.open_onnx(card, weights), folder)
     device = choose_device()
     model = export.restore(card, weights).to(device)
 
