@@ -1,0 +1,73 @@
+"""What each release stored must open, resume and export in every later one.
+
+A failure here is a fault of the code: the stored folders are never changed or made again.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+from runs_helpers import info, weights
+from stored import uses
+
+import modelyard
+from modelyard.runs.folder import RunFolder
+from modelyard.runs.view import write_report
+
+STORED = sorted(path.parent for path in Path(__file__).parent.glob("*/*/expected.json"))
+
+
+@pytest.fixture(params=STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+def name(request, here, monkeypatch):
+    """The name of a stored run, now in the working directory with its data and base models."""
+    for part in ("data", "hub", request.param.name):
+        shutil.copytree(request.param.with_name(part), part)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(here / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return request.param.name
+
+
+def assert_same(found, stored, where, tolerance=1e-3):
+    """A later release may add keys, and another processor rounds differently."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_same(found[key], value, f"{where}: {key}", 1 if key == "pixels" else tolerance)
+    else:
+        assert found == pytest.approx(stored, abs=tolerance), where
+
+
+def expected(name):
+    return json.loads(Path(name, "expected.json").read_text())
+
+
+def test_every_task_is_stored():
+    assert {path.name for path in STORED} >= uses.FORMATS.keys()
+
+
+def test_it_opens(name):
+    runs = [Path(name, "stopped"), Path(name, "finished")]
+    for path in (*runs, Path(name, "export")):
+        assert_same(uses.predict(name, path), expected(name)[path.name], path)
+    assert_same(modelyard.evaluate(runs[0]), expected(name)["scores"], "eval")
+    for run in runs:
+        write_report([RunFolder(run)], run / "report.html")
+        assert info(run)["status"] in (run / "report.html").read_text()
+
+
+def test_it_resumes_and_exports(name, caplog):
+    stopped, finished = Path(name, "stopped"), Path(name, "finished")
+    results = info(finished)["results"]
+    scores = modelyard.train(stopped / "config.yaml", stopped)
+    assert "from step 2 of 4" in caplog.text
+    if name == "private":  # its secret key stayed on its own machine, so the noise differs
+        assert_same(info(stopped)["privacy_spent"], info(finished)["privacy_spent"], name, 0.02)
+    else:
+        assert_same(scores, results, "resumed")
+        ours, theirs = weights(stopped), weights(finished)
+        assert max((ours[key] - theirs[key]).abs().max() for key in theirs) < 1e-3
+
+    # Tracing an ONNX graph takes seconds.
+    modelyard.export(finished, "out", uses.FORMATS[name].replace("onnx", "safetensors"))
+    assert_same(uses.predict(name, "out"), expected(name)["finished"], "exported")
