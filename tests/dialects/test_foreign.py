@@ -37,7 +37,7 @@ def translate(file):
 def other(here, monkeypatch):
     module = SimpleNamespace(recognises=lambda file: bool(file.peek("fit")), translate=translate)
     monkeypatch.setitem(sys.modules, "modelyard.dialects.other", module)
-    monkeypatch.setattr(reading, "DIALECTS", ("other",))
+    monkeypatch.setattr(reading, "DIALECTS", {"other": "other"})
     Path("c.yaml").write_text(FILE)
 
 

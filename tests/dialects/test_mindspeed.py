@@ -8,7 +8,7 @@ from modelyard.config.dump import to_yaml
 from modelyard.config.interval import Pace
 from modelyard.config.patterns import select
 from modelyard.config.trust import is_trusted
-from modelyard.dialects.mindspeed import pattern
+from modelyard.dialects.mindspeed.dialect import pattern
 from modelyard.errors import InputError
 from modelyard.optim.schedule import Schedule
 

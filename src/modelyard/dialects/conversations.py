@@ -7,6 +7,7 @@ from typing import Annotated, Any, get_args
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from modelyard.dialects.foreign import Foreign
+from modelyard.dialects.keys import ONLY_SPEED, given, inert, off, under
 from modelyard.tasks.vlm.config import TemplateName
 
 
@@ -20,7 +21,6 @@ Names = Annotated[list[str], BeforeValidator(_split)]
 """A list, or text with commas."""
 Share = Annotated[float, Field(ge=0, lt=1)]
 
-ONLY_SPEED = "it changes only speed or memory"
 _TEMPLATES = {
     **{name: name for name in get_args(TemplateName)},
     "qwen": "chatml",
@@ -30,38 +30,6 @@ _TEMPLATES = {
 }
 _NO_MODELS_OWN = ("default", "empty", "alpaca", "vicuna", "fewshot")
 _QWEN_SYSTEM = "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
-
-
-def given(**values: Any) -> dict[str, Any]:
-    """Without the values that are None, so that the native defaults apply."""
-    return {key: value for key, value in values.items() if value is not None}
-
-
-def only(file: Foreign, key: str, allowed: tuple[Any, ...], reason: str) -> None:
-    """Refuse a key unless it is null or has one of the values that need nothing done."""
-    if file.get(key, Any) not in (None, *allowed):
-        file.refuse(key, reason)
-
-
-def off(file: Foreign, reason: str, *keys: str) -> None:
-    """Refuse each of these keys that is switched on."""
-    for key in keys:
-        only(file, key, (False, "", [], {}), reason)
-
-
-def under(file: Foreign, section: str) -> Callable[..., Any]:
-    """`file.get` for the keys of one section."""
-    return lambda key, *rest: file.get(f"{section}.{key}".lstrip("."), *rest)
-
-
-def inert(file: Foreign, section: str, reason: str, names: str) -> None:
-    """`file.inert` for the keys of one section, separated by spaces."""
-    file.inert(reason, *(f"{section}.{name}".lstrip(".") for name in names.split()))
-
-
-def inert_within(file: Foreign, section: str, reason: str) -> None:
-    """Each key of a section is without effect, unless it is read afterwards."""
-    file.inert(reason, section, *(f"{section}.{name}" for name in file.names(section)))
 
 
 def launched_ranks() -> int | None:

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from modelyard.config.tree import Budget, Key, Node, Origin, from_python
-from modelyard.dialects.stand_ins import PACKAGES, StandIn, editable
+from modelyard.dialects.deepprivacy2.stand_ins import PACKAGES, StandIn, editable
 from modelyard.engine.config import Config
 from modelyard.errors import InputError
 

@@ -17,7 +17,14 @@ from modelyard.errors import InputError
 
 NATIVE = "native"
 # Each module has `recognises(file: Foreign) -> bool` and `translate(file) -> Translation`.
-DIALECTS = ("garden", "garden_multitask", "mindspeed", "llamafactory", "pops", "deepprivacy2")
+DIALECTS = {
+    "garden": "garden.classifier.dialect",
+    "garden_multitask": "garden.multitask.dialect",
+    "mindspeed": "mindspeed.dialect",
+    "llamafactory": "llamafactory.dialect",
+    "pops": "pops",
+    "deepprivacy2": "deepprivacy2.dialect",
+}
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ def _read_file(path: Path, problems: Problems) -> Node:
 
 
 def _module(dialect: str) -> Any:
-    return import_module(f"modelyard.dialects.{dialect}")
+    return import_module(f"modelyard.dialects.{DIALECTS[dialect]}")
 
 
 def _detect(file: Foreign) -> str:

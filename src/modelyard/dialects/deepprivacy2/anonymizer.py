@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from modelyard.dialects.deepprivacy2_calls import DUMMIES, made, run_folder
+from modelyard.dialects.deepprivacy2.calls import DUMMIES, made, run_folder
+from modelyard.dialects.deepprivacy2.stand_ins import name_of
 from modelyard.dialects.foreign import Foreign, Translation
 from modelyard.dialects.python import read_python
-from modelyard.dialects.stand_ins import name_of
 
 _DETECTORS = {
     "FaceDetector": ("faces", "DSFD"),

@@ -8,10 +8,11 @@ from typing import Any, Literal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from modelyard.dialects import conversations as common
-from modelyard.dialects import mindspeed_data, mindspeed_runtime
-from modelyard.dialects.conversations import Names, Share, given, inert, off, only, under
+from modelyard.dialects.conversations import Names, Share
 from modelyard.dialects.foreign import Foreign, Translation
-from modelyard.dialects.mindspeed_runtime import feature
+from modelyard.dialects.keys import ONLY_SPEED, given, inert, inert_within, off, only, under
+from modelyard.dialects.mindspeed.data import read_task
+from modelyard.dialects.mindspeed.runtime import feature, read_runtime
 
 _MODEL = "model.model_name_or_path"
 _PROCESSOR = "data.dataset_param.preprocess_parameters.model_name_or_path"
@@ -32,7 +33,7 @@ def recognises(file: Foreign) -> bool:
 
 def translate(file: Foreign) -> Translation:
     get = under(file, "training")
-    runtime, copies, why = mindspeed_runtime.runtime(file)
+    runtime, copies, why = read_runtime(file)
     micro = get("micro_batch_size", PositiveInt, 1)
     accumulation = get("gradient_accumulation_steps", PositiveInt, 1)
     steps, epochs = get("train_iters", PositiveInt, 10000), get("train_epochs", PositiveFloat)
@@ -42,7 +43,7 @@ def translate(file: Foreign) -> Translation:
     out, validated = get("save", str), get("val_interval", NonNegativeInt, 0)
     if saved := get("save_interval", NonNegativeInt, 1 if out else 0):
         common.note_checkpoints(file)
-    inert(file, "training", common.ONLY_SPEED, "val_micro_batch_size")
+    inert(file, "training", ONLY_SPEED, "val_micro_batch_size")
     inert(
         file,
         "training",
@@ -50,7 +51,7 @@ def translate(file: Foreign) -> Translation:
         "no_load_optim no_load_rng no_save_optim no_save_rng save_format save_async "
         "save_ckpt_dtype load_strict load_rank0_and_broadcast ckpt_manager",
     )
-    task = mindspeed_data.task(file, bool(validated))
+    task = read_task(file, bool(validated))
     task |= {"type": "vlm", "model": task["model"] | _model(file), "answers": None}
     task |= {"lora": _lora(file), "freeze": _freeze(file), **_loss(file, micro)}
     optimizer = _optimizer(file)
@@ -164,7 +165,7 @@ def _loss(file: Foreign, micro: int) -> dict[str, Any]:
     get = under(file, feature(file, "loss_cfg"))
     loss = _LOSSES[get("loss_type", Literal[*_LOSSES], "raw")]
     plan, chunk = feature(file, "chunkloss_plan"), None
-    common.inert_within(file, plan, "the head always runs in chunks")
+    inert_within(file, plan, "the head always runs in chunks")
     if file.get(feature(file, "enable_chunk_loss"), bool):
         chunk = file.get(f"{plan}.chunk_size", PositiveInt, 1024)
     if file.get(feature(file, "enable_dynamic_chunk_loss"), bool):
@@ -179,7 +180,7 @@ def _optimizer(file: Foreign) -> dict[str, Any]:
     muon = get("optimizer", Literal["adamw", "adamw_swap", "muon"], "adamw") == "muon"
     if file.peek("training.optimizer") == "adamw_swap":
         file.note("adamw_swap is AdamW here. fsdp_plan.cpu_offload keeps its state on the host.")
-    inert(file, "training", common.ONLY_SPEED, "adam_fused clip_grad_foreach")
+    inert(file, "training", ONLY_SPEED, "adam_fused clip_grad_foreach")
     inert(file, "training", "it is for muon", "muon_momentum ns_steps matched_adamw_rms")
     if muon:
         only(file, "training.ns_steps", (5,), "muon takes 5 Newton-Schulz steps.")

@@ -5,7 +5,8 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from modelyard.dialects.garden_keys import Amount, Keys, Positive, given
+from modelyard.dialects.garden.keys import Amount, Keys, Positive
+from modelyard.dialects.keys import given
 from modelyard.optim.config import Factor, Share
 
 _RULES = (

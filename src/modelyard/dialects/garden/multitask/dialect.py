@@ -7,17 +7,19 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from modelyard.dialects.foreign import Foreign, Translation
-from modelyard.dialects.garden_keys import Amount, Keys, given, lay_flags, lay_params_override
-from modelyard.dialects.garden_optimization import read_optimization
-from modelyard.dialects.garden_routines import Mode, plain_name, read_place, read_routine
-from modelyard.dialects.garden_shared import (
+from modelyard.dialects.garden.flags import lay_flags, lay_params_override
+from modelyard.dialects.garden.keys import Amount, Keys
+from modelyard.dialects.garden.multitask.optimization import read_optimization
+from modelyard.dialects.garden.multitask.routines import Mode, plain_name, read_place, read_routine
+from modelyard.dialects.garden.multitask.trunk import read_start, read_trunk
+from modelyard.dialects.garden.shared import (
     TUNING,
     Dtype,
     adapt_to_privacy,
     read_runtime,
     refuse_native_batch,
 )
-from modelyard.dialects.garden_trunk import read_start, read_trunk
+from modelyard.dialects.keys import given
 
 _ACTIONS: dict[str, Any] = {
     "train": "train",

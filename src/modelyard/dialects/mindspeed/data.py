@@ -5,8 +5,9 @@ from typing import Any, Literal, get_args
 from pydantic import PositiveInt
 
 from modelyard.dialects import conversations as common
-from modelyard.dialects.conversations import Names, given, inert, only, under
+from modelyard.dialects.conversations import Names
 from modelyard.dialects.foreign import Foreign
+from modelyard.dialects.keys import ONLY_SPEED, given, inert, inert_within, only, under
 from modelyard.tasks.vlm.records.config import Column, Tag
 
 _TRAIN, _VAL = "data.dataset_param", "data.val_dataset_param"
@@ -16,7 +17,7 @@ _UNREAD_UNLESS_NAMED = ("system", "tools", "images", "videos", "audios", "query"
 _UNUSED = "MindSpeed-MM does not use it either"
 
 
-def task(file: Foreign, validated: bool) -> dict[str, Any]:
+def read_task(file: Foreign, validated: bool) -> dict[str, Any]:
     """The task's keys that the block decides."""
     basic, preprocess = under(file, _BASIC), under(file, _PREPROCESS)
     stage = basic("stage", str, "sft")
@@ -39,7 +40,7 @@ def task(file: Foreign, validated: bool) -> dict[str, Any]:
     inert(file, _BASIC, _UNUSED, "val_rate tool_format")
     inert(file, _PREPROCESS, "the tokenizer is loaded as it was saved", "fix_mistral_regex")
     threads = "preprocess_on_fly async_preprocess async_preprocess_buffer_size"
-    inert(file, _BASIC, common.ONLY_SPEED, threads)
+    inert(file, _BASIC, ONLY_SPEED, threads)
     return keys | {
         "data": _data(file, stage, validated),
         "media": common.media(file, _PREPROCESS),
@@ -58,7 +59,7 @@ def _data(file: Foreign, stage: str, validated: bool) -> dict[str, Any]:
     elif file.peek(_VAL):
         shared = "validation records are tokenised as the training ones are"
         for section in ("basic_parameters", "preprocess_parameters"):
-            common.inert_within(file, f"{_VAL}.{section}", shared)
+            inert_within(file, f"{_VAL}.{section}", shared)
         val = _sets(file, _VAL, "dataset", stage, "max_samples")
     else:
         val = _sets(file, _TRAIN, "val_dataset", stage, "val_max_samples")
@@ -105,7 +106,7 @@ def _loader(file: Foreign) -> dict[str, Any]:
     reason = "epochs run into each other, in an order that the seed decides"
     inert(file, _LOADER, reason, "dataloader_mode drop_last data_sharding")
     tuning = "pin_memory enable_preload prefetch_factor persistent_workers"
-    inert(file, _LOADER, common.ONLY_SPEED, tuning)
+    inert(file, _LOADER, ONLY_SPEED, tuning)
     names = {file.get(f"{collate}.{key}", str) for key in ("collator_id", "model_name")} - {None}
     inert(file, collate, "the model's own processor makes the batches", "collator_id model_name")
     if len(names) > 1:

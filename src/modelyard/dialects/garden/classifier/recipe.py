@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from modelyard.dialects.garden_classifier import Family
-from modelyard.dialects.garden_datasets import IMAGENET_SIZE, Epochs
-from modelyard.dialects.garden_keys import Amount, Keys, Positive
+from modelyard.dialects.garden.classifier.datasets import IMAGENET_SIZE, Epochs
+from modelyard.dialects.garden.classifier.task import Family
+from modelyard.dialects.garden.keys import Amount, Keys, Positive
 from modelyard.optim.config import Factor, Share
 
 _Rule = Literal["sgd", "momentum", "rmsprop", "adam", "adamw"]

@@ -5,10 +5,16 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from modelyard.dialects.deepprivacy2_calls import made, require
+from modelyard.dialects.deepprivacy2.calls import made, require
+from modelyard.dialects.deepprivacy2.stand_ins import (
+    ARGUMENTS,
+    METRICS,
+    StandIn,
+    instantiate,
+    name_of,
+)
 from modelyard.dialects.foreign import Foreign
 from modelyard.dialects.python import running
-from modelyard.dialects.stand_ins import ARGUMENTS, METRICS, StandIn, instantiate, name_of
 from modelyard.errors import InputError
 
 _SHARDS = ("get_dataloader_fdh_wds", "get_dataloader_fdf_wds")

@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from modelyard.dialects.conversations import ONLY_SPEED, given, inert, launched_ranks, only, under
+from modelyard.dialects.conversations import launched_ranks
 from modelyard.dialects.foreign import Foreign
+from modelyard.dialects.keys import ONLY_SPEED, given, inert, only, under
 from modelyard.engine.config import Precision
 
 _PLAN = "parallel.fsdp_plan"
@@ -27,7 +28,7 @@ def feature(file: Foreign, name: str) -> str:
     return first
 
 
-def runtime(file: Foreign) -> tuple[dict[str, Any], int, str]:
+def read_runtime(file: Foreign) -> tuple[dict[str, Any], int, str]:
     """The `runtime` section, the data-parallel size, and what that size rests on."""
     shards = file.get("parallel.fully_shard_parallel_size", PositiveInt | Literal["auto"], "auto")
     parallel = _sharding(file, shards)

@@ -6,9 +6,10 @@ from typing import Any, Literal
 from pydantic import Json, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from modelyard.dialects import conversations as common
-from modelyard.dialects import llamafactory_deepspeed
-from modelyard.dialects.conversations import Names, Share, given, inert, off, only
+from modelyard.dialects.conversations import Names, Share
 from modelyard.dialects.foreign import Foreign
+from modelyard.dialects.keys import ONLY_SPEED, given, inert, off, only
+from modelyard.dialects.llamafactory import deepspeed
 
 _RULES = {
     **dict.fromkeys(["adamw_torch", "adamw_torch_fused", "adamw_torch_npu_fused"], "adamw"),
@@ -25,7 +26,7 @@ _SHAPES = {
 }
 _TRACKERS = ("tensorboard", "mlflow", "wandb")
 _INERT = {
-    common.ONLY_SPEED: """
+    ONLY_SPEED: """
         per_device_eval_batch_size eval_accumulation_steps eval_do_concat_batches batch_eval_metrics
         eval_use_gather_object dataloader_pin_memory dataloader_persistent_workers use_cache
         dataloader_prefetch_factor dataloader_multiprocessing_context torch_empty_cache_steps
@@ -85,7 +86,7 @@ def sections(file: Foreign) -> dict[str, Any]:
     micro = file.get("per_device_train_batch_size", PositiveInt, 8)
     accumulation = file.get("gradient_accumulation_steps", PositiveInt, 1)
     optimizer = _optimizer(file)
-    theirs = llamafactory_deepspeed.read(file, micro, accumulation, optimizer.get("clip_norm", 0))
+    theirs = deepspeed.read(file, micro, accumulation, optimizer.get("clip_norm", 0))
     if ranks := theirs.ranks:
         why = "DeepSpeed's train_batch_size"
     else:
@@ -193,7 +194,7 @@ def _tracking(file: Foreign) -> dict[str, Any]:
     return given(to=[name for name in names if name in _TRACKERS], project=file.get("project", str))
 
 
-def _runtime(file: Foreign, theirs: llamafactory_deepspeed.Settings) -> dict[str, Any]:
+def _runtime(file: Foreign, theirs: deepspeed.Settings) -> dict[str, Any]:
     kinds = {
         key.removeprefix("pure_") for key in ("bf16", "pure_bf16", "fp16") if file.get(key, bool)
     }

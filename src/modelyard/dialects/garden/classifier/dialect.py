@@ -6,11 +6,12 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from modelyard.dialects.foreign import Foreign, Translation
-from modelyard.dialects.garden_classifier import Family, read_task
-from modelyard.dialects.garden_datasets import Epochs, read_datasets
-from modelyard.dialects.garden_keys import Keys, agreed, given, lay_flags, lay_params_override
-from modelyard.dialects.garden_recipe import read_average, read_optimizer, read_rate
-from modelyard.dialects.garden_shared import (
+from modelyard.dialects.garden.classifier.datasets import Epochs, read_datasets
+from modelyard.dialects.garden.classifier.recipe import read_average, read_optimizer, read_rate
+from modelyard.dialects.garden.classifier.task import Family, read_task
+from modelyard.dialects.garden.flags import lay_flags, lay_params_override
+from modelyard.dialects.garden.keys import Keys, agreed
+from modelyard.dialects.garden.shared import (
     TUNING,
     Dtype,
     adapt_to_privacy,
@@ -18,6 +19,7 @@ from modelyard.dialects.garden_shared import (
     read_runtime,
     refuse_native_batch,
 )
+from modelyard.dialects.keys import given
 
 _Mode = Literal["train_and_eval", "train", "eval", "continuous_eval", "export_only", "export"]
 _Metric = Literal["accuracy", "acc", "top_1", "top_5", "top_5_accuracy"]

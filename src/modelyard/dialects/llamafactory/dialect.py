@@ -6,9 +6,10 @@ from typing import Any, Literal
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from modelyard.dialects import conversations as common
-from modelyard.dialects import llamafactory_trainer
-from modelyard.dialects.conversations import Names, Share, given, inert, off, only
+from modelyard.dialects.conversations import Names, Share
 from modelyard.dialects.foreign import Foreign, Translation
+from modelyard.dialects.keys import ONLY_SPEED, given, inert, off, only
+from modelyard.dialects.llamafactory import trainer
 from modelyard.errors import InputError
 
 _STAGES = {"sft": "sft", "pt": "pretrain", "rm": "rm"}
@@ -87,11 +88,11 @@ def translate(file: Foreign) -> Translation:
         loss=_loss(file, stage),
         router_loss=file.get("moe_aux_loss_coef", NonNegativeFloat),
     )
-    task |= {**_method(file), "answers": _answers(file), **llamafactory_trainer.order(file)}
+    task |= {**_method(file), "answers": _answers(file), **trainer.order(file)}
     if task["group_by_length"] and (task["packing"] != "none" or task["data"].get("streaming")):
         task["group_by_length"] = False
         file.note("records that are packed or streamed are not grouped by length as well.")
-    config = llamafactory_trainer.sections(file)
+    config = trainer.sections(file)
     if task["lora"] and (ratio := file.get("loraplus_lr_ratio", PositiveFloat)):
         config["optimizer"]["lr_scale"] = {"**.lora_B.**": ratio}
     return Translation({"task": task, **config}, file.get("output_dir", str))
@@ -114,7 +115,7 @@ def _refuse_the_rest(file: Foreign) -> None:
         file.refuse("do_train", "this file trains nothing. See modelyard eval, predict and export.")
     off(file, "use `modelyard predict` after the run.", "do_predict")
     common.untrusted(file, "trust_remote_code")
-    inert(file, "", common.ONLY_SPEED, _SPEED)
+    inert(file, "", ONLY_SPEED, _SPEED)
     inert(
         file, "", "trained weights and the loss are fp32", "upcast_layernorm upcast_lmhead_output"
     )

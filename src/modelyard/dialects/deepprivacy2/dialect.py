@@ -6,12 +6,11 @@ from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from modelyard.dialects import deepprivacy2_anonymizer as anonymizer
-from modelyard.dialects import deepprivacy2_data
-from modelyard.dialects.deepprivacy2_calls import DUMMIES, made, renamed, require, run_folder
+from modelyard.dialects.deepprivacy2 import anonymizer, data
+from modelyard.dialects.deepprivacy2.calls import DUMMIES, made, renamed, require, run_folder
+from modelyard.dialects.deepprivacy2.stand_ins import instantiate, name_of
 from modelyard.dialects.foreign import Foreign, Translation
 from modelyard.dialects.python import MARK, running
-from modelyard.dialects.stand_ins import instantiate, name_of
 
 _SECTIONS = ("train", "data", "generator", "discriminator", "loss_fnc", "G_optim", "D_optim", "EMA")
 _NETWORK = {
@@ -60,7 +59,7 @@ def translate(file: Foreign) -> Translation:
 def _training(file: Foreign) -> Translation:
     if missing := [name for name in _SECTIONS if file.written(name) is None]:
         file.note(f"the file is one part of a config, so defaults stand for {', '.join(missing)}")
-    task = {"type": "anonymize", **deepprivacy2_data.translate(file)}
+    task = {"type": "anonymize", **data.translate(file)}
     if made(file, "generator", "StyleGANUnet"):
         task["generator"] = _generator(file)
     if made(file, "discriminator", "SG2Discriminator"):

@@ -9,8 +9,8 @@ from pydantic import PositiveInt
 
 from modelyard.config.layers import read_file
 from modelyard.config.tree import Node
-from modelyard.dialects.conversations import ONLY_SPEED, inert, inert_within, off, only, under
 from modelyard.dialects.foreign import Foreign
+from modelyard.dialects.keys import ONLY_SPEED, inert, inert_within, off, only, under
 
 _KEY = "deepspeed"
 _TUNING = """

@@ -1,25 +1,15 @@
-"""Reading Model Garden's keys, and the flags that lie over them."""
+"""Reading Model Garden's keys."""
 
-import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from modelyard.config.layers import read_file, read_override
-from modelyard.config.syntax import parse
-from modelyard.config.tree import Budget, Node, Origin, from_python
 from modelyard.dialects.foreign import Foreign
-from modelyard.errors import InputError
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
-_FLAG = "--params_override"
-_PAIR = re.compile(r"""(?:'[^']*'|"[^"]*"|\[[^\]]*\]|[^,])+""")
 
 
 @dataclass(frozen=True)
@@ -95,63 +85,3 @@ def agreed(file: Foreign, keys: Sequence[str], kind: Any, default: Any = None) -
         where = ", ".join(f"{key} is {value}" for key, value in written.items())
         file.error(next(iter(written)), f"these disagree: {where}. Make them equal.")
     return values[0] if values else default
-
-
-def given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def lay_flags(file: Foreign, targets: Mapping[str, Sequence[str]]) -> None:
-    """Write each flag to its keys. Unlike in Garden, one that is not given changes nothing."""
-    for flag, keys in targets.items():
-        if not (text := file.flag(flag)):
-            continue
-        for key in keys:
-            value: Any = text
-            for name in reversed(key.split(".")):
-                value = {name: value}
-            file.lay(from_python(value, Origin(f"--{flag}", Path.cwd()), Budget()))
-
-
-def lay_params_override(file: Foreign) -> None:
-    """It is a file's path, inline YAML or JSON, or `a.b=1,c=[1,2],d='x,y',v[0]=1`."""
-    text = (file.flag("params_override") or "").strip()
-    origin = Origin(_FLAG, Path.cwd())
-    if os.path.isfile(text):  # noqa: PTH113 (is_file raises on an overlong name)
-        file.lay(read_file(Path(text), file.problems))
-    elif re.match(r"[\w.\[\]]+\s*=", text):
-        for pair in _pairs(text):
-            file.lay(_from(origin, read_override(pair, file.problems)))
-    elif text:
-        layer = parse(text, lambda line: origin, file.problems)
-        if not isinstance(layer.value, dict):
-            raise InputError(f"{_FLAG}: {text!r:.80} is no file, YAML mapping or a.b=1,c=2.")
-        file.lay(layer)
-
-
-def _pairs(text: str) -> list[str]:
-    pairs = []
-    lists: dict[str, dict[int, str]] = {}
-    for pair in filter(str.strip, _PAIR.findall(text)):
-        key, equals, value = (part.strip() for part in pair.partition("="))
-        if equals and (item := re.fullmatch(r"([\w.]+)\[(\d{1,6})\]", key)):
-            lists.setdefault(item[1], {})[int(item[2])] = value
-        elif equals and re.search(r"\[|\.\d+(\.|$)", key):
-            dotted = re.sub(r"\[(\d+)\]", r".\1", key)
-            raise InputError(
-                f"{_FLAG} cannot reach into a list. Give {dotted}={value} as its own argument."
-            )
-        else:
-            pairs.append(f"{key}=''" if equals and not value else pair)
-    for key, items in lists.items():
-        if gaps := set(range(len(items))) - items.keys():
-            raise InputError(f"{_FLAG} builds all of the list {key}, but lacks {key}[{min(gaps)}].")
-        pairs.append(f"{key}=[{', '.join(items[number] for number in sorted(items))}]")
-    return pairs
-
-
-def _from(origin: Origin, node: Node) -> Node:
-    """Let messages name the flag."""
-    if isinstance(node.value, dict):
-        return Node({name: _from(origin, child) for name, child in node.value.items()}, origin)
-    return Node(node.value, origin, node.text)

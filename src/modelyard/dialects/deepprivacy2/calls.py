@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from modelyard.dialects.deepprivacy2.stand_ins import TARGET, name_of
 from modelyard.dialects.foreign import Foreign
-from modelyard.dialects.stand_ins import TARGET, name_of
+from modelyard.dialects.keys import given
 
 DUMMIES = {
     "GaussianBlurGenerator": "blur",
@@ -35,7 +36,7 @@ def require(file: Foreign, key: str, value: Any, reason: str) -> None:
 def renamed(file: Foreign, section: str, keys: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
     """`keys` gives our name and the type for each of theirs."""
     values = {ours: file.get(f"{section}.{name}", kind) for name, (ours, kind) in keys.items()}
-    return {name: value for name, value in values.items() if value is not None}
+    return given(**values)
 
 
 def run_folder(config: Path, root: str) -> str:

@@ -5,16 +5,9 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from modelyard.dialects.garden_keys import Keys, agreed
-from modelyard.dialects.garden_shared import (
-    SHUFFLED,
-    TUNING,
-    Place,
-    data_section,
-    find_split,
-    place_of,
-    tfds_home,
-)
+from modelyard.dialects.garden.keys import Keys, agreed
+from modelyard.dialects.garden.places import Place, data_section, find_split, place_of, tfds_home
+from modelyard.dialects.garden.shared import SHUFFLED, TUNING
 
 IMAGENET_SIZE = 1_281_167
 _Count = PositiveInt | Literal["infer"]

@@ -1,0 +1,1 @@
+"""DeepPrivacy2, whose configs are Python."""

@@ -1,0 +1,1 @@
+"""The TensorFlow Model Garden's two trainers."""

@@ -1,0 +1,1 @@
+"""Model Garden's image classifier."""
