@@ -1,27 +1,67 @@
 PYTHON ?= python3
 BIN := .venv/bin
+UV := $(BIN)/uv
 # Modules are compiled as they are first imported, which is quicker than compiling all at install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench
+.PHONY: demo test lint wheel pytest docs extras lowest bench gpu
 
 demo: .venv/.demo
 	$(BIN)/modelyard demo
 
+# mypy and the wheel's check each keep one core busy, so they run side by side.
 test: .venv/.dev
+	$(MAKE) --no-print-directory --jobs 2 lint wheel pytest
+
+lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+wheel: .venv/.dev
+	.ci/installed core
+
+pytest: .venv/.dev
 	$(BIN)/pytest -n 2 -q
 
-# DATA is a folder that holds flowers/. See docs/speed.md.
-bench: .venv/.dev
-	$(BIN)/python benchmarks/classify.py $(DATA)/flowers
-	$(BIN)/python benchmarks/scale.py $(DATA)/flowers
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
+
+# With the newest release of everything, as a user gets them.
+extras: $(UV)
+	UV_NO_CONFIG=1 .ci/installed all
+
+# The tests, with each dependency at its lower bound. For example:
+# make lowest PYTHON=python3.12 TESTS=tests/data
+lowest: $(UV)
+	$(UV) venv --quiet --clear --python $(PYTHON) .venv/lowest
+	grep -oE '[A-Za-z0-9._-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv/lowest/pins.txt
+	$(UV) pip install --quiet --python .venv/lowest -c .venv/lowest/pins.txt --editable '.[dev,8bit]'
+	.venv/lowest/bin/pytest -q $(or $(TESTS),-n 2)
+
+# See docs/speed.md for DATA and ONLY.
+bench: .venv/.dev .venv/peers/.ready
+	$(BIN)/python benchmarks/run.py $(DATA) $(ONLY)
+
+gpu: .venv/.dev .venv/peers/.ready
+	$(BIN)/pytest -q -m gpu
+	$(BIN)/python benchmarks/run.py $(DATA) gpu
+
+# The trainers that the benchmarks compare with, on the same libraries as modelyard.
+.venv/peers/.ready: benchmarks/peers.txt | .venv/.dev
+	test -x .venv/peers/bin/python || $(BIN)/python -m venv .venv/peers
+	$(UV) pip freeze --quiet --python .venv \
+		| grep -E '^(torch|torchvision|timm|transformers|pillow)==' > .venv/peers/pins.txt
+	$(UV) pip install --quiet --python .venv/peers -c .venv/peers/pins.txt -r $<
+	touch $@
 
 # One stamp for each extra, so that installing again waits for a change of dependencies.
-.venv/.%: pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
+.venv/.%: pyproject.toml $(UV)
+	$(UV) pip install --quiet --python .venv --editable '.[$*]'
 	touch $@
+
+# uv unpacks in parallel, and its environments share one copy of torch.
+$(UV):
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile uv
