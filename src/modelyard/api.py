@@ -20,6 +20,7 @@ from modelyard.dialects.reading import Reading, read, refuse_flags
 from modelyard.engine.config import Config
 from modelyard.errors import InputError
 from modelyard.tasks import registry
+from modelyard.tasks.registry import FORMATS, Format
 
 if TYPE_CHECKING:
     from modelyard.engine.task import Predictor
@@ -29,7 +30,6 @@ Checkpoint = Literal["best", "last"] | int | None
 Variant = Literal["ema", "raw"] | None
 Scores = dict[str, dict[str, float]]
 
-FORMATS = ("safetensors", "onnx", "hf", "pops")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".py")
 _EVAL_KEYS = (
     *("runtime", "evaluation.sets", "evaluation.limit"),
@@ -183,18 +183,12 @@ def load(
     `options` are the task's, named as the flags of `predict` are. Nothing is downloaded but the
     frozen base of an adapter or an operator.
     """
-    from modelyard.runs.weights import ONNX, decode_card, read_card, read_weights
+    from modelyard.runs.weights import other_format, read_card, read_weights
 
     path = Path(path)
-    stored: Any
-    if (path / ONNX).is_file():
-        path /= ONNX
-    if path.suffix == ".onnx" and checkpoint is None and weights is None:
-        card, stored = read_card(path), path
-    elif (path / "tokenizer_config.json").is_file() and checkpoint is None and weights is None:
-        # transformers' and peft's own files cannot hold the card.
-        text = (path / "card.json").read_text("utf-8") if (path / "card.json").exists() else None
-        card, stored = decode_card(text, path), path
+    stored: Any = other_format(path) if checkpoint is None and weights is None else None
+    if stored:
+        card = read_card(stored)
     else:
         trained = read_weights(path, checkpoint, weights)
         card, stored = trained.card, trained.tensors
@@ -238,22 +232,25 @@ def compose(
 def export(
     run: StrPath,
     to: StrPath,
-    format: Literal["safetensors", "onnx", "hf", "pops"] = "safetensors",
+    format: Format = "safetensors",
     *,
     checkpoint: Checkpoint = None,
     weights: Variant = None,
     **options: Any,
 ) -> None:
-    """Write a run's model into the folder `to`, with a card.json that says how to use it."""
-    from modelyard.runs.files import write_json
-    from modelyard.runs.folder import WEIGHTS
-    from modelyard.runs.weights import FORMAT, read_weights
+    """Write a run's model into the folder `to`, with a model card and a card.json."""
+    from modelyard.engine.task import Task
+    from modelyard.runs.folder import WEIGHTS, RunFolder
+    from modelyard.runs.weights import finish_export, other_format, read_weights
+    from modelyard.tasks.model_card import write_model_card
 
     to = Path(to)
     if format not in FORMATS:
         raise InputError(f"there is no format {format!r}. Choose from {', '.join(FORMATS)}.")
     if to.exists() and (not to.is_dir() or any(to.iterdir())):
         raise InputError(f"{to} exists and is not an empty folder. Choose another, or remove it.")
+    if other_format(Path(run)):
+        raise InputError(f"{run} is in another library's format. Export from its run instead.")
     trained = read_weights(Path(run), checkpoint, weights)
     task = registry.task_class(_task_of(trained.card, Path(run)))
     to.parent.mkdir(parents=True, exist_ok=True)
@@ -266,7 +263,10 @@ def export(
         else:
             options = _taken(task.export, options, trained.card)
             task.export(trained.card, trained.tensors, folder, format, **options)
-        write_json(folder / "card.json", {"format": FORMAT, **trained.card})
+        finish_export(folder, trained.card)
+        if not (folder / "README.md").exists():  # a task may write its own
+            predicts = inspect.getattr_static(task, "predictor") is not vars(Task)["predictor"]
+            write_model_card(folder, to.resolve().name, RunFolder(Path(run)), trained, predicts)
         to.mkdir(exist_ok=True)
         for file in folder.iterdir():
             shutil.move(file, to)

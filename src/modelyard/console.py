@@ -38,7 +38,7 @@ _live: "Progress | None" = None
 
 
 @contextmanager
-def _bar(title: str, total: int) -> Iterator[Callable[..., None]]:
+def _bar(title: str, total: int | None) -> Iterator[Callable[..., None]]:
     """A row of the live display, which work that is nested in other work shares."""
     global _live
     from rich.console import Console
@@ -68,7 +68,9 @@ def _bar(title: str, total: int) -> Iterator[Callable[..., None]]:
 
 
 @contextmanager
-def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Callable[..., None]]:
+def progress(
+    title: str, total: int | None, unit: str, done: int = 0
+) -> Iterator[Callable[..., None]]:
     """Show how far some work is. Call the yielded function with each amount, and perhaps a note."""
     began = shown = time.monotonic()
     first = done
@@ -80,8 +82,12 @@ def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Calla
         if now - shown < (0.1 if update else _LINE_SECONDS):
             return
         shown, rate = now, (done - first) / (now - began)
-        left = timedelta(seconds=round((total - done) / rate)) if rate else "?"
-        status = f"{done:,}/{total:,} {unit}, {rate:,.1f}/s, {left} left{note and ', '}{note}"
+        if total is None:
+            status = f"{done:,} {unit}, {rate:,.1f}/s"
+        else:
+            left = timedelta(seconds=round((total - done) / rate)) if rate else "?"
+            status = f"{done:,}/{total:,} {unit}, {rate:,.1f}/s, {left} left"
+        status += note and f", {note}"
         if update:
             update(completed=done, status=status)
         else:

@@ -42,7 +42,22 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(
+        message = (
             f"{purpose} needs {error.name}, which is not installed. "
             f"In the modelyard checkout, run: pip install '.[{extra}]'"
-        ) from error
+        )
+        if requirements := _requirements(extra):
+            message += f"\nOr, from anywhere: pip install {requirements}"
+        raise InputError(message) from error
+
+
+def _requirements(extra: str) -> str:
+    """What an extra installs, quoted for a shell. modelyard itself is on no index."""
+    from importlib import metadata  # slow to import
+
+    try:
+        lines = metadata.requires("modelyard") or []
+    except metadata.PackageNotFoundError:
+        return ""
+    pairs = (line.replace('"', "'").partition("; ") for line in lines)
+    return " ".join(f"'{name}'" for name, _, marker in pairs if marker == f"extra == '{extra}'")

@@ -158,7 +158,7 @@ def test_a_deleted_folder_comes_back():
 
 def test_what_a_killed_writer_left_is_removed():
     fill(Cache(), "a", 1)
-    old, live = (Cache().folder / "v1" / "tmp" / name for name in ("old", "live"))
+    old, live = (Cache().folder / "v1" / "tmp" / name for name in ("0" * 24, "1" * 24))
     old.touch()
     live.touch()
     os.utime(old, (0, 0))

@@ -5,12 +5,15 @@ from typing import Any
 
 import click
 
-from modelyard.cli.group import PATH, command, dialect_option, trust_option
+from modelyard.cli import completion
+from modelyard.cli.group import PATH, command, dialect_option, given, trust_option
 from modelyard.errors import InputError
 
 
 @command()
-@click.argument("arguments", nargs=-1, metavar="INPUT [KEY=VALUE]...")
+@click.argument(
+    "arguments", nargs=-1, metavar="INPUT [KEY=VALUE]...", shell_complete=completion.arguments
+)
 @click.option(
     "--to", type=PATH, metavar="OUT", help="The folder to write into, or one file's name."
 )
@@ -35,6 +38,15 @@ from modelyard.errors import InputError
 @click.option(
     "--detections", type=PATH, metavar="COCO.json", help="Cover these instead of detecting people."
 )
+@click.option("--seed", type=click.IntRange(0), help="Chooses the generated people and the noise.")
+@click.option(
+    "--truncation",
+    type=click.FloatRange(0, 2),
+    help="0 is the mean look, 1 the full variety.  [default: 0.7]",
+)
+@click.option(
+    "--multi-modal", is_flag=True, default=None, help="Truncate to one of 512 typical looks."
+)
 @click.option("--no-sound", is_flag=True, help="Drop the sound of videos.")
 @click.option("--review-originals", is_flag=True, help="Show the originals on the review page.")
 @click.option("--config", type=PATH, metavar="FILE", help="An anonymiser's config. Flags win.")
@@ -51,6 +63,7 @@ def anonymize(
     review_originals: bool,
     config: Path | None,
     dialect: str | None,
+    **looks: Any,
 ) -> None:
     """Cover the people in an image, a video or a folder.
 
@@ -83,4 +96,4 @@ def anonymize(
     for subject in ("bodies", "faces"):  # a file's methods by subject would outrank these
         if (method or "method" in keys) and not keys & {subject, f"{subject}.method"}:
             flags[subject] = getattr(job, subject).replace(method=None)
-    job.replace(**{key: value for key, value in flags.items() if value}).run()
+    job.replace(**{key: value for key, value in flags.items() if value}, **given(looks)).run()

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from modelyard import __version__
+from modelyard.cli import completion
 from modelyard.config import trust
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -31,10 +32,17 @@ def _trust(_context: object, _option: object, value: bool) -> None:
 debug = click.option("--debug", is_flag=True, expose_value=False, help="Show tracebacks.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
 config_arguments = click.argument(
-    "arguments", nargs=-1, type=click.UNPROCESSED, metavar="CONFIG|FOLDER [KEY=VALUE]..."
+    "arguments",
+    nargs=-1,
+    type=click.UNPROCESSED,
+    metavar="CONFIG|FOLDER [KEY=VALUE]...",
+    shell_complete=completion.arguments,
 )
 dialect_option = click.option(
-    "--dialect", metavar="NAME", help="Whose config this is, if its content leaves a doubt."
+    "--dialect",
+    metavar="NAME",
+    shell_complete=completion.dialects,
+    help="Whose config this is, if its content leaves a doubt.",
 )
 trust_option = click.option(
     "--trust-code",
@@ -43,11 +51,19 @@ trust_option = click.option(
     callback=_trust,
     help="Run code that comes with a model.",
 )
-overrides_argument = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+overrides_argument = click.argument(
+    "overrides", nargs=-1, metavar="[KEY=VALUE]...", shell_complete=completion.overrides
+)
+task_argument = click.argument(
+    "task",
+    type=click.Choice(["classify", "multitask", "vlm", "anonymize", "operator"]),
+    default="classify",
+)
 checkpoint_option = click.option(
     "--checkpoint",
     metavar="best|last|N",
     callback=_checkpoint,
+    shell_complete=completion.checkpoints,
     help="Use a checkpoint instead of the final weights.",
 )
 weights_option = click.option(
@@ -66,6 +82,11 @@ def command(name: str | None = None, foreign_flags: bool = False) -> Decorator:
     """With `foreign_flags`, other trainers' flags arrive among the arguments."""
     settings = {"ignore_unknown_options": foreign_flags}
     return lambda function: modelyard.command(name, context_settings=settings)(debug(function))
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that the user set."""
+    return {name: value for name, value in options.items() if value is not None and value != ()}
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:

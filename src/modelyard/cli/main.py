@@ -8,7 +8,16 @@ from typing import NoReturn
 
 import click
 
-from modelyard.cli import anonymize, commands, operators  # noqa: F401 (they add their commands)
+from modelyard.cli import (  # noqa: F401 (they add their commands)
+    anonymize,
+    configs,
+    demos,
+    models,
+    operators,
+    report,
+    storage,
+    training,
+)
 from modelyard.cli.group import modelyard
 from modelyard.errors import ModelyardError, Stopped
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from modelyard.cli import output
-from modelyard.cli.group import PATH, as_json, command
+from modelyard.cli.group import PATH, as_json, command, given
 from modelyard.console import log
 
 
@@ -36,7 +36,9 @@ from modelyard.console import log
     show_default=True,
     help="Partners of each held-out object.",
 )
-@click.option("--seed", type=click.IntRange(0), default=0, help="Decides the pairing.")
+@click.option(
+    "--seed", type=click.IntRange(0), default=0, show_default=True, help="Decides the pairing."
+)
 def pairs(mode: str, objects: Path, backgrounds: Path | None, to: Path, **options: int) -> None:
     """Build an operator's examples from cut-outs and backgrounds.
 
@@ -60,10 +62,23 @@ def pairs(mode: str, objects: Path, backgrounds: Path | None, to: Path, **option
     help="A run, an export or a learned_prior.pth; repeatable.",
 )
 @click.option("--base", metavar="MODEL", help="The prior that a learned_prior.pth was tuned from.")
-@click.option("--to", type=PATH, metavar="DIR", help="Write embeddings, pictures and sheets here.")
-@click.option("--seed", type=click.IntRange(0), multiple=True, help="Repeatable.  [default: 0]")
 @click.option(
-    "--guidance", type=click.FloatRange(0), multiple=True, help="For the outermost; repeatable."
+    "--to",
+    type=PATH,
+    metavar="DIR",
+    help="Write predictions.csv and .jsonl here, and any pictures.",
+)
+@click.option(
+    "--seed",
+    type=click.IntRange(0),
+    multiple=True,
+    help="Each gives another result; repeatable.  [default: 0]",
+)
+@click.option(
+    "--guidance",
+    type=click.FloatRange(0),
+    multiple=True,
+    help="Above 1, the outermost operator follows its inputs more closely; repeatable.",
 )
 @click.option("--steps", type=click.IntRange(1, 1000), help="Denoising steps; 1 gives the mean.")
 @click.option("--gallery", type=PATH, metavar="DIR", help="Show the nearest of these pictures.")
@@ -94,5 +109,5 @@ def compose(
         raise click.UsageError("the result is an embedding. Add --gallery, --to or --json.")
     from modelyard.tasks.operator.compose import Composer, job_of
 
-    given = {name: value for name, value in options.items() if value not in (None, ())}
-    output.predictions(Composer(job_of(tree, sources, **given)).results(), options["to"], as_json)
+    composer = Composer(job_of(tree, sources, **given(options)))
+    output.predictions(composer.results(), options["to"], as_json)

@@ -2,14 +2,15 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
 
-from modelyard.console import log
+from modelyard.console import log, progress
 from modelyard.errors import InputError, listing
 from modelyard.runs.log import headline
 
@@ -74,13 +75,26 @@ def _row(result: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return row
 
 
+def _counted(results: Iterable[Any], advance: Callable[[int], None]) -> Iterator[Any]:
+    for result in results:
+        advance(1)
+        yield result
+
+
 def predictions(results: Iterable[dict[str, Any]], to: Path | None, as_json: bool) -> None:
-    """Print each result as it comes. Unreadable inputs are listed after the rest."""
+    """Print each result as it comes. Unreadable inputs are listed after the rest.
+
+    The header is a message, so that standard output holds nothing but results.
+    """
     from modelyard.runs.files import replacing
     from modelyard.runs.table import write_csv
 
-    errors, rows = [], []
+    errors, rows, header = [], [], ""
     with ExitStack() as stack:
+        if not sys.stdout.isatty():  # on a terminal, the rows show the progress
+            results = _counted(
+                results, stack.enter_context(progress("predicting", None, "results"))
+            )
         if to:
             to.mkdir(parents=True, exist_ok=True)
             partial = stack.enter_context(replacing(to / "predictions.jsonl"))
@@ -90,6 +104,8 @@ def predictions(results: Iterable[dict[str, Any]], to: Path | None, as_json: boo
                 errors.append(result["error"])
                 continue
             row = _row(result)
+            if not as_json and header != "\t".join(row):
+                log.info(header := "\t".join(row))
             click.echo(json.dumps(result) if as_json else "\t".join(map(str, row.values())))
             if to:
                 rows.append(row)

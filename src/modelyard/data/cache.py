@@ -1,25 +1,27 @@
 """The one disk cache for frozen work. Losing any part of it costs time and changes no result.
 
-An entry is one file: the value, then a checksum. Its modification time says when a run last
-used it. The *length* of the `ledger` file is the number of blocks in use, so that processes
-keep a common total by appending, with no lock and no walk over millions of entries.
+An entry is one file, named by its key's hash and its kind: the value, then a checksum. Its
+modification time says when a run last used it. The *length* of the `ledger` file is the number of
+blocks in use, so that processes keep a common total by appending, with no lock and no walk over
+millions of entries.
 """
 
 import functools
 import math
 import os
+import re
 import shutil
 import time
 from array import array
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import numpy as np
 import platformdirs
 import xxhash
 
-from modelyard.console import log
+from modelyard.console import log, progress
 from modelyard.errors import InputError
 
 _LAYOUT = "v1"
@@ -28,6 +30,15 @@ _BLOCK = 4096
 _DISK_MARGIN = 2 * 10**9
 _EVICTED_SHARE = 0.2  # Finding the oldest entries is slow, so many go at once.
 _ABANDONED_SECONDS = 3600
+
+# By how a key starts. Kinds only sort what `modelyard cache` shows.
+_KINDS = {
+    "images": ("image ", "crop ", "mask ", "video frames ", "fetched:"),
+    "features": ("encoded ", "embedding ", "text embedding ", "real features ", "vlm features "),
+    "text": ("vlm tokens ", "parquet rows "),
+}
+_OTHER = "other"
+_ENTRY = re.compile(rf"[0-9a-f]{{30}}(\.({'|'.join(_KINDS)}))?")
 
 
 class Cache:
@@ -43,14 +54,14 @@ class Cache:
         self._root = self.folder / _LAYOUT
         self._ledger = self._root / "ledger"
         self._temporaries = self._root / "tmp"
-        self._bound = _bound()
+        self.bound = _bound()
         self._born = time.time_ns()
-        self._largest = self._bound  # Falls when a value finds no room.
+        self._largest = self.bound  # Falls when a value finds no room.
         self._tidied = False
 
     def get(self, key: str) -> bytearray | None:
         """The stored value, which is the caller's to change, or None."""
-        if not self._bound:
+        if not self.bound:
             return None
         path = self._path(key)
         try:
@@ -92,10 +103,36 @@ class Cache:
                 "will be repeated. Set MODELYARD_CACHE to another folder."
             )
 
+    def usage(self) -> dict[str, dict[str, int]]:
+        """By kind, the number of `entries` and the `bytes` that they take on disk."""
+        kinds = {kind: {"entries": 0, "bytes": 0} for kind in (*_KINDS, _OTHER)}
+        with progress("measuring the cache", None, "entries") as advance:
+            for path, _, taken in self._entries():
+                kind = kinds.get(path.rpartition(".")[2], kinds[_OTHER])
+                kind["entries"] += 1
+                kind["bytes"] += taken
+                advance(1)
+        return kinds
+
+    def clear(self) -> int:
+        """Remove every entry, and return the bytes freed. What writers are using stays."""
+        if not self._root.is_dir():
+            return 0
+        freed = 0
+        with self._lock(), progress("clearing the cache", None, "entries") as advance:
+            self._remove_abandoned()
+            for path, _, taken in self._entries():
+                Path(path).unlink(missing_ok=True)
+                freed += taken
+                advance(1)
+            self._record(sum(taken for _, _, taken in self._entries()))
+        return freed
+
     def _path(self, key: str) -> str:
         # Text, because building a Path takes as long as reading a small entry.
         name = xxhash.xxh3_128_hexdigest(key.encode(errors="surrogatepass"))
-        return f"{self._root}/{name[:2]}/{name[2:]}"
+        suffix = next((f".{kind}" for kind, starts in _KINDS.items() if key.startswith(starts)), "")
+        return f"{self._root}/{name[:2]}/{name[2:]}{suffix}"
 
     def _write(self, path: str, value: memoryview) -> None:
         temporary = self._temporaries / os.urandom(12).hex()
@@ -114,12 +151,15 @@ class Cache:
             temporary.unlink(missing_ok=True)
             raise
 
+    def _lock(self) -> AbstractContextManager[object]:
+        from filelock import FileLock
+
+        self._temporaries.mkdir(parents=True, exist_ok=True)
+        return FileLock(self._root / "lock")
+
     def _reserve(self, size: int) -> bool:
         if not self._tidied or not self._fits(size):
-            from filelock import FileLock
-
-            self._temporaries.mkdir(parents=True, exist_ok=True)
-            with FileLock(self._root / "lock"):
+            with self._lock():
                 self._remove_abandoned()
                 if size <= self._largest and not self._fits(size):
                     self._evict(size)
@@ -136,10 +176,10 @@ class Cache:
             return False
 
     def _room(self, used: int) -> int:
-        return min(self._bound - used, shutil.disk_usage(self._root).free - _DISK_MARGIN)
+        return min(self.bound - used, shutil.disk_usage(self._root).free - _DISK_MARGIN)
 
     def _remove_abandoned(self) -> None:
-        for path in self._temporaries.iterdir():
+        for path in self._temporaries.glob("[0-9a-f]" * 24):
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
                     path.unlink()
@@ -162,12 +202,20 @@ class Cache:
                 if last_use <= cutoff:
                     Path(path).unlink(missing_ok=True)
                     used -= taken
+        self._record(used)
+
+    def _record(self, used: int) -> None:
         with self._ledger.open("ab") as ledger:
             ledger.truncate(max(used, 0) // _BLOCK)
 
     def _entries(self) -> Iterator[tuple[str, int, int]]:
+        """Each one's path, last use and size. Links, and files of other names, are not ours."""
         for bucket in self._root.glob("[0-9a-f][0-9a-f]"):
+            if bucket.is_symlink() or not bucket.is_dir():
+                continue
             for entry in list(os.scandir(bucket)):
+                if not (_ENTRY.fullmatch(entry.name) and entry.is_file(follow_symlinks=False)):
+                    continue
                 with suppress(FileNotFoundError):
                     status = entry.stat()
                     yield entry.path, status.st_mtime_ns, _on_disk(status.st_size)

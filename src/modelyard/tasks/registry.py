@@ -1,16 +1,20 @@
 """Finds a task by its name: a built-in one, or one that an installed package registers."""
 
 from importlib import import_module, metadata
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, get_args
 
-from modelyard.config.job import JobConfig
-from modelyard.engine.config import TaskConfig
 from modelyard.errors import InputError
 
 if TYPE_CHECKING:
+    from modelyard.config.job import JobConfig
+    from modelyard.engine.config import TaskConfig
     from modelyard.engine.task import Task
 
 ENTRY_POINTS = "modelyard.tasks"
+
+Format = Literal["safetensors", "onnx", "hf", "pops"]
+FORMATS: tuple[Format, ...] = get_args(Format)
+"""What a run can be exported as. Each task writes some of them."""
 
 # The package, its config class and its task class. Configs load alone, and so without torch.
 BUILT_IN = {
@@ -30,25 +34,28 @@ JOBS = {
 }
 
 
+def names() -> list[str]:
+    return [*BUILT_IN, *sorted(metadata.entry_points(group=ENTRY_POINTS).names)]
+
+
 def task_class(name: str) -> "type[Task]":
     if name in BUILT_IN:
         package, _, task = BUILT_IN[name]
         return getattr(import_module(f"modelyard.tasks.{package}.task"), task)
     registered = metadata.entry_points(group=ENTRY_POINTS)
     if name not in registered.names:
-        known = ", ".join([*BUILT_IN, *sorted(registered.names)])
-        raise InputError(f"there is no task {name!r}. Choose from: {known}.")
+        raise InputError(f"there is no task {name!r}. Choose from: {', '.join(names())}.")
     return registered[name].load()
 
 
-def config_class(name: str) -> type[TaskConfig]:
+def config_class(name: str) -> "type[TaskConfig]":
     if name in BUILT_IN:
         package, config, _ = BUILT_IN[name]
         return getattr(import_module(f"modelyard.tasks.{package}.config"), config)
     return task_class(name).config_class
 
 
-def job_class(name: str) -> type[JobConfig]:
+def job_class(name: str) -> "type[JobConfig]":
     if name not in JOBS:
         raise InputError(f"there is no job {name!r}. Choose from: {', '.join(JOBS)}.")
     module, config = JOBS[name]

@@ -1,0 +1,125 @@
+"""The commands that use a trained model: predict and export."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from modelyard.cli import completion, output
+from modelyard.cli.group import (
+    PATH,
+    as_json,
+    checkpoint_option,
+    command,
+    given,
+    split_arguments,
+    trust_option,
+    weights_option,
+)
+from modelyard.console import log
+from modelyard.errors import InputError
+from modelyard.tasks.registry import FORMATS
+
+
+@command(foreign_flags=True)
+@click.argument(
+    "arguments",
+    nargs=-1,
+    required=True,
+    metavar="RUN|EXPORT INPUT...",
+    shell_complete=completion.paths,
+)
+@click.option(
+    "--to",
+    type=PATH,
+    metavar="DIR",
+    help="Write predictions.csv and .jsonl here, and any pictures.",
+)
+@click.option("--prompt", metavar="TEXT", help="vlm, operator: the question or the instruction.")
+@click.option("--max-new-tokens", type=click.IntRange(1), help="vlm: the longest answer.")
+@click.option(
+    "--seed",
+    type=click.IntRange(0),
+    multiple=True,
+    help="operator, anonymize: each gives another result; repeatable.",
+)
+@click.option(
+    "--guidance",
+    type=click.FloatRange(0),
+    multiple=True,
+    help="operator: above 1, follow the inputs more closely; repeatable.",
+)
+@click.option(
+    "--steps", type=click.IntRange(1, 1000), help="operator: denoising steps; 1 gives the mean."
+)
+@click.option("--drop", metavar="SLOT", multiple=True, help="operator: let it invent this input.")
+@click.option(
+    "--gallery", type=PATH, metavar="DIR", help="operator: show the nearest of these pictures."
+)
+@click.option("--decoder", metavar="MODEL", help="operator: render with this diffusers pipeline.")
+@click.option("--ip-adapter", metavar="MODEL", help="operator: the decoder's IP-Adapter weights.")
+@click.option(
+    "--truncation",
+    type=click.FloatRange(0, 1),
+    help="anonymize: 0 is the mean look, 1 the full variety.",
+)
+@click.option(
+    "--multi-modal",
+    is_flag=True,
+    default=None,
+    help="anonymize: truncate to one of 512 typical looks.",
+)
+@checkpoint_option
+@weights_option
+@trust_option
+@as_json
+def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **options: Any) -> None:
+    """Use a trained model. An INPUT is an image, a folder, or a JSONL file of records.
+
+    In the place of RUN and INPUT, it also takes a pOps inference config, with its overrides.
+    """
+    from modelyard import api
+    from modelyard.config.job import JobConfig
+
+    (model, *inputs), options = arguments, given(options)
+    if model.startswith("--") or (api.is_config(model) and Path(model).is_file()):
+        config, _ = api.open_config(*split_arguments(arguments), None)
+        if not isinstance(config, JobConfig):
+            raise InputError("that config is for training. Train it, and give predict the run.")
+        if options or to or as_json:
+            raise click.UsageError("with a config, set its keys instead of these options")
+        return config.run()
+    if flags := [each for each in inputs if each.startswith("--")]:
+        raise click.NoSuchOption(flags[0])
+    if not inputs and "prompt" not in options:
+        raise click.UsageError("Missing argument 'INPUT...'.")
+    predictor = api.load(model, **options, **given({"to": to}))
+    output.predictions(predictor.stream(list(map(Path, inputs))), to, as_json)
+
+
+@command()
+@click.argument("run", type=PATH)
+@click.option("--to", type=PATH, metavar="DIR", required=True, help="A new or empty folder.")
+@click.option(
+    "--format",
+    type=click.Choice(FORMATS),
+    default="safetensors",
+    show_default=True,
+    help="hf is a folder that timm, transformers or peft loads; pops is learned_prior.pth.",
+)
+@click.option(
+    "--merge", is_flag=True, default=None, help="hf: fold an adapter into its base model."
+)
+@trust_option
+@checkpoint_option
+@weights_option
+def export(run: Path, to: Path, **choice: Any) -> None:
+    """Write a run's model, with its labels and preprocessing."""
+    write_export(run, to, **given(choice))
+
+
+def write_export(run: Path, to: Path | str, **options: Any) -> None:
+    from modelyard import api
+
+    api.export(run, to := Path(to), **options)
+    log.info(f"wrote {', '.join(sorted(str(path) for path in to.iterdir()))}")

@@ -1,0 +1,154 @@
+"""The commands that run the engine: train, check and eval."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from modelyard.cli import output
+from modelyard.cli.group import (
+    PATH,
+    as_json,
+    checkpoint_option,
+    command,
+    config_arguments,
+    dialect_option,
+    given,
+    overrides_argument,
+    split_arguments,
+    trust_option,
+    weights_option,
+)
+from modelyard.cli.models import write_export
+from modelyard.console import is_main, log
+from modelyard.errors import InputError
+
+out_option = click.option(
+    "--out", type=PATH, metavar="RUN", help="The run folder.  [default: runs/NAME]"
+)
+
+
+def _usual_folder(sources: list[str], asked: str | None) -> Path:
+    """Where another trainer's config asks for the run, or else by the config's name."""
+    stem = Path(sources[0]).absolute().stem if sources else ""
+    return Path(asked or "runs/" + (re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "run"))
+
+
+@command(foreign_flags=True)
+@config_arguments
+@out_option
+@click.option("--nproc", type=click.IntRange(1), default=1, help="Processes on this machine.")
+@dialect_option
+@trust_option
+@click.pass_obj
+def train(
+    line: list[str], arguments: tuple[str, ...], out: Path | None, nproc: int, dialect: str | None
+) -> int:
+    """Train a model. The same command resumes it.
+
+    CONFIG is a file of ours, or of Model Garden, MindSpeed-MM, LLaMA-Factory, pOps or
+    DeepPrivacy2, whose own flags work too. FOLDER holds one folder of images for each class, with
+    or without train/ and val/ above them; a CSV of paths and labels, or shards, will do as well.
+
+    \b
+    modelyard train photos --out run
+    modelyard train photos task.model=resnet50 task.tune=full train.epochs=10
+    """
+    from modelyard import api
+    from modelyard.config.job import JobConfig
+
+    sources, overrides = split_arguments(arguments)
+    launching = nproc > 1 and "LOCAL_RANK" not in os.environ
+    with output.silence(launching):  # rank 0 will say it all again
+        config, reading = api.open_config(sources, overrides, dialect)
+    if isinstance(config, JobConfig):
+        raise InputError(f"{sources[0]} trains nothing. Run it with: {config.command}")
+    if launching:
+        from modelyard.cli.launch import launch
+
+        return launch(line, nproc)
+    if nproc > 1 and str(nproc) != os.environ.get("LOCAL_WORLD_SIZE"):
+        raise click.UsageError("under torchrun, give --nproc-per-node to torchrun, not --nproc")
+    asked = reading.translation
+    out = out or _usual_folder(sources, asked.out)
+    if asked.action == "train":
+        api.train(config, out)
+    elif asked.action == "export":
+        write_export(out, **asked.arguments)
+    else:
+        _evaluate(
+            out, tuple(api.eval_overrides(config)), watch=asked.action == "watch", **asked.arguments
+        )
+    return 0
+
+
+@command(foreign_flags=True)
+@config_arguments
+@click.option("--no-data", is_flag=True, help="Check the config alone: no data, model or network.")
+@dialect_option
+@trust_option
+@as_json
+def check(arguments: tuple[str, ...], no_data: bool, dialect: str | None, as_json: bool) -> None:
+    """Check the config and the data, and try one batch."""
+    from modelyard import api
+    from modelyard.config.job import JobConfig
+
+    with output.notes() as notes:
+        config, reading = api.open_config(*split_arguments(arguments), dialect)
+        if reading.honoured:
+            log.info(f"honoured from this {reading.dialect} config: {', '.join(reading.honoured)}")
+        if no_data:
+            pass
+        elif isinstance(config, JobConfig):
+            config.check()
+        else:
+            config = api.check(config)
+    if as_json:
+        result = {"dialect": reading.dialect, "config": config.model_dump(mode="json")}
+        click.echo(json.dumps(result | {"notes": notes}))
+    else:
+        log.info("no errors found")
+
+
+@command("eval")
+@click.argument("run", type=PATH)
+@overrides_argument
+@checkpoint_option
+@weights_option
+@click.option(
+    "--watch", is_flag=True, help="Score each checkpoint as it appears, to the run's end."
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    help="How long --watch waits for a checkpoint.  [default: 3600]",
+)
+@trust_option
+@as_json
+def evaluate(run: Path, overrides: tuple[str, ...], **options: Any) -> None:
+    """Score a run on its held-out data. For other data, add task.data.val=FOLDER."""
+    if options["watch"] and options["checkpoint"] is not None:
+        raise click.UsageError("--watch scores every checkpoint; leave out --checkpoint")
+    if options["timeout"] is not None and not options["watch"]:
+        raise click.UsageError("--timeout belongs to --watch")
+    _evaluate(run, overrides, **given(options))
+
+
+def _evaluate(
+    run: Path, overrides: tuple[str, ...], watch: bool, as_json: bool = False, **options: Any
+) -> None:
+    from modelyard import api
+
+    if watch:
+        for step, scores in api.watch(run, overrides, **options):
+            if is_main():
+                table = f"step {step:,}\n{output.score_table(scores)}"
+                click.echo(json.dumps({"step": step, "scores": scores}) if as_json else table)
+        return
+    scores = api.evaluate(run, overrides, **options)
+    if is_main():
+        click.echo(json.dumps(scores) if as_json else output.score_table(scores))
