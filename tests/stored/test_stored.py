@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import ModelCard, constants
 from runs_helpers import info, weights
 from stored import uses
 
@@ -36,6 +36,14 @@ def assert_same(found, stored, where, tolerance=1e-3):
             assert_same(found[key], value, f"{where}: {key}", 1 if key == "pixels" else tolerance)
     else:
         assert found == pytest.approx(stored, abs=tolerance), where
+
+
+def run_snippet(card):
+    """The card's own lines must work, on inputs with the names that they use."""
+    for picture in ("photo.jpg", "object.jpg", "texture.jpg"):
+        shutil.copy(uses.PHOTO, picture)
+    shutil.copytree("data/crops/val", "crops")
+    exec(card.text.split("```python")[1].split("```")[0], {})
 
 
 def expected(name):
@@ -71,3 +79,12 @@ def test_it_resumes_and_exports(name, caplog):
     # Tracing an ONNX graph takes seconds.
     modelyard.export(finished, "out", uses.FORMATS[name].replace("onnx", "safetensors"))
     assert_same(uses.predict(name, "out"), expected(name)["finished"], "exported")
+    card = ModelCard.load("out/README.md")
+    for each in card.data.eval_results:
+        assert each.metric_value == results[each.dataset_name][each.metric_type]
+    assert {each.dataset_name for each in card.data.eval_results} == results.keys()
+    assert str(Path.cwd()) not in card.content
+    if name in ("vlm", "operator"):
+        (snapshot,) = Path("hub").glob(f"*{card.data.base_model.replace('/', '--')}/snapshots/*")
+        assert f"| Revision | {snapshot.name} |" in card.text
+    run_snippet(card)

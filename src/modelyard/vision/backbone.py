@@ -11,7 +11,7 @@ from typing import Any
 
 import timm
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
@@ -23,6 +23,7 @@ from modelyard.vision.norms import to_group_norm
 
 # A config or a stored card must not make a library open other files or fetch code.
 _REFUSED_OPTIONS = ("checkpoint", "pretrained", "cache_dir", "implementation", "auto_map", "remote")
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 _OURS = ("num_classes", "in_chans", "img_size", "features_only")
 
 
@@ -96,6 +97,11 @@ def _is_refused(key: str) -> bool:
     return any(word in key for word in _REFUSED_OPTIONS) and key != "pretrained_window_sizes"
 
 
+def refuse_references(description: Mapping[str, Any]) -> None:
+    if _names_more(description):
+        raise InputError("the model's description names other files or code, which is refused")
+
+
 def _names_more(value: Any) -> bool:
     """Whether a model's description, at any depth, points at other files, code or models."""
     if isinstance(value, Mapping):
@@ -162,7 +168,7 @@ def _json(source: str, name: str) -> dict[str, Any]:
 
 
 def _unavailable(source: str, error: Exception) -> InputError:
-    cause = str(error).strip().splitlines()[0]
+    cause = (str(error).strip() or repr(error)).splitlines()[0]  # timm's asserts may say nothing
     return InputError(
         f"task.model: {source} cannot be loaded: {cause}\nCheck the name and the connection, "
         "give a folder that holds the model, or set task.model.pretrained=false."
@@ -177,6 +183,21 @@ def build(spec: Mapping[str, Any], source: str | None) -> tuple[nn.Module, int]:
     return model, width
 
 
+def origin(source: str | None) -> dict[str, Any]:
+    """For a card, once `build` has downloaded them: the Hub's id and commit of the weights."""
+    if source is None:
+        return {}
+    name = source.removeprefix("hf-hub:").removeprefix("local-dir:")
+    if timm.is_model(source):
+        name = getattr(timm.get_pretrained_cfg(source), "hf_hub_id", None) or source
+    revision = None
+    if "/" in name and not Path(name).is_absolute():
+        found = (try_to_load_from_cache(name, file) for file in _WEIGHT_FILES)
+        revision = next((Path(each).parent.name for each in found if isinstance(each, str)), None)
+    # Of a folder, only its name: cards are published, and these weights no longer need it.
+    return {"base": {"name": Path(name).name if name[0] == "/" else name, "revision": revision}}
+
+
 def initialise_head(spec: Mapping[str, Any], head: nn.Linear) -> None:
     """Give a new head the initial weights that its architecture prescribes, if it does."""
     if spec["library"] == "garden":
@@ -185,8 +206,7 @@ def initialise_head(spec: Mapping[str, Any], head: nn.Linear) -> None:
 
 def _build(spec: Mapping[str, Any], source: str | None) -> tuple[Any, int]:
     architecture, options = spec["architecture"], spec["options"]
-    if _names_more({"architecture": architecture, **options}):
-        raise InputError("the model's description names other files or code, which is refused")
+    refuse_references({"architecture": architecture, **options})
     try:
         if spec["library"] == "transformers":
             pooled = _Pooled(architecture, options, source)
@@ -221,7 +241,7 @@ class _Pooled(nn.Module):
         has_layer = "add_pooling_layer" in inspect.signature(kind).parameters
         extra = {"add_pooling_layer": False} if has_layer and model_type in ("vit", "deit") else {}
         if source:
-            self.model = _pretrained(transformers, kind, source, config=config, **extra)
+            self.model = pretrained(kind, source, config=config, **extra)
         else:
             self.model = kind(config, **extra)
         resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
@@ -238,7 +258,9 @@ class _Pooled(nn.Module):
         return hidden.mean((2, 3)) if hidden.ndim == 4 else hidden[:, 0]
 
 
-def _pretrained(transformers: Any, kind: Any, source: str, **arguments: Any) -> nn.Module:
+def pretrained(kind: Any, source: str, **arguments: Any) -> nn.Module:
+    """A transformers model in fp32, with a short word on the weights that it lacks or leaves."""
+    transformers = import_extra("transformers", "transformers", f"The model {source}")
     verbosity = transformers.logging.get_verbosity()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()

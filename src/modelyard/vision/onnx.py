@@ -1,4 +1,4 @@
-"""Writing an image model as an ONNX graph, and running one."""
+"""Writing an image model as an ONNX graph, running one, and checking an export."""
 
 import json
 import logging
@@ -10,12 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modelyard.errors import import_extra
+from modelyard.errors import InputError, import_extra
 from modelyard.runs.weights import CARD_KEY, encode_card
 from modelyard.vision.trunk import Trunk
 
 Outputs = Callable[[Tensor], list[Tensor]]
 """From uint8 NHWC images to a model's outputs."""
+
+TOLERANCE = 1e-3
+"""The largest `gap` that an export may have."""
+
+
+def gap(ours: Tensor, exported: Tensor) -> float:
+    """The greatest difference, as a share of our largest value."""
+    return float((ours - exported).abs().max() / ours.abs().max().clamp_min(1))
+
+
+def normalise(card: Mapping[str, Any], images: Tensor) -> Tensor:
+    """From uint8 NHWC images to an export's input."""
+    mean, std = (torch.tensor(card["input"][key]) for key in ("mean", "std"))
+    return ((images / 255 - mean) / std).permute(0, 3, 1, 2).contiguous()
 
 
 def noise(card: Mapping[str, Any], count: int) -> Tensor:
@@ -52,11 +66,13 @@ def write(
 
 def open_onnx(card: Mapping[str, Any], path: Path) -> Outputs:
     runtime = import_extra("onnxruntime", "onnx", "An ONNX model")
-    session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-    mean, std = (torch.tensor(card["input"][key]) for key in ("mean", "std"))
+    try:
+        session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    except Exception as error:  # onnxruntime's errors share no narrower class
+        raise InputError(f"{path} cannot be run as ONNX: {error}\nExport the run again.") from error
 
     def outputs(images: Tensor) -> list[Tensor]:
-        pixels = ((images / 255 - mean) / std).permute(0, 3, 1, 2).contiguous()
-        return list(map(torch.from_numpy, session.run(None, {"pixel_values": pixels.numpy()})))
+        pixels = normalise(card, images).numpy()
+        return list(map(torch.from_numpy, session.run(None, {"pixel_values": pixels})))
 
     return outputs

@@ -1,5 +1,6 @@
-"""A trained classifier as ONNX, or as a folder that plain timm loads."""
+"""A trained classifier as ONNX, or as a folder that plain timm or transformers loads."""
 
+import copy
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -7,78 +8,149 @@ from typing import Any
 
 import timm
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from modelyard.console import log
-from modelyard.errors import InputError, ModelyardError
-from modelyard.runs.files import write_json
+from modelyard.errors import InputError, ModelyardError, import_extra
+from modelyard.runs.files import read_json, write_json
 from modelyard.runs.folder import WEIGHTS
 from modelyard.runs.weights import ONNX, Weights, load_strictly
 from modelyard.tasks.classify.model import Classifier
-from modelyard.vision import onnx
+from modelyard.vision import backbone, onnx, towers
 from modelyard.vision.geometry import geometry_of
 
-_TOLERANCE = 1e-3  # in probability
+Logits = Callable[[Tensor], Tensor]
+"""From uint8 NHWC images."""
+
+_OTHERS = "Export as safetensors or onnx."
 
 
 def restore(card: Mapping[str, Any], tensors: dict[str, Tensor]) -> Classifier:
     return load_strictly(Classifier(card), tensors).eval()
 
 
-@torch.no_grad()
-def _require_agreement(model: Classifier, images: Tensor, logits: Tensor, what: str) -> None:
-    gap = float((model(model.normalise(images)).softmax(1) - logits.softmax(1)).abs().max())
-    if not gap <= _TOLERANCE:
-        raise ModelyardError(f"the export's probabilities under {what} are off by {gap:.2g}")
-    log.info(f"checked under {what}: probabilities agree to {gap:.0e}")
-
-
 def to_onnx(card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Path) -> None:
-    model, images = restore(card, tensors), onnx.noise(card, 3)
-    onnx.write(model, card, folder / ONNX, ["logits"], labels=json.dumps(card["classes"]))
-    _require_agreement(model, images, open_onnx(card, folder / ONNX)(images), "onnxruntime")
-
-
-def open_onnx(card: Mapping[str, Any], path: Path) -> Callable[[Tensor], Tensor]:
-    """A function from uint8 NHWC images to logits."""
-    outputs = onnx.open_onnx(card, path)
-    return lambda images: outputs(images)[0]
-
-
-def to_timm(card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Path) -> None:
-    spec, view, classes = card["backbone"], card["input"], card["classes"]
-    if spec["library"] != "timm":
-        raise InputError("only a timm backbone can be exported as hf. Use safetensors or onnx.")
-    if spec.get("group_norm") or card.get("feature_norm") or geometry_of(view) == "garden":
-        raise InputError(
-            "timm cannot describe this model's private normalisation or Garden's resizing. "
-            "Export as safetensors or onnx."
-        )
     model = restore(card, tensors)
-    theirs = timm.create_model(spec["architecture"], num_classes=len(classes), **spec["options"])
-    layer, state = theirs.pretrained_cfg.get("classifier"), theirs.state_dict()
-    names = {f"{layer}.{part}": f"head.{part}" for part in ("weight", "bias")}
-    names |= {name: f"backbone.{name}" for name in model.backbone.state_dict()}
-    if names.keys() != state.keys() or any(
-        state[a].shape != tensors[b].shape for a, b in names.items()
-    ):
-        raise InputError(
-            f"timm's {spec['architecture']} ends in more than one linear layer, so it cannot "
-            "hold this head. Export as safetensors or onnx."
+    onnx.write(model, card, folder / ONNX, ["logits"], labels=json.dumps(card["classes"]))
+    _require_agreement(model, card, open_export(card, folder / ONNX), "onnxruntime")
+
+
+def to_hf(card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Path) -> None:
+    spec, view = card["backbone"], card["input"]
+    obstacles = {
+        "Model Garden's network": spec["library"] == "garden",
+        "Model Garden's resizing": geometry_of(view) == "garden",
+        "the GroupNorm of a private run": spec.get("group_norm"),
+        "a private head, which scales its features to one length": card.get("feature_norm"),
+    }
+    if found := [what for what, present in obstacles.items() if present]:
+        raise InputError(f"transformers and timm cannot describe {found[0]}. {_OTHERS}")
+    model = restore(card, tensors)
+    if spec["library"] == "transformers" and spec["architecture"] not in towers.ARCHITECTURES:
+        _write_transformers(model, card, folder)
+        _require_agreement(model, card, open_export(card, folder), "transformers")
+        return
+    if spec["library"] == "transformers":
+        spec, converted = towers.as_timm(model.backbone.model, view["size"])
+        tensors = {f"backbone.{name}": tensor for name, tensor in converted.items()}
+        tensors |= model.head.state_dict(prefix="head.")
+    _write_timm({**card, "backbone": spec}, tensors, folder)
+    loaded = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    _require_agreement(model, card, lambda images: loaded(model.normalise(images)), "timm")
+
+
+to_timm = to_hf
+
+
+def open_export(card: Mapping[str, Any], path: Path) -> Logits:
+    """An ONNX file, or a folder in transformers' format."""
+    if not path.is_dir():
+        outputs = onnx.open_onnx(card, path)
+        return lambda images: outputs(images)[0]
+    transformers = import_extra("transformers", "transformers", f"The export {path}")
+    backbone.refuse_references(read_json(path / "config.json"))
+    kind = transformers.AutoModelForImageClassification
+    model = backbone.pretrained(kind, str(path), trust_remote_code=False, use_safetensors=True)
+    return torch.no_grad()(lambda images: model(onnx.normalise(card, images)).logits)
+
+
+@torch.no_grad()
+def _require_agreement(
+    model: Classifier, card: Mapping[str, Any], exported: Logits, library: str
+) -> None:
+    images = onnx.noise(card, 3)
+    gap = onnx.gap(model(model.normalise(images)), exported(images))
+    if not gap <= onnx.TOLERANCE:
+        raise ModelyardError(
+            f"under {library}, {card['backbone']['architecture']} computes other logits: they are "
+            f"off by {gap:.2g} of the largest. Choose another format."
         )
-    renamed = {name: tensors[ours] for name, ours in names.items()}
+    log.info(f"checked under {library}: the logits agree to {gap:.0e} of the largest")
+
+
+def _write_timm(card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Path) -> None:
+    spec, view, classes = card["backbone"], card["input"], card["classes"]
+    theirs = timm.create_model(spec["architecture"], num_classes=len(classes), **spec["options"])
+    state, layers = theirs.state_dict(), theirs.pretrained_cfg.get("classifier")
+    names = {
+        name.removeprefix("backbone."): name for name in tensors if name.startswith("backbone")
+    }
+    # A distilled model has two heads, and averages them.
+    for layer in layers if isinstance(layers, tuple | list) else [layers]:
+        names |= {f"{layer}.{part}": f"head.{part}" for part in ("weight", "bias")}
+    if names.keys() != state.keys() or any(
+        state[name].shape != tensors[ours].shape for name, ours in names.items()
+    ):
+        raise InputError(f"timm's {spec['architecture']} has no plain linear head. {_OTHERS}")
+    renamed = {name: tensors[ours].clone() for name, ours in names.items()}
     Weights({**card, "names": names}, renamed).write(folder / WEIGHTS)
-    architecture = spec["architecture"].split(".")[0]
     pretrained_cfg = {
         "input_size": [3, view["size"], view["size"]],
+        "fixed_input_size": "img_size" in spec["options"],
         "crop_pct": view["crop"],
         "num_classes": len(classes),
         **{key: view[key] for key in ("interpolation", "mean", "std")},
         **{key: theirs.pretrained_cfg.get(key) for key in ("classifier", "first_conv")},
     }
-    config = {"architecture": architecture, "num_classes": len(classes), "label_names": classes}
-    config |= {"model_args": spec["options"], "pretrained_cfg": pretrained_cfg}
-    write_json(folder / "config.json", config)
-    images = onnx.noise(card, 3)
-    loaded = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
-    _require_agreement(model, images, loaded(model.normalise(images)), "timm")
+    config = {"architecture": spec["architecture"].split(".")[0], "model_args": spec["options"]}
+    config |= {"num_classes": len(classes), "label_names": classes}
+    write_json(folder / "config.json", config | {"pretrained_cfg": pretrained_cfg})
+
+
+def _write_transformers(model: Classifier, card: Mapping[str, Any], folder: Path) -> None:
+    transformers = import_extra("transformers", "transformers", "This export")
+    ours: Any = model.backbone.model
+    view, config, state = card["input"], copy.deepcopy(ours.config), ours.state_dict()
+    config.id2label = dict(enumerate(card["classes"]))
+    config.label2id = {name: number for number, name in config.id2label.items()}
+    config.problem_type = None  # the base's may have been multi-label
+    # Their classifiers take only the size that the position embeddings are for.
+    stored = state.get(key := "embeddings.position_embeddings")
+    if stored is not None and hasattr(ours.embeddings, "interpolate_pos_encoding"):
+        state[key] = towers.positions(ours, stored.shape[1], view["size"])
+        config.image_size = view["size"]
+    refusal = InputError(
+        f"transformers has no {config.model_type} classifier with a plain linear head. {_OTHERS}"
+    )
+    kind = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING.get(type(config), None)
+    if kind is None:
+        raise refusal
+    theirs = (kind[0] if isinstance(kind, tuple) else kind)(config)
+    inside = set(theirs.base_model.modules())
+    added = [m for m in theirs.modules() if m not in inside and [*m.parameters(recurse=False)]]
+    fits = theirs.base_model.state_dict().keys() == state.keys()
+    if not fits or len(added) != 1 or not isinstance(head := added[0], nn.Linear):
+        raise refusal
+    theirs.base_model.load_state_dict(state)
+    # DINOv2's head reads the mean of the patches too, after the class token.
+    weight = nn.functional.pad(model.head.weight, (0, head.in_features - model.width))
+    head.load_state_dict({"weight": weight, "bias": model.head.bias})
+    transformers.logging.disable_progress_bar()
+    theirs.save_pretrained(folder)
+    # Of transformers' processors, BiT's is the plain one: resize the short side, crop the centre.
+    transformers.BitImageProcessor(
+        size={"shortest_edge": round(view["size"] / view["crop"])},
+        crop_size={"height": view["size"], "width": view["size"]},
+        image_mean=view["mean"],
+        image_std=view["std"],
+    ).save_pretrained(folder)

@@ -54,7 +54,7 @@ class ClassPredictor(Predictor):
 
 def open_predictor(card: Mapping[str, Any], weights: dict[str, Tensor] | Path) -> ClassPredictor:
     if isinstance(weights, Path):
-        return ClassPredictor(card, export.open_onnx(card, weights))
+        return ClassPredictor(card, export.open_export(card, weights))
     device = choose_device()
     model = export.restore(card, weights).to(device)
 

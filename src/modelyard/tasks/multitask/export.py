@@ -13,8 +13,6 @@ from modelyard.runs.weights import ONNX, load_strictly
 from modelyard.tasks.multitask.model import Network, output_names
 from modelyard.vision import onnx
 
-_TOLERANCE = 1e-3  # of an output's largest value
-
 
 def restore(card: Mapping[str, Any], tensors: dict[str, Tensor]) -> Network:
     return load_strictly(Network(card), tensors).eval()
@@ -28,7 +26,6 @@ def to_onnx(card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Path) -
     images = onnx.noise(card, 3)
     exported = onnx.open_onnx(card, folder / ONNX)(images)
     for name, ours, theirs in zip(names, model(model.normalise(images)), exported, strict=True):
-        gap = float((ours - theirs).abs().max() / ours.abs().max().clamp_min(1))
-        if not gap <= _TOLERANCE:
+        if not (gap := onnx.gap(ours, theirs)) <= onnx.TOLERANCE:
             raise ModelyardError(f"under onnxruntime, the output {name} is off by {gap:.2g}")
-    log.info(f"checked under onnxruntime: {', '.join(names)} agree to {_TOLERANCE:.0e}")
+    log.info(f"checked under onnxruntime: {', '.join(names)} agree to {onnx.TOLERANCE:.0e}")

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from modelyard.errors import InputError
-from modelyard.runs.files import read_json, require_version
-from modelyard.runs.weights import FORMAT, read_weights
+from modelyard.runs.weights import CARD_FILE, read_card, read_weights
 from modelyard.tasks.operator import diffusion, files, hub
 from modelyard.tasks.operator.config import EncoderConfig, SamplingConfig, SourceConfig
 from modelyard.tasks.operator.encoder import Encoder
@@ -73,13 +72,18 @@ class Shelf:
             raise InputError(f"{path} is no trained operator")
         return self.restore(weights.card, weights.tensors)
 
+    def reopen(self, card: Mapping[str, Any], weights: dict[str, Tensor] | Path) -> Trained:
+        """A run's tensors, or the folder of a `pops` export."""
+        if isinstance(weights, Path):
+            return self._from_pops("", weights / files.LEARNED, SourceConfig(path=str(weights)))
+        return self.restore(card, weights)
+
     def _from_pops(self, name: str, path: Path, source: SourceConfig) -> Trained:
         if not path.is_file():
             raise InputError(f"there is no file {path}")
         card, base = {}, source.base
-        if (beside := path.with_name("card.json")).is_file():  # an export of ours
-            card = read_json(beside)
-            require_version(card.get("format"), FORMAT, beside)
+        if path.with_name(CARD_FILE).is_file():  # an export of ours
+            card = read_card(path.parent)
             base = str(path.parent) if path.with_name("prior").is_dir() else card["base"]["name"]
         part = hub.find(base, "prior", (card.get("base") or {}).get("revision"))
         shape = files.shape_of(part)

@@ -43,9 +43,6 @@ def to_hf(card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Path, mer
     if template := tuned.encoder.template.source:
         processor.chat_template = tuned.base.tokenizer.chat_template = template
     processor.save_pretrained(folder)
-    mode = (folder / "tokenizer_config.json").stat().st_mode
-    for file in folder.glob("*.safetensors"):
-        file.chmod(mode)  # safetensors makes files that only their owner can read
 
 
 def _whole_model(tuned: Tuned, tensors: dict[str, Tensor]) -> Any:
