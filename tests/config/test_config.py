@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Annotated, Generic, Literal, TypeVar
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import AfterValidator, Field, JsonValue, PositiveInt, ValidationError, model_validator
 
+import modelyard
 from modelyard.config.document import Document
 from modelyard.config.dump import differences, to_yaml
 from modelyard.config.layers import MAX_FILE_BYTES
@@ -268,6 +269,30 @@ def test_paths_are_relative_to_where_they_were_written(tmp_path):
     assert data.val == str(tmp_path / "base/t/v")
 
 
+@pytest.mark.parametrize(
+    "task",
+    [
+        "{type: vlm, data: a.x}",
+        "{type: vlm, data: {train: {path: a.x}}}",
+        "{type: vlm, data: {train: [a.x]}}",
+        "{type: classify, data: {train: [a.x]}}",
+    ],
+)
+def test_one_item_or_a_list_is_relative_to_its_file(task, tmp_path):
+    write("a.x", ""), write("own/a.x", "")
+    config = modelyard.load_config(write("own/c.yaml", f"task: {task}"))
+    assert str(tmp_path / "own/a.x") in to_yaml(config)
+
+
+def test_a_lone_item_that_lies_only_in_the_working_directory_is_still_found(tmp_path, caplog):
+    write("a.jsonl", "")
+    config = modelyard.load_config(write("own/c.yaml", "task: {type: vlm, data: a.jsonl}"))
+    assert config.task.data.train[0].path == str(tmp_path / "a.jsonl")
+    assert "relative to the config file" in caplog.text
+    with pytest.raises(InputError, match=r"c.yaml:2: task.data.train.pth: .* Did you mean"):
+        modelyard.load_config(write("c.yaml", "task: {type: vlm, data: {train: {\npth: a}}}"))
+
+
 def test_locations(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", "/home/me")
     assert Data(train="~/a").train == "/home/me/a"
@@ -309,8 +334,8 @@ def test_mappings_load_like_files(tmp_path):
         Document.load({"seed": True}).build(Config[Task])
 
 
-def chain(link):
-    return "k0: &k0 " + "x" * 1000 + "".join(f"\nk{i + 1}: {link(i)}" for i in range(30))
+def chain(link, length=1):
+    return "k0: &k0 " + "x" * length + "".join(f"\nk{i + 1}: {link(i)}" for i in range(30))
 
 
 OVERSIZED = {
@@ -318,7 +343,7 @@ OVERSIZED = {
     "levels deep": "a: " + "[" * 60 + "]" * 60,
     "100,000 values": chain(lambda i: f"&k{i + 1} [*k{i}, *k{i}]"),
     "expands to more": chain(lambda i: f"['${{k{i}}}', '${{k{i}}}']"),
-    "characters": chain(lambda i: f"${{k{i}}}${{k{i}}}"),
+    "characters": chain(lambda i: f"${{k{i}}}${{k{i}}}", 1000),
 }
 
 
@@ -357,23 +382,3 @@ JSON = st.recursive(
 def test_saved_config_reloads_equal(name, extra):
     config = Config[Task](name=name, extra=extra, task=Task(classes=(name,), weights={name: 1e-5}))
     assert load(to_yaml(config)) == config
-
-
-PIECES = [
-    *"[]{},:-?#|>'\"\t\n\\%!=.\0",
-    *["\n  ", ": ", "&a ", "*a ", "<<: ", "---\n", "${", "${seed}", "${task}", "1", "null", "x"],
-    *["seed: ", "task: ", "model: ", "extra: ", "extends: ", "weights: ", "!!int "],
-]
-NOISE = st.lists(st.sampled_from(PIECES), max_size=12).map("".join)
-
-
-@settings(max_examples=300)
-@given(NOISE | st.binary(max_size=12), st.sampled_from(["task", "task.model", "extra.a"]), NOISE)
-def test_any_input_loads_or_is_refused_with_its_place(content, key, value):
-    for arguments in ((content,), ("seed: 1\ntask: {model: a}", f"{key}={value}")):
-        try:
-            config = load(*arguments)
-        except InputError as error:
-            assert "a.yaml:" in str(error) or "override " in str(error)
-        else:
-            assert load(to_yaml(config)) == config

@@ -124,7 +124,7 @@ def test_a_few_bad_images_are_skipped_and_many_stop_it(photos, out, tmp_path, ca
     assert "Skipped 1 of 25" in caplog.text
     assert "bad.jpg" in caplog.text
     (photos / "val/cat/worse.jpg").write_bytes(b"not an image")
-    with pytest.raises(InputError, match=r"(?s)Over 5%.*worse\.jpg"):
+    with pytest.raises(InputError, match=r"(?s)more than 5%.*worse\.jpg"):
         pack(str(photos), tmp_path / "stopped")
     assert not list((tmp_path / "stopped").iterdir())
 

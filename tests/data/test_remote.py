@@ -3,8 +3,11 @@ import os
 import shutil
 import socket
 import subprocess
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import fsspec
 import platformdirs
@@ -50,6 +53,36 @@ def flaky(tmp_path, monkeypatch):
     monkeypatch.setattr(Flaky, "faults", [], raising=False)
     fsspec.register_implementation("flaky", Flaky, clobber=True)
     return f"flaky://{write_shard(tmp_path / 'a.tar', range(5))}"
+
+
+@pytest.fixture
+def web(tmp_path):
+    """Python's own server, which ignores ranges, and the statuses that it first answers with."""
+    statuses = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def send_head(self):
+            return self.send_error(statuses.pop(0)) if statuses else super().send_head()
+
+    write_shard(tmp_path / "a.tar", range(5))
+    with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"http://127.0.0.1:{server.server_port}", statuses
+        server.shutdown()
+
+
+def test_a_busy_web_server_is_not_taken_for_a_missing_file(web, waits):
+    url, statuses = web
+    statuses += [503] * 4
+    assert remote.Remote().stat(f"{url}/a.tar").name == "a.tar"
+    assert remote.Remote().stat(f"{url}/b.tar") is None
+    assert waits == [0.25, 0.5]
+
+
+def test_a_web_server_that_ignores_ranges_is_refused_at_once(web, waits):
+    with pytest.raises(InputError, match="range requests"):
+        find_shards(f"{web[0]}/a.tar")["train"].read(0)
+    assert not waits
 
 
 def test_passing_faults_are_retried_with_back_off(flaky, waits):

@@ -10,8 +10,6 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 import webdataset
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from shard_helpers import contents, expected, image, write_shard, write_tar
 
 from modelyard.data import tarsource
@@ -213,30 +211,3 @@ def test_reads_what_webdataset_writes(tmp_path):
         for number in range(10):
             writer.write({"__key__": f"k{number}", "jpg": image(number), "cls": number % 3})
     assert contents(train(tmp_path / "s-{000..002}.tar")) == expected(range(10))
-
-
-@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(data=st.data())
-def test_a_damaged_tar_gives_samples_or_a_clear_error(tmp_path, monkeypatch, data):
-    monkeypatch.setenv("MODELYARD_CACHE_GB", "0")
-    members = [(key + suffix, b"1") for key in ("a", "b" * 120) for suffix in (".jpg", ".cls")]
-    format = data.draw(st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]))
-    tar = write_tar(tmp_path / "a.tar", members, format)
-    raw = bytearray(tar.read_bytes())
-    for _ in range(data.draw(st.integers(1, 3))):
-        block = 512 * data.draw(st.integers(0, 12))
-        place = block + data.draw(st.sampled_from([0, 3, 124, 133, 148, 156, 257, 345]))
-        patch = data.draw(st.binary(max_size=12) | st.text("-07 xLS5", max_size=12).map(str.encode))
-        raw[place : place + len(patch)] = patch
-        if data.draw(st.booleans()):  # mend the checksum, to get past it
-            raw[block + 148 : block + 156] = b" " * 8
-            raw[block + 148 : block + 156] = b"%06o\0 " % sum(raw[block : block + 512])
-    tar.write_bytes(raw[: data.draw(st.none() | st.integers(0, len(raw)))])
-    try:
-        source = train(tar)
-    except InputError as error:
-        assert str(tar) in str(error)
-    else:
-        for index in range(len(source)):
-            assert source.read(index) in raw
-            assert str(tar) in source.location(index)

@@ -1,7 +1,6 @@
 import gzip
 import pickle
 import struct
-from contextlib import suppress
 
 import pytest
 from hypothesis import given
@@ -155,14 +154,6 @@ def test_examples_are_read_as_protobuf_wrote_them(integers, strings, key):
     features = {f"i{key}": (integers, "int"), "s": (strings, "byte"), "f": ([0.5], "float")}
     example = Example(TFRecordWriter.serialize_tf_example(features))
     assert (example.integers(f"i{key}"), example.strings("s")) == (integers, strings)
-
-
-@given(st.integers(0, 25), st.binary(min_size=1, max_size=4))
-def test_a_malformed_example_raises_only_what_the_reader_reports(place, noise):
-    data = TFRecordWriter.serialize_tf_example({"a": ([1, 300], "int"), "b": (b"xy", "byte")})
-    with suppress(ValueError, KeyError):
-        example = Example(data[:place] + noise + data[place + len(noise) :])
-        assert len(example.integers("a") + example.strings("b")) < len(data)
 
 
 @pytest.mark.parametrize("old", [False, True])

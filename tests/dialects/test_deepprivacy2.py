@@ -90,7 +90,8 @@ def test_the_converted_config_holds_no_code(edited):
     [
         ("from dp2.generator.gigagan import Big", "run.py:2: dp2.generator.gigagan is refused"),
         ("from dp2.loss import ProjectedLoss", "dp2.loss.ProjectedLoss is refused"),
-        ("generator.cnumm = 3", "generator.cnumm: unknown key. Did you mean generator.cnum"),
+        ("generator.cnumm = 3", "run.py:2: generator.cnumm: unknown key. Did you mean gen"),
+        ("generator.update(\ncnumm=3)", "run.py:3: generator.cnumm: unknown key"),
         ("generator.style.width = 3", "run.py:2: AttributeError: there is no key style"),
         ("def mine(**k): return {'oks': 1}\ndata.evaluation_fn = mine", "mine cannot .* oks"),
         ("def mine(**k): return k['generator'].eval()\ndata.evaluation_fn = mine", "mine cannot"),
@@ -118,6 +119,19 @@ def test_a_native_config_may_be_python():
     a, b = modelyard.load_config("configs/a.py"), modelyard.load_config("configs/b.py")
     assert (a.seed, a.privacy.epsilon, b.train.epochs) == (3, 8, 8)
     assert a.task.data.train == b.task.data.train == str(Path.cwd() / "configs/photos")
+
+
+def test_errors_in_python_configs_name_their_lines():
+    Path("base.py").write_text(
+        "task = dict(\n    type='classify',\n    data='a',\n    modle='b',\n)"
+    )
+    Path("a.py").write_text("from .base import task\ntrain = {\n'epoks': 1}\ntrain['stesp'] = 1")
+    Path("b.py").write_text("\nconfig = dict(task={'data': 'a'},\nsede=1)")
+    lines = r"(?s)(?=.*base.py:4: task.modle)(?=.*a.py:3: train.epoks)(?=.*a.py:4: train.stesp)"
+    with pytest.raises(InputError, match=lines):
+        modelyard.load_config("a.py")
+    with pytest.raises(InputError, match=r"^b\.py:3: sede: unknown key"):
+        modelyard.load_config("b.py")
 
 
 @real

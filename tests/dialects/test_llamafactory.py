@@ -206,3 +206,8 @@ def test_what_cannot_go_with_a_stream_is_settled_in_the_files_own_terms(tmp_path
     assert config.runtime.compile == "auto"
     with pytest.raises(modelyard.InputError, match="streaming: refused: packing needs"):
         modelyard.load_config(path, ["packing=true"])
+
+
+def test_finding_a_batch_size_keeps_the_global_batch():
+    train = load(auto_find_batch_size=True, gradient_accumulation_steps=2).train
+    assert (train.micro_batch_size, train.batch_size) == ("auto", 16)

@@ -1,7 +1,7 @@
 """Nodes to the plain data that pydantic validates, guided by the type each is bound for."""
 
 from dataclasses import replace
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import JsonValue
@@ -40,6 +40,11 @@ def bind(node: Node, annotation: Any, key: Key, places: Places) -> Any:
         ]
     if Any in kinds or node.value is None:
         return node.plain()
+    # A validator may take one item for a list of one, or a list of patterns for one location.
+    if set(kinds) - {NoneType} == {tuple} and kinds[tuple][1:] == (...,):
+        return _or_from_here(bind(node, kinds[tuple][0], key, places))
+    if isinstance(node.value, list) and node.text is None and str in kinds:
+        return _or_from_here([_scalar(item, {str}, []) for item in node.value])
     return _scalar(node, set(kinds), choices)
 
 
@@ -68,6 +73,16 @@ def _spell_out(node: Node, shorthand: str) -> Node:
     if not isinstance(top.value, dict | list | None):
         top = Node({shorthand: top}, top.origin)
     return merge(_spell_out(node.under, shorthand), top) if node.under else top
+
+
+def _or_from_here(data: Any) -> Any:
+    """The first release counted these paths from the working directory, and configs rely on it."""
+    if isinstance(data, Written):
+        data.or_from_here = True
+    elif isinstance(data, dict | list):
+        for item in data.values() if isinstance(data, dict) else data:
+            _or_from_here(item)
+    return data
 
 
 def _scalar(node: Node, kinds: set[Any], choices: list[Any]) -> Any:

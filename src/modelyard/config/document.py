@@ -13,10 +13,8 @@ from modelyard.config.explain import explain
 from modelyard.config.layers import read_file, read_override, with_bases
 from modelyard.config.references import resolve
 from modelyard.config.section import Section
-from modelyard.config.tree import Budget, Node, Origin, Problems, from_python, merge
-from modelyard.errors import InputError, listing
-
-MAX_LISTED_ERRORS = 100
+from modelyard.config.tree import Node, Origin, Problems, from_python, merge
+from modelyard.errors import InputError
 
 S = TypeVar("S", bound=Section)
 
@@ -32,7 +30,7 @@ class Document:
     def load(cls, source: Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Self:
         problems = Problems()
         if isinstance(source, Mapping):
-            root = from_python(source, Origin("config", Path.cwd()), Budget())
+            root = from_python(source, Origin("config", Path.cwd()))
         else:
             root = read_file(source, problems)
         return cls.of([root], overrides, problems)
@@ -52,7 +50,7 @@ class Document:
         """An error that points at the dotted key, or at its section if it is not set."""
         problems = Problems(self._problems)
         problems.add(self._nearest(key)[0].origin, tuple(key.split(".")), message)
-        return report(problems)
+        return problems.report()
 
     def build(self, model: type[S]) -> S:
         """Validate the config, or raise one InputError that lists all that is wrong with it."""
@@ -62,9 +60,9 @@ class Document:
             config = model.model_validate(bind(self._root, model, (), places))
         except ValidationError as error:
             explain(error, places, problems)
-            raise report(problems) from error
+            raise problems.report() from error
         if problems:
-            raise report(problems)
+            raise problems.report()
         return config
 
     def _nearest(self, key: str) -> tuple[Node, bool]:
@@ -74,10 +72,3 @@ class Document:
                 return node, False
             node = child
         return node, True
-
-
-def report(problems: Problems) -> InputError:
-    lines = list(problems.values())
-    if len(lines) == 1:
-        return InputError(lines[0])
-    return InputError(f"The config has {len(lines):,} errors:{listing(lines, MAX_LISTED_ERRORS)}")

@@ -33,7 +33,8 @@ def explain(error: ValidationError, places: Places, problems: Problems) -> None:
         if key not in places:
             problems.add(places[key[:-1]][0].origin, key, "required, but not set. Add it.")
         elif "extra_forbidden" in kinds:
-            problems.add(places[key][0].origin, key, f"unknown key. {_suggest(key, places)}")
+            hint = "" if problems.is_full else _suggest(key, places)
+            problems.add(places[key][0].origin, key, f"unknown key. {hint}")
         # With an error further in, one arm of a union fitted and the others are noise.
         elif key not in parents:
             problems.add(places[key][0].origin, key, _describe(details, places[key][0]))

@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 from typing import Annotated
 
 from pydantic import AfterValidator
@@ -12,6 +13,7 @@ _FORM = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) *(steps?|epochs?|samples?|s|m|h|)
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
+@lru_cache(maxsize=256)  # The loop asks at every step.
 def _parse(value: int | str) -> tuple[Fraction, str]:
     match = _FORM.fullmatch(str(value).strip())
     if not match or not Fraction(match[1]):
@@ -22,6 +24,7 @@ def _parse(value: int | str) -> tuple[Fraction, str]:
     return Fraction(match[1]), match[2] or "steps"
 
 
+@lru_cache(maxsize=256)
 def seconds(interval: int | str) -> float | None:
     """The interval in seconds, if it is a time."""
     amount, unit = _parse(interval)
@@ -50,6 +53,7 @@ class Pace:
     batch_size: int
     epoch_size: int
 
+    @lru_cache(maxsize=256)  # noqa: B019 (a Pace is two numbers)
     def exact(self, interval: int | str) -> Fraction:
         amount, unit = _parse(interval)
         samples = {"step": self.batch_size, "epoch": self.epoch_size, "sample": 1}
@@ -60,5 +64,5 @@ class Pace:
 
     def due(self, interval: int | str, step: int) -> bool:
         """Whether a whole interval ended during the step that brought the count to `step`."""
-        length = self.exact(interval)
-        return step > 0 and step // length > (step - 1) // length
+        steps, intervals = self.exact(interval).as_integer_ratio()
+        return step > 0 and step * intervals // steps > (step - 1) * intervals // steps

@@ -1,11 +1,14 @@
 """Field types for paths, which become absolute relative to where they were written."""
 
+import glob
 import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator
+
+from modelyard.console import log
 
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
 
@@ -14,6 +17,8 @@ class Written(str):
     """Text that carries its file's folder to the validators; None if it is validated already."""
 
     folder: Path | None
+    or_from_here = False
+    """Whether a path that exists only under the working directory is taken from there."""
 
     def __new__(cls, text: str, folder: Path | None = None) -> Self:
         self = super().__new__(cls, text)
@@ -29,7 +34,19 @@ def _locate(value: Any) -> Any:
         raise ValueError(f"expected a path, got {text!r}.")
     folder = getattr(value, "folder", None) or Path.cwd()
     # Path.expanduser raises on a name such as ~draft that is no user's home.
-    return os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111
+    path = os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111
+    if (
+        getattr(value, "or_from_here", False)
+        and not _found(path)
+        and _found(here := _locate(str(text)))
+    ):
+        log.warning(f"There is no {path}, so {here} is used. Write it relative to the config file.")
+        return here
+    return path
+
+
+def _found(pattern: str) -> bool:
+    return os.path.exists(pattern) or any(glob.iglob(pattern))  # noqa: PTH110, PTH207
 
 
 def _locate_unless_name(value: Any) -> Any:

@@ -12,10 +12,12 @@ def select(names: Iterable[str], pattern: str, key: str) -> list[str]:
     After `re:` comes a regular expression.
     """
     names = list(names)
-    glob = re.escape(pattern).replace(r"\*\*", ".*").replace(r"\*", "[^.]*")
+    glob = (
+        re.escape(re.sub(r"\*{3,}", "**", pattern)).replace(r"\*\*", ".*").replace(r"\*", "[^.]*")
+    )
     try:
         regex = re.compile(pattern[3:] if pattern.startswith("re:") else glob)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise InputError(f"{key}: {pattern!r} is not a regular expression ({error}).") from None
     if chosen := [name for name in names if regex.fullmatch(name)]:
         return chosen

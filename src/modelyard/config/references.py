@@ -6,9 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from modelyard.config.tree import Budget, Key, Node, Problems, merge
-from modelyard.errors import InputError
-
-MAX_SUBSTITUTED_CHARACTERS = 10_000_000
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?P<name>[^{}]*)(?P<closed>\})?")
 _CYCLE = "this reference leads back to itself. Break the cycle."
@@ -31,6 +28,10 @@ def escape_all(value: Any) -> Any:
     return escape(value) if isinstance(value, str) else value
 
 
+def _text(node: Node) -> str | None:
+    return node.value if isinstance(node.value, str) else node.text
+
+
 class _Unresolved(Exception):
     pass
 
@@ -42,15 +43,17 @@ class _Resolver:
         self._root = root
         self._problems = problems
         self._budget = Budget()
-        self._characters = 0
+        self._merged: dict[int, tuple[Node, Node]] = {}  # The node is kept, so that its id is.
 
     def expand(self, node: Node, key: Key, trail: tuple[int, ...]) -> Node:
-        self._budget.spend(node.origin, len(key))
         try:
             if id(node) in trail:
                 raise _Unresolved(_CYCLE)
-            return self._expand_children(self._follow(node, ()), key, (*trail, id(node)))
+            target = self._follow(node, ())
+            self._budget.place(node.origin, key, _text(target))
+            return self._expand_children(target, key, (*trail, id(node)))
         except _Unresolved as error:
+            self._budget.place(node.origin, key, _text(node))
             self._problems.add(node.origin, key, str(error))
             return Node(node.text, node.origin)
 
@@ -64,13 +67,17 @@ class _Resolver:
 
     def _follow(self, node: Node, trail: tuple[int, ...]) -> Node:
         """Resolve the node but not its children, which may refer to each other through it."""
+        if id(node) in self._merged:
+            return self._merged[id(node)][1]
         if node.under:
             self._budget.spend(node.origin, len(trail))
             if id(node) in trail:
                 raise _Unresolved(_CYCLE)
             trail = (*trail, id(node))
             top = replace(node, under=None)
-            return merge(self._follow(node.under, trail), self._follow(top, trail))
+            merged = merge(self._follow(node.under, trail), self._follow(top, trail))
+            self._merged[id(node)] = node, merged
+            return merged
         if not isinstance(node.value, str) or "${" not in node.value:
             return node
         if id(node) in trail:
@@ -79,13 +86,13 @@ class _Resolver:
 
     def _substitute(self, node: Node, trail: tuple[int, ...]) -> Node:
         origin, pieces, end = node.origin, [], 0
+        self._budget.spend(origin, len(trail), len(node.value))
         for match in _REFERENCE.finditer(node.value):
             pieces.append(node.value[end : match.start()])
             end = match.end()
             if match["name"] is None:
                 pieces.append("${")
                 continue
-            self._budget.spend(origin, len(trail))
             target = self._look_up(match, trail)
             if match.start() == 0:
                 # A path is relative to where its start was written.
@@ -97,13 +104,8 @@ class _Resolver:
             if isinstance(target.value, dict | list | None):
                 raise _Unresolved(f"{match[0]} is inside text, so it must be text or a number.")
             pieces.append(target.text or str(target.value))
+            self._budget.spend(origin, len(trail), len(pieces[-1]))
         pieces.append(node.value[end:])
-        self._characters += sum(map(len, pieces))
-        if self._characters > MAX_SUBSTITUTED_CHARACTERS:
-            raise InputError(
-                f"{origin.label}: references expand to more than "
-                f"{MAX_SUBSTITUTED_CHARACTERS:,} characters. Use fewer of them."
-            )
         return Node("".join(pieces), origin)
 
     def _look_up(self, match: re.Match[str], trail: tuple[int, ...]) -> Node:

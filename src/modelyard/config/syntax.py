@@ -12,14 +12,13 @@ from typing import Any
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import YAMLError
 
-from modelyard.config.tree import Budget, Key, Node, Origin, Problems
+from modelyard.config.tree import MAX_DIGITS, Budget, Key, Node, Origin, Problems
 from modelyard.errors import InputError
 
 _CORE_SCHEMA: dict[str, Callable[[str], Any]] = {
     r"|~|null|Null|NULL": lambda text: None,
     r"true|True|TRUE|false|False|FALSE": lambda text: text.lower() == "true",
-    # Digits are bounded because Python refuses to convert very long integers.
-    r"[-+]?[0-9]{1,300}": int,
+    rf"[-+]?[0-9]{{1,{MAX_DIGITS}}}": int,
     r"0o[0-7]{1,200}|0x[0-9a-fA-F]{1,200}": lambda text: int(text, 0),
     r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?": float,
     r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)": lambda text: float(text.replace(".", "")),
@@ -80,6 +79,17 @@ def _syntax_error(error: Exception, text: str) -> tuple[int, str]:
     return line + 1, f"not valid YAML ({what}). {hint}"
 
 
+def _whole_characters(text: str, origin: Origin) -> str:
+    """JSON escapes an emoji as two halves, which ruamel leaves apart."""
+    if text.isascii():
+        return text
+    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+    # The halves from DC80 to DCFF stand for the bytes of a file name that is not UTF-8.
+    if re.search(r"[\ud800-\udc7f\udd00-\udfff]", text):
+        raise InputError(f"{origin.label}: {text!r:.80} is not valid Unicode. Retype it.")
+    return text
+
+
 class _Builder:
     def __init__(
         self, stream: Iterator[Any], origin_at: Callable[[int], Origin], problems: Problems
@@ -98,15 +108,16 @@ class _Builder:
                     f"{origin.label}: *{event.anchor} needs a finished &{event.anchor} above it. "
                     "If it is text, put it in quotes."
                 )
-            self._count(self._anchors[event.anchor], origin, len(key))
+            self._count(self._anchors[event.anchor], origin, key)
             return self._anchors[event.anchor]
-        self._budget.spend(origin, len(key))
+        self._budget.place(origin, key, getattr(event, "value", None))
         tag = (event.tag or "").replace(_TAG_PREFIX, "!!")
         if tag and tag not in _CORE_TAGS:
             raise InputError(f"{origin.label}: the tag {tag} is not allowed. Write a plain value.")
         if isinstance(event, events.ScalarEvent):
             is_text = tag == "!!str" if tag else event.style
-            node = Node(event.value if is_text else scalar(event.value), origin, event.value)
+            text = _whole_characters(event.value, origin)
+            node = Node(text if is_text else scalar(text), origin, text)
         elif isinstance(event, events.SequenceStartEvent):
             items = [self.build(item, (*key, str(i))) for i, item in enumerate(self._entries())]
             node = Node(items, origin)
@@ -122,7 +133,7 @@ class _Builder:
 
     def _mapping(self, key: Key) -> dict[str, Node]:
         own: dict[str, Node] = {}
-        inherited: dict[str, Node] = {}
+        bases: list[dict[str, Node]] = []
         for event in self._entries():
             name = self.build(event, (*key, "?"))
             if name.text is None:
@@ -132,7 +143,7 @@ class _Builder:
             if name.text == "<<" and not getattr(event, "style", None):
                 for base in node.value if isinstance(node.value, list) else [node]:
                     if isinstance(base.value, dict):
-                        inherited = base.value | inherited
+                        bases.append(base.value)
                     else:
                         self._problems.add(name.origin, here, "expected a mapping, as in <<: *base")
             elif name.text in own:
@@ -140,9 +151,9 @@ class _Builder:
                 self._problems.add(name.origin, here, f"repeated key, first at {first}. Keep one.")
             else:
                 own[name.text] = replace(node, origin=name.origin)
-        return inherited | own
+        return {name: node for layer in (*reversed(bases), own) for name, node in layer.items()}
 
-    def _count(self, node: Node, origin: Origin, depth: int) -> None:
-        self._budget.spend(origin, depth)
-        for child in node.children().values():
-            self._count(child, origin, depth + 1)
+    def _count(self, node: Node, origin: Origin, key: Key) -> None:
+        self._budget.place(origin, key, node.text)
+        for name, child in node.children().items():
+            self._count(child, origin, (*key, name))

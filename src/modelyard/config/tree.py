@@ -1,14 +1,18 @@
 """Config values that remember where they were written, and how layers of them merge."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from modelyard.errors import InputError
+from modelyard.errors import InputError, listing
 
 MAX_DEPTH = 50
 MAX_VALUES = 100_000
+MAX_CHARACTERS = 20_000_000
+MAX_DIGITS = 300  # Longer integers fit no float, and Python refuses to print the longest.
+MAX_LISTED_ERRORS = 100
 
 Key = tuple[str, ...]
 
@@ -39,6 +43,9 @@ class Node:
         return self.value if isinstance(self.value, dict) else {}
 
     def child(self, name: str) -> "Node | None":
+        if isinstance(self.value, list):
+            is_item = re.fullmatch(r"0|[1-9][0-9]{0,9}", name) and int(name) < len(self.value)
+            return self.value[int(name)] if is_item else None
         children = self.children() or (self.under.children() if self.under else {})
         return children.get(name)
 
@@ -53,38 +60,64 @@ class Node:
 class Problems(dict[tuple[str, Key], str]):
     """Message lines. Only the first at each place is kept, as later ones follow from it."""
 
+    @property
+    def is_full(self) -> bool:
+        """Whether further problems are only counted, so that no effort need go into their words."""
+        return len(self) >= MAX_LISTED_ERRORS
+
     def add(self, origin: Origin, key: Key, message: str) -> None:
-        parts = (origin.label, ".".join(key), message)
+        parts = () if self.is_full else (origin.label, ".".join(key), message)
         self.setdefault((origin.label, key), ": ".join(filter(None, parts)))
+
+    def report(self) -> InputError:
+        lines = list(self.values())
+        if len(lines) == 1:
+            return InputError(lines[0])
+        shown = listing(lines, MAX_LISTED_ERRORS)
+        return InputError(f"The config has {len(lines):,} errors:{shown}")
 
 
 class Budget:
-    """Counts values as a tree is expanded, to refuse an oversized one early."""
+    """Measures a tree as it is expanded, to refuse an oversized one early."""
 
     def __init__(self) -> None:
-        self._values = 0
+        self._values = self._characters = 0
 
-    def spend(self, origin: Origin, depth: int) -> None:
+    def spend(self, origin: Origin, depth: int, characters: int = 0) -> None:
         self._values += 1
+        self._characters += characters
         if depth > MAX_DEPTH:
             raise InputError(
                 f"{origin.label}: values or references nest more than {MAX_DEPTH} levels deep. "
                 "Flatten the config."
             )
-        if self._values > MAX_VALUES:
+        if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
+            many = self._values > MAX_VALUES
+            limit = f"{MAX_VALUES:,} values" if many else f"{MAX_CHARACTERS:,} characters"
             raise InputError(
-                f"{origin.label}: the config expands to more than {MAX_VALUES:,} values. "
+                f"{origin.label}: the config expands to more than {limit}. "
                 "Use fewer aliases and references, and keep data in files of its own."
             )
 
+    def place(self, origin: Origin, key: Key, text: str | None) -> None:
+        """Spend on one value. Its key counts in full, since messages and checks spell it out."""
+        self.spend(origin, len(key), sum(map(len, key)) + len(text or ""))
 
-def from_python(value: Any, origin: Origin, budget: Budget, depth: int = 0) -> Node:
-    budget.spend(origin, depth)
-    if isinstance(value, Mapping):
-        value = {str(k): from_python(v, origin, budget, depth + 1) for k, v in value.items()}
-    elif isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        value = [from_python(item, origin, budget, depth + 1) for item in value]
-    return Node(value, origin)
+
+def from_python(value: Any, origin: Origin) -> Node:
+    budget = Budget()
+
+    def build(value: Any, depth: int) -> Node:
+        budget.spend(origin, depth)
+        if isinstance(value, Mapping):
+            value = {str(name): build(item, depth + 1) for name, item in value.items()}
+        elif isinstance(value, Sequence) and not isinstance(value, str | bytes):
+            value = [build(item, depth + 1) for item in value]
+        elif isinstance(value, int) and abs(value) >= 10**MAX_DIGITS:
+            raise InputError(f"{origin.label}: a number has over {MAX_DIGITS} digits. Correct it.")
+        return Node(value, origin)
+
+    return build(value, 0)
 
 
 def merge(old: Node | None, new: Node) -> Node:

@@ -10,9 +10,6 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, TypeAd
 from modelyard.config.paths import Location, Written
 from modelyard.config.section import Section
 
-MAX_BAD_SHARE = 0.05
-"""A larger share of unreadable images stops a run, whatever `on_error` says."""
-
 MAX_CLASSES = 1_000_000
 SYNTHETIC = "synthetic"
 

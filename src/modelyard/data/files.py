@@ -53,13 +53,10 @@ class FileSource(Source):
         return f"{path!a} {version}"
 
     def read(self, index: int) -> bytes:
-        path = Path(self._path(index))
-        try:
-            if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
-                raise SampleError(f"{self.location(index)}: not a regular file")
-            return path.read_bytes()
-        except OSError as error:
-            raise SampleError(f"{self.location(index)}: {error.strerror}") from error
+        status = _status(path := self._path(index))
+        if status and not stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for ever.
+            raise SampleError(f"{_printable(path)}: not a regular file")
+        return read_file(path)
 
     def stamp(self) -> str:
         return self._digest(map(self.identity, range(len(self))))
@@ -81,13 +78,26 @@ class FileSource(Source):
         return os.path.join(self._root, self._relative(index))  # noqa: PTH118
 
 
+def read_file(path: str | Path) -> bytes:
+    """A sample's bytes, or a SampleError that names the file."""
+    try:
+        return Path(path).read_bytes()
+    except (OSError, ValueError) as error:  # A name from a table may hold what no path can.
+        raise SampleError(
+            f"{_printable(str(path))}: {getattr(error, 'strerror', error)}"
+        ) from error
+
+
 def _status(path: str) -> os.stat_result | None:
     try:
         return os.stat(path)  # noqa: PTH116
-    except OSError:
+    except (OSError, ValueError):
         return None
 
 
 def _printable(name: str) -> str:
     """Escape the bytes of a name that is not UTF-8, so that it can go into JSON and HTML."""
-    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    try:
+        return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    except UnicodeEncodeError:  # half of a character, from an escape in JSON
+        return name.encode(errors="backslashreplace").decode()

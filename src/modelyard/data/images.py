@@ -49,7 +49,7 @@ def decode(data: bytes, name: object, side: int | None = None) -> np.ndarray:
         with Image.open(io.BytesIO(data), formats=formats) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return np.array(_render(image, side))
+            return _render(image, side)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise SampleError(f"{name}: over the limit of {MAX_PIXELS:,} pixels") from error
     except Image.UnidentifiedImageError as error:
@@ -97,7 +97,7 @@ def _formats(data: bytes, name: object) -> tuple[str, ...]:
     return ("HEIF",)
 
 
-def _render(image: Image.Image, side: int | None) -> Image.Image:
+def _render(image: Image.Image, side: int | None) -> np.ndarray:
     size, box = image.size, None
     if side is not None and side < min(size):
         scale = side / min(size)
@@ -107,15 +107,19 @@ def _render(image: Image.Image, side: int | None) -> Image.Image:
     image.load()  # Before reading the orientation, which some formats apply as they load.
     turn, profile = _orientation(image), image.info.get("icc_profile")
     image = _flatten(image)
+    transform = _to_srgb(profile, image.mode) if isinstance(profile, bytes) else None
     if image.size != size and image.mode == "RGB" and image.width < 3 * size[0]:
-        image = Image.fromarray(resize(np.array(image), size[1], size[0]))
+        pixels = resize(np.array(image), size[1], size[0])
+        if transform is None and turn is None:
+            return np.ascontiguousarray(pixels)
+        image = Image.fromarray(pixels)
     elif image.size != size:  # Pillow shrinks a huge image without a second copy of it.
         image = image.resize(size, Image.Resampling.BICUBIC, box, reducing_gap=3)
-    if isinstance(profile, bytes) and (transform := _to_srgb(profile, image.mode)):
+    if transform:
         image = transform.apply(image)
     if image.mode != "RGB":
         image = image.convert("RGB")
-    return image if turn is None else image.transpose(turn)
+    return np.array(image if turn is None else image.transpose(turn))
 
 
 def _orientation(image: Image.Image) -> Image.Transpose | None:

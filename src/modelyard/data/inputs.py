@@ -9,8 +9,12 @@ from typing import Any
 
 from PIL import Image
 
+from modelyard.data.files import read_file
 from modelyard.data.images import find_images
 from modelyard.errors import InputError, SampleError
+
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
+_STORED_AS = {"HSV": "RGB", "RGBX": "RGB", "RGBa": "RGBA", "PA": "RGBA", "La": "LA", "I;16N": "I"}
 
 
 def expand(inputs: Iterable[Any], field: str) -> Iterator[Any]:
@@ -28,23 +32,34 @@ def expand(inputs: Iterable[Any], field: str) -> Iterator[Any]:
                 raise InputError(f"{path} holds no images")
             yield from images
         elif path.suffix.lower() == ".jsonl" and path.is_file():
-            yield from _records(path, field)
+            yield from _paths(path, field)
         else:
             yield path
 
 
-def _records(path: Path, field: str) -> Iterator[Path]:
-    data = path.read_bytes()
-    text = data.decode(json.detect_encoding(data), errors="surrogateescape")
+def json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The objects of a JSONL file, each with its line number."""
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data), errors="surrogateescape")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from error
     if not text.strip():
         raise InputError(f"{path} holds no records")
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         if line.strip():
             try:
-                yield path.parent / json.loads(line)[field]
-            except (ValueError, KeyError, TypeError, RecursionError) as error:
-                example = json.dumps({field: "photo.jpg"})
-                raise InputError(f"{path}:{number}: expected a record like {example}") from error
+                yield number, {**json.loads(line)}
+            except (ValueError, TypeError, RecursionError) as error:
+                raise InputError(f"{path}:{number}: expected one JSON object a line") from error
+
+
+def _paths(file: Path, field: str) -> Iterator[Path]:
+    for number, record in json_lines(file):
+        if not isinstance(name := record.get(field), str):
+            example = json.dumps({field: "photo.jpg"})
+            raise InputError(f"{file}:{number}: expected a record like {example}")
+        yield file.parent / name
 
 
 def name_of(item: Any) -> str:
@@ -57,12 +72,13 @@ def encoded(item: Any) -> bytes:
     if isinstance(item, Image.Image):
         # Through a lossless file, so that orientation and colour take the one path of all images.
         buffer = io.BytesIO()
-        kind = "TIFF" if item.mode in ("CMYK", "F", "I", "LAB", "YCbCr") else "PNG"
-        item.save(buffer, kind, exif=item.getexif(), compress_level=0)
+        kind = "PNG" if item.mode in _PNG_MODES else "TIFF"
+        try:
+            item = item.convert(_STORED_AS[item.mode]) if item.mode in _STORED_AS else item
+            item.save(buffer, kind, exif=item.getexif(), compress_level=0)
+        except (OSError, ValueError) as error:  # Pillow reads an opened file only now.
+            raise SampleError(f"{name_of(item)}: unusable image ({error})") from error
         return buffer.getvalue()
     if not isinstance(item, Path):
         raise SampleError(f"{name_of(item)}: give a path, bytes or a Pillow image")
-    try:
-        return item.read_bytes()
-    except OSError as error:
-        raise SampleError(f"{item}: {error.strerror}") from error
+    return read_file(item)

@@ -4,7 +4,6 @@ import io
 import os
 import tarfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,11 +11,14 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from modelyard.console import log, progress
-from modelyard.data.config import MAX_BAD_SHARE, DataConfig
+from modelyard.data.config import DataConfig
+from modelyard.data.faults import refuse_too_many
 from modelyard.data.images import decode
 from modelyard.data.manifest import MANIFEST, Manifest
 from modelyard.data.source import Source
 from modelyard.data.splits import open_sources
+from modelyard.data.threads import thread_pool
+from modelyard.data.walk import require_empty
 from modelyard.errors import InputError, ModelyardError, SampleError, listing
 
 # The formats that the webdataset library decodes, with the suffix by which it knows them.
@@ -37,8 +39,7 @@ def pack(
     """
     if shard_size < 1 or (max_side is not None and max_side < 1):
         raise InputError("The shard size and the cap on the images' side must be at least 1.")
-    if to.exists() and (not to.is_dir() or any(to.iterdir())):
-        raise InputError(f"{to} exists and is not an empty folder. Remove it, or choose another.")
+    require_empty(to)
     sources = open_sources(DataConfig(train=source))
     classes = sorted({name for split in sources.values() for name in split.classes})
     manifest = Manifest(version=1, classes=classes, splits={})
@@ -99,10 +100,7 @@ def _samples(
         return image + _member(f"{key}.cls", b"%d" % label, {})
 
     bad: list[str] = []
-    with (
-        progress(f"Packing {split}", len(source), "images") as advance,
-        ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool,
-    ):
+    with progress(f"packing {split}", len(source), "images") as advance, thread_pool() as pool:
         for indices in _shuffled_batches(len(source)):
             for sample in pool.map(prepare, indices):
                 advance(1)
@@ -110,11 +108,7 @@ def _samples(
                     yield sample
                     continue
                 bad.append(str(sample))
-                if len(bad) > MAX_BAD_SHARE * len(source):
-                    raise InputError(
-                        f"Over {MAX_BAD_SHARE:.0%} of the {len(source):,} {split} images cannot be "
-                        f"read, so nothing was packed. Mend or remove them:{listing(bad)}"
-                    )
+                refuse_too_many(len(bad), len(source), f"{split} images", bad)
     if encoded.any():
         log.info(
             f"Encoded {encoded.sum():,} of {len(source):,} {split} images anew, for their size, "

@@ -24,7 +24,10 @@ class Remote:
             fs.invalidate_cache()
             try:
                 info = fs.info(url)
-            except FileNotFoundError:
+            except FileNotFoundError as error:
+                # Over HTTP, fsspec calls any failure a missing file, even a lost connection.
+                if url.startswith("http") and (cause := error.__cause__) and _may_pass(cause):
+                    raise cause from None
                 return None
             return _file(url, info) if info["type"] == "file" else None
 
@@ -56,9 +59,19 @@ class Remote:
             fs.invalidate_cache()
             if fs.size(file.url) != file.size:
                 raise file.changed()
+            if len(data) == file.size:
+                raise InputError(
+                    f"The server of {file.url} sends whole files when asked for a part. "
+                    "Download the shards first, or use a server that takes range requests."
+                )
             raise OSError(f"asked for {stop - start:,} bytes and received {len(data):,}")
 
         return _retry(file.url, request) if stop > start else b""
+
+
+def _may_pass(error: BaseException) -> bool:
+    status = getattr(error, "status", 500)
+    return not isinstance(error, FileNotFoundError) and (status >= 500 or status in (408, 429))
 
 
 def _file(url: str, info: dict[str, Any]) -> File:

@@ -1,8 +1,6 @@
 """Decoding every image once before training, to find the bad ones and the duplicates."""
 
 import json
-import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -12,9 +10,9 @@ from modelyard.console import progress
 from modelyard.data.cache import Cache
 from modelyard.data.images import DECODER
 from modelyard.data.imageset import ImageSet
+from modelyard.data.threads import thread_pool
 from modelyard.errors import SampleError
 
-_MAX_THREADS = 16
 _QUEUED = 1024
 _UNREAD = 0
 
@@ -42,10 +40,7 @@ def scan(images: ImageSet, title: str) -> tuple[ImageSet, list[str]]:
 
     pending = np.flatnonzero(digests == _UNREAD)
     if len(pending):
-        with (
-            progress(title, len(pending), "images") as advance,
-            ThreadPoolExecutor(_threads()) as pool,
-        ):
+        with progress(title, len(pending), "images") as advance, thread_pool() as pool:
             for start in range(0, len(pending), _QUEUED):
                 for _ in pool.map(examine, pending[start : start + _QUEUED].tolist()):
                     advance(1)
@@ -58,8 +53,3 @@ def scan(images: ImageSet, title: str) -> tuple[ImageSet, list[str]]:
     keep[list(bad)] = False
     readable = replace(images, digests=digests).select(keep, skipped=len(bad))
     return readable, [bad[index] for index in sorted(bad)]
-
-
-def _threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MAX_THREADS)

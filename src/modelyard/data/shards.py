@@ -4,12 +4,10 @@ import glob
 import os
 import re
 from collections import defaultdict
-from itertools import islice
 from pathlib import Path
 
-from braceexpand import braceexpand
-
 from modelyard.console import log
+from modelyard.data.braces import expand_braces
 from modelyard.data.manifest import MANIFEST, read_manifest
 from modelyard.data.remote import Remote
 from modelyard.data.source import Source
@@ -18,7 +16,6 @@ from modelyard.data.tarindex import compressed
 from modelyard.data.tarsource import TarSource
 from modelyard.errors import InputError, listing
 
-_MAX_SHARDS = 100_000
 _TAR = re.compile(r"\.(tar|tar\.(gz|bz2|xz|zst)|tgz|tbz2?|txz)$", re.IGNORECASE)
 _SPLIT = re.compile(r"(?:^|[-_.])(train|val|test)(?:ing|id|idation)?[-_.\d]", re.IGNORECASE)
 _NUMBERED = re.compile(r"(train|val|test)-.*\.tar")
@@ -98,7 +95,7 @@ def in_folder(storage: Storage, folder: str) -> dict[str, list[File]]:
             if match := _SPLIT.search(file.name):
                 splits[match[1].lower()].append(file)
     splits = {split: files for split, files in splits.items() if files} or {"train": tars}
-    if not tars and not manifest:
+    if not any(splits.values()):
         raise InputError(
             f"There are no .tar shards in {folder}. Check the address; data behind a URL "
             "must be shards, which `modelyard pack` writes."
@@ -111,7 +108,7 @@ def in_folder(storage: Storage, folder: str) -> dict[str, list[File]]:
 
 def matching(storage: Storage, pattern: str) -> list[File]:
     files, urls = [], []
-    for part in _expand(pattern):
+    for part in expand_braces(pattern):
         if not re.search(r"[*?]|\[[^/]*\][^/]*$", part):
             urls.append(part)
         elif matches := _tars(storage, part):
@@ -124,21 +121,6 @@ def matching(storage: Storage, pattern: str) -> list[File]:
         prefix = os.path.commonprefix(urls)  # noqa: RUF071 (by character, as S3 lists)
         known = storage.glob(glob.escape(prefix) + "*") if prefix.count("/") > 2 else []
     return files + _named(storage, urls, pattern, known)
-
-
-def _expand(pattern: str) -> list[str]:
-    # braceexpand builds each range in full before it yields anything.
-    ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)
-    if all(abs(int(last) - int(first)) < _MAX_SHARDS for first, last in ranges):
-        try:
-            parts = list(islice(braceexpand(pattern, escape=False), _MAX_SHARDS + 1))
-        except ValueError:
-            raise InputError(
-                f"The braces in {pattern} do not pair up. A range is written {{000..123}}."
-            ) from None
-        if len(parts) <= _MAX_SHARDS:
-            return parts
-    raise InputError(f"{pattern} names over {_MAX_SHARDS:,} shards. Check the range.")
 
 
 def _tars(storage: Storage, pattern: str) -> list[File]:
@@ -155,6 +137,8 @@ def _named(
         file = listed.get(url) or storage.stat(url)
         if file is None:
             named = "" if url == origin else f", but {origin} names it"
-            raise InputError(f"The shard {url} does not exist{named}. Check the path.")
+            # Web servers hide what is missing and what is private behind the same answers.
+            hint = ", and that the server allows access" if url.startswith("http") else ""
+            raise InputError(f"The shard {url} does not exist{named}. Check the path{hint}.")
         files.append(file)
     return files

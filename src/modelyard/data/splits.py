@@ -12,7 +12,8 @@ import numpy as np
 
 from modelyard.console import log
 from modelyard.data.cache import Cache
-from modelyard.data.config import MAX_BAD_SHARE, SYNTHETIC, DataConfig
+from modelyard.data.config import SYNTHETIC, DataConfig
+from modelyard.data.faults import refuse_too_many
 from modelyard.data.files import FileSource
 from modelyard.data.folders import open_folder
 from modelyard.data.holdout import hold_out
@@ -118,7 +119,7 @@ def check_sources(
     for split, images in sets.items():
         needed = isinstance(images.source, FileSource) or (make and split == "train")
         if needed if config.scan == "auto" else config.scan:
-            sets[split], faults[split] = scan(images, f"Checking {split} images")
+            sets[split], faults[split] = scan(images, f"checking {split} images")
     _report_unreadable(faults, sets, config)
     if "train" in sets:
         if not private:  # it would name images that are trained on
@@ -255,11 +256,7 @@ def _report_unreadable(
     log.warning(f"Skipping unreadable images ({len(every):,}):{listing(every, None)}")
     for split, messages in faults.items():
         source = sets[split].source
-        if len(messages) > MAX_BAD_SHARE * len(source):
-            raise InputError(
-                f"{len(messages):,} of {len(source):,} {split} images are unreadable, which is "
-                f"more than {MAX_BAD_SHARE:.0%}. Replace or remove them:{listing(messages, 3)}"
-            )
+        refuse_too_many(len(messages), len(source), f"{split} images", messages[:3])
         for label in np.setdiff1d(source.labels, source.labels[sets[split].rows]):
             log.warning(f"The class {source.classes[label]!r} has no readable {split} image.")
 

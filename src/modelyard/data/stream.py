@@ -48,6 +48,10 @@ class Stream(ABC):
         """The samples of a limited evaluation: spread evenly, since sets are often sorted."""
         return [number * len(self) // count for number in range(count)]
 
+    def largest(self, count: int) -> Sequence[int]:
+        """The samples that take the most memory, on which `micro_batch_size: auto` is tried."""
+        return self.some(count)
+
     def collate(self, samples: list[Mapping[str, Any]]) -> Batch:
         """Join samples. The loader then adds `weight`: 1 for each real sample, otherwise 0."""
         return default_collate(samples)

@@ -23,7 +23,7 @@ ROW = np.dtype([("start", "<i8"), ("head", "<u4"), ("size", "<u4"), ("check", "<
 """An image: where its headers start, their length, its length, and `check` of its bytes."""
 
 _BLOCK = 512
-_MAX_TEXT = 1 << 16  # of a label or a long name
+_MAX_HEADERS = 1 << 18  # of one member, with its long name and attributes
 _MAX_PADDING = 1 << 20  # writers round a tar up to a record, usually of 10 KiB
 _COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _EXAMPLES = 10
@@ -120,7 +120,7 @@ def read_member(read: Read, start: int) -> Member:
         kind, size = header[156:157], _number(header[124:136])
         if kind not in b"xgLK":
             break
-        if size > _MAX_TEXT:
+        if offset + size - start > _MAX_HEADERS:
             raise ValueError("oversized header")
         if kind == b"x":
             extended |= _pax_records(read(offset, offset + size))
@@ -208,10 +208,10 @@ def _number(field: bytes) -> int:
 
 
 def _pax_records(data: bytes) -> dict[bytes, bytes]:
-    records = {}
-    while data:
-        length = int(data.partition(b" ")[0])
-        record, data = data[:length], data[length:]
+    records, start = {}, 0
+    while start < len(data):
+        length = int(data[start : data.index(b" ", start)])
+        record, start = data[start : start + length], start + length
         if length <= 0 or len(record) != length or not record.endswith(b"\n"):
             raise ValueError("bad record")
         key, _, value = record[:-1].partition(b" ")[2].partition(b"=")

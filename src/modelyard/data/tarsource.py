@@ -127,7 +127,7 @@ class TarSource(Source):
             return index
 
         with (
-            progress("Indexing", len(self._files), "shards") as advance,
+            progress("indexing", len(self._files), "shards") as advance,
             ThreadPoolExecutor(8) as pool,
         ):
             # Threads hide a network's latency; on a disk they would only contend for the GIL.

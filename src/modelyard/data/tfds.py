@@ -35,7 +35,7 @@ def find_tfds(
             for split in info["splits"]
         }
         layout = _layout(folder, config)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, OSError) as error:
         raise InputError(
             f"{folder}: {_INFO} or features.json is not as TFDS writes it ({error!r}). "
             "Prepare the data set again."
@@ -113,7 +113,7 @@ def _layout(folder: Path, config: DataConfig) -> Layout:
         count = int(details.get("numClasses") or details.get("num_classes") or 0)
     names = _names(folder / f"{label}.labels.txt")
     count = count or len(names)
-    if count > MAX_CLASSES or len(names) not in (0, count):
+    if not 0 <= count <= MAX_CLASSES or len(names) not in (0, count):
         raise ValueError(f"{count:,} classes, with {len(names):,} names in {label}.labels.txt")
     if config.label_offset:
         raise InputError("task.data.label_offset: TFDS labels start at 0. Remove the key.")

@@ -47,7 +47,7 @@ class RecordSource(Source):
     def __init__(self, files: Sequence[File], layout: Layout) -> None:
         self._files, self.layout = files, layout
         cache, indexes = Cache(), []
-        with progress("Indexing", len(files), "files") as advance:
+        with progress("indexing", len(files), "files") as advance:
             for file in files:
                 indexes.append(_index(file, layout, cache))
                 advance(1)
@@ -150,7 +150,7 @@ def _label(data: bytes, layout: Layout, location: str) -> int:
         raise InputError(f"{location} is not a tf.train.Example ({error}).") from None
     except KeyError as error:
         raise InputError(
-            f"{location} has no feature {error}, only {sorted(example.features)[:20]}. "
+            f"{location} has no feature {error}, only {sorted(example.features)!s:.600}. "
             f"Write the image as {layout.image} and its class as {layout.label}."
         ) from None
     if len(images) != 1 or len(labels) != 1:

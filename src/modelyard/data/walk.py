@@ -37,6 +37,16 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
             yield f"{name}/{path}"
 
 
+def require_empty(folder: Path) -> None:
+    """Refuse to write where there is something already."""
+    try:
+        if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+            return
+    except OSError as error:
+        raise InputError(f"Cannot use the folder {folder}: {error.strerror}.") from error
+    raise InputError(f"{folder} exists and is not an empty folder. Choose another, or remove it.")
+
+
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()

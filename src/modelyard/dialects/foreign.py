@@ -167,7 +167,7 @@ class Foreign:
             elif key in theirs and key not in self._written:
                 continue
             elif node.value not in (None, {}, []) or not self._is_section(name):
-                near = get_close_matches(name, self._asked, 1, 0.7)
+                near = [] if self.problems.is_full else get_close_matches(name, self._asked, 1, 0.7)
                 hint = f"Did you mean {near[0]}?" if near else "Remove it."
                 self.problems.add(node.origin, key, f"unknown key. {hint}")
         return {reason: list(keys) for reason, keys in states.items() if reason != ""}

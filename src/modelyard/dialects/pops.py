@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from modelyard.config.layers import read_override
+from modelyard.config.spellings import one_or_more
 from modelyard.dialects.foreign import Foreign, Translation
-from modelyard.tasks.operator.config import KANDINSKY_PRIOR, Listed
+from modelyard.tasks.operator.config import KANDINSKY_PRIOR
 
 _MODES = ("texture", "scene", "union", "instruct", "clothes")
 _TRAINING = (
@@ -40,7 +41,7 @@ _ENCODERS = {
 }
 
 _Share = Annotated[float, Field(ge=0, lt=1)]
-_Texts = Annotated[list[str], Listed]
+_Texts = Annotated[list[str], one_or_more(str)]
 
 
 def recognises(file: Foreign) -> bool:
@@ -238,7 +239,8 @@ def _inference(file: Foreign) -> Translation:
     if file.get("use_depth", bool):
         decoders.append(_SDXL | {"controlnet": _CONTROLNET})
     file.note("to see results without a decoder, add: 'decoders=[]' gallery=DIR")
-    scales, seeds = Annotated[list[NonNegativeFloat], Listed], Annotated[list[int], Listed]
+    scales = Annotated[list[NonNegativeFloat], one_or_more(NonNegativeFloat)]
+    seeds = Annotated[list[int], one_or_more(int)]
     job = {
         "job": "compose",
         "tree": "operator(a, b)",

@@ -13,8 +13,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from modelyard.config.tree import Budget, Key, Node, Origin, from_python
+from modelyard.config.tree import Key, Node, Origin, from_python
 from modelyard.dialects.deepprivacy2.stand_ins import PACKAGES, StandIn, editable
+from modelyard.dialects.lines import Lines
 from modelyard.engine.config import Config
 from modelyard.errors import InputError
 
@@ -29,16 +30,17 @@ def read_python(path: Path) -> Node:
     """The file's `config`, or else its top-level dicts and the variables named as config keys."""
     runner = _Runner()
     with running(path):
-        names = runner.run(path.resolve())
+        names = runner.run(path.resolve(), str(path))
     origin = Origin(str(path), path.parent.resolve())
     sections = {k: v for k, v in names.items() if isinstance(v, Mapping) and k[0] != "_"}
+    variable: Key = ()
     if runner.stood_in:
         config = _absolute(sections, (), sections) | {MARK: True}
     elif "config" in sections:
-        config = sections["config"]
+        config, variable = sections["config"], ("config",)
     else:
         config = sections | {key: value for key, value in names.items() if key in _NATIVE_KEYS}
-    return from_python(config, origin, Budget())
+    return runner.lines.label(from_python(config, origin), variable, origin.label)
 
 
 @contextmanager
@@ -61,9 +63,10 @@ class _Runner:
 
     def __init__(self) -> None:
         self.stood_in = False
+        self.lines = Lines()
         self._open: list[Path] = []
 
-    def run(self, path: Path) -> dict[str, Any]:
+    def run(self, path: Path, shown: str) -> dict[str, Any]:
         if path in self._open:
             raise InputError(f"{path} ends up importing itself. Break the cycle.")
         if not path.is_file():
@@ -87,13 +90,14 @@ class _Runner:
         self._open.append(path)
         exec(compile(tree, path, "exec"), names)
         self._open.pop()
+        self.lines.read(tree, shown)
         return names
 
     def _relative(self, folder: Path, name: str, wanted: Sequence[str]) -> SimpleNamespace:
         if not name:  # from . import file
             return SimpleNamespace(**{each: self._relative(folder, each, ()) for each in wanted})
         path = folder.joinpath(*name.split(".")).with_suffix(".py")
-        names = self.run(path)
+        names = self.run(path, str(path))
         if missing := [each for each in wanted if each != "*" and each not in names]:
             raise InputError(f"{path} does not define {', '.join(missing)}")
         return SimpleNamespace(**{k: editable(v) for k, v in names.items() if k[:2] != "__"})

@@ -6,10 +6,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from modelyard.config.document import Document, report
+from modelyard.config.document import Document
 from modelyard.config.layers import read_file
 from modelyard.config.references import escape_all
-from modelyard.config.tree import Budget, Node, Origin, Problems, from_python
+from modelyard.config.tree import Node, Origin, Problems, from_python
 from modelyard.console import log
 from modelyard.dialects.foreign import Foreign, Translation
 from modelyard.dialects.python import read_python
@@ -82,7 +82,7 @@ def _translate(dialect: str, file: Foreign) -> Reading:
     translation = _module(dialect).translate(file)
     states = file.settle()
     if file.problems:
-        raise report(file.problems)
+        raise file.problems.report()
     refuse_flags(file.flags)
     honoured = states.pop(None, [])
     for reason, keys in states.items():
@@ -90,6 +90,6 @@ def _translate(dialect: str, file: Foreign) -> Reading:
     for note in dict.fromkeys(file.notes):
         log.info(f"note: {note}")
     origin = Origin(f"{file.path or dialect}, as translated", Path.cwd())
-    root = from_python(escape_all(translation.config), origin, Budget())
+    root = from_python(escape_all(translation.config), origin)
     document = Document.of([root], file.native_overrides(), Problems())
     return Reading(document, dialect, translation, honoured)

@@ -8,7 +8,7 @@ from typing import Any
 
 from modelyard.config.layers import read_file, read_override
 from modelyard.config.syntax import parse
-from modelyard.config.tree import Budget, Node, Origin, from_python
+from modelyard.config.tree import Node, Origin, from_python
 from modelyard.dialects.foreign import Foreign
 from modelyard.errors import InputError
 
@@ -25,7 +25,7 @@ def lay_flags(file: Foreign, targets: Mapping[str, Sequence[str]]) -> None:
             value: Any = text
             for name in reversed(key.split(".")):
                 value = {name: value}
-            file.lay(from_python(value, Origin(f"--{flag}", Path.cwd()), Budget()))
+            file.lay(from_python(value, Origin(f"--{flag}", Path.cwd())))
 
 
 def lay_params_override(file: Foreign) -> None:

@@ -74,7 +74,6 @@ def sections(file: Foreign) -> dict[str, Any]:
         inert(file, "", reason, names)
     unsupported = "label_smoothing_factor neftune_noise_alpha optim_args optim_target_modules"
     off(file, "it is not supported.", *unsupported.split(), "parallelism_config")
-    off(file, "give per_device_train_batch_size a value that fits.", "auto_find_batch_size")
     reason = "Trainer's checkpoints are not read. A run started here resumes by the same command."
     only(file, "resume_from_checkpoint", (True, False), reason)
 
@@ -93,11 +92,20 @@ def sections(file: Foreign) -> dict[str, Any]:
         ranks = common.launched_ranks()
         why = f"WORLD_SIZE is {ranks}" if ranks else "one process, since WORLD_SIZE is not set"
     batch = common.global_batch(file, micro, accumulation, ranks or 1, why)
+    if search := file.get("auto_find_batch_size", bool, False):
+        file.note(
+            "auto_find_batch_size becomes train.micro_batch_size auto. The global batch stays."
+        )
     if (keep := file.get("save_total_limit", NonNegativeInt) or None) is None:
         common.note_checkpoints(file)
     return {
         "seed": file.get("seed", NonNegativeInt, 42),
-        "train": {**length, "batch_size": batch, "micro_batch_size": micro, "log_every": logged},
+        "train": {
+            **length,
+            "batch_size": batch,
+            "micro_batch_size": "auto" if search else micro,
+            "log_every": logged,
+        },
         "optimizer": optimizer,
         "schedule": _schedule(file, optimizer["lr"], length.get("steps")),
         "evaluation": {"every": _every(file, "eval", length, "no", logged), **_ranking(file)},
