@@ -21,5 +21,5 @@ def stored_values(
     except MemoryError:
         raise
     except Exception as error:  # Decoders raise nearly every type on damaged data.
-        raise SampleError(f"{name}: not a mask such as a PNG file, or damaged") from error
+        raise SampleError(f"{name}: damaged, or not a mask such as a PNG file") from error
     return (values[..., :-1], values[..., -1]) if has_alpha else (values, None)

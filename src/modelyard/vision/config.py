@@ -100,17 +100,31 @@ class RandAugmentConfig(Section):
     """How many are drawn for each image; each is then applied half of the time."""
 
 
-class AugmentConfig(Section):
-    """Random changes to training images."""
+class CropAndFlipConfig(Section):
+    """The random changes that every image task has."""
 
     crop_scale: tuple[Portion, Portion] | None = (0.35, 1.0)
-    """The range of a random-resized crop's area. With null, crop the centre as in evaluation."""
+    """The range of a random-resized crop's area. With null, frame the image as in evaluation."""
     crop_ratio: tuple[PositiveFloat, PositiveFloat] = (0.75, 4 / 3)
     """The range of that crop's width over its height."""
     hflip: Probability = 0.5
     """The chance of a left-right flip."""
     vflip: Probability = 0
     """The chance of an upside-down flip."""
+
+    @model_validator(mode="after")
+    def _ranges_rise(self) -> Self:
+        for key in ("crop_scale", "crop_ratio"):
+            if (pair := getattr(self, key)) and pair[0] > pair[1]:
+                raise ValueError(f"{key} is [lowest, highest]")
+        if self.crop_scale is None and self.crop_ratio != (0.75, 4 / 3):
+            raise ValueError("crop_ratio needs a crop_scale")
+        return self
+
+
+class AugmentConfig(CropAndFlipConfig):
+    """Random changes to training images."""
+
     rotate90: bool = False
     """Turn by a random multiple of 90 degrees, for pictures that have no up."""
     randaugment: RandAugmentConfig | None = None
@@ -125,12 +139,7 @@ class AugmentConfig(Section):
     """Progressive resizing: start this small, and reach `image_size` for the last quarter."""
 
     @model_validator(mode="after")
-    def _ranges_rise(self) -> Self:
-        for key in ("crop_scale", "crop_ratio"):
-            if (pair := getattr(self, key)) and pair[0] > pair[1]:
-                raise ValueError(f"{key} is [lowest, highest]")
-        if self.crop_scale is None and self.crop_ratio != (0.75, 4 / 3):
-            raise ValueError("crop_ratio needs a crop_scale")
+    def _one_policy(self) -> Self:
         if self.policy and self.randaugment:
             raise ValueError("give policy or randaugment, not both")
         return self

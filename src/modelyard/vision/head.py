@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from modelyard.console import log
+from modelyard.console import log, progress
 from modelyard.errors import ModelyardError
 
 _ITERATIONS = 1000
@@ -64,9 +64,11 @@ def fit(
             part = loss(torch.addmm(bias, x, weight.T), y) / len(features)
             part.backward()
             total = total.detach() + part.detach()
+        advance(1)
         return total
 
-    solver.step(objective)
+    with progress("solving the head", None, "passes") as advance:
+        solver.step(objective)
     if solver.state[weight]["n_iter"] >= _ITERATIONS:
         log.warning(f"the head has not converged in {_ITERATIONS} iterations; raise task.head_l2")
     folded = weight.detach() / std

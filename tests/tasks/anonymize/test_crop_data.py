@@ -186,7 +186,7 @@ def test_a_users_mask_is_grown_by_a_disc(tmp_path, mode, caplog):
         ({"keypoints.npy": np.zeros((7, 2))}, "too few"),
         ({"keypoints.npy": np.full((17, 3), np.nan)}, "not finite"),
         ({"mask.png": np.ones((8, 8), bool)}, "mask.png of the shape"),
-        ({"mask.png": b"?"}, "k.mask.png: not a mask"),
+        ({"mask.png": b"?"}, "k.mask.png: damaged, or not a mask"),
         ({"mask.png": None}, "needs an image.png, and a mask"),
     ],
 )
@@ -260,3 +260,26 @@ def test_masked_photos_fill_shards_of_bounded_size_or_nothing_is_written(tmp_pat
     with pytest.raises(InputError, match=r"4\.png: the file is empty"):
         pack_crops(str(tmp_path / "in"), tmp_path / "again", (32, 16), 10_000)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out"]
+
+
+def test_cached_keypoints_are_the_stored_ones_whatever_their_order_in_memory(tmp_path):
+    sample = body(0) | {"keypoints.npy": np.asfortranarray(body(0)["keypoints.npy"])}
+    path = write_tar(tmp_path / "a.tar", {"0": sample})
+    stream = opened(path, generator={"keypoints": [0]}, image_size=8).streams["train"]
+    assert stream.needs.size == (8, 8)  # so it is resized, and read from the cache
+    assert np.array_equal(stream.crop(0)["keypoints"][:, :2], sample["keypoints.npy"][:, :2])
+
+
+def test_crops_are_held_out_and_only_the_same_ones_are_scored_later(tmp_path):
+    folder = fdh(tmp_path) / "train"
+    config = tiny({"train": str(folder), "val_fraction": 0.3})
+    data = CropData(task := modelyard.load_config(config).task, None)
+    train, val = (
+        [each.crops.read(n)[0] for n in range(len(each))] for each in data.streams.values()
+    )
+    assert len(val) == 3 and sorted(train + val) == [f"{n:03}" for n in range(10)]
+    scores = modelyard.train(config, tmp_path / "run", ["train.steps=1"])
+    assert scores["val"]["count"] == 3 and modelyard.evaluate(tmp_path / "run") == scores
+    (folder / "out-000001.tar").unlink()
+    with pytest.raises(InputError, match="not the data that the run split"):
+        CropData(task, data.card)

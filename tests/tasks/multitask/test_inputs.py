@@ -96,7 +96,7 @@ def test_leaks_and_passes_that_could_be_shared_are_reported(data, caplog):
         (MASK, Image.new("L", (48, 40), 9), r"(?s)ids 0 to 3.*red/2\.png has the id 9"),
         (MASK, Image.new("RGB", (48, 40), "red"), r"red/2\.png holds colours"),
         (MASK, None, r"(?s)masks lacks these.*red/2\.png"),
-        (MASK, "\x89PNG", r"(?s)1 of 18 train masks are unreadable.*red/2\.png"),
+        (MASK, "\x89PNG", r"(?s)1 of 18 train masks cannot be read.*red/2\.png"),
         ("val/labels.json", '["a", "b"]', r"other classes \(2\) than training \(4\)"),
         ("labels.json", '{"0": "a", "2": "b"}', "must name each id"),
         ("labels.json", '["a", "b", "a", "c"]', "names twice"),
@@ -118,7 +118,7 @@ def test_a_few_damaged_masks_are_skipped_unless_told_to_fail(here, caplog):
     (root / MASK).write_bytes((root / MASK).read_bytes()[:50])
     assert len(routine(masks(root)).splits.sets["train"]) == 29
     assert "red/2.png: damaged" in caplog.text
-    with pytest.raises(InputError, match="unreadable"):
+    with pytest.raises(InputError, match="cannot be read"):
         opened(masks(root, data={"train": str(root), "on_error": "fail"}))
 
 

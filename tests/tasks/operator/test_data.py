@@ -15,7 +15,7 @@ from PIL import Image
 
 from modelyard.data.cache import Cache
 from modelyard.errors import InputError
-from modelyard.tasks.operator import pictures
+from modelyard.tasks.operator import pairs, pictures
 from modelyard.tasks.operator.config import OperatorConfig
 from modelyard.tasks.operator.examples import Examples
 from modelyard.tasks.operator.modes import ADJECTIVES, MODES
@@ -236,3 +236,14 @@ def test_pairs_refuse_bad_masks_and_leave_nothing(capsys):
         assert cli("pairs", "texture", objects, "textures", "--to=out", "--held-out=0") == 2
         assert message in capsys.readouterr().err
     assert sorted(path.name for path in Path().iterdir()) == ["objects", "textures"]
+
+
+@pytest.mark.parametrize("palette", [None, [0, 0, 0, 0, 0, 0, 128, 0, 0]])
+def test_a_mask_of_class_numbers_cuts_out_an_opaque_object(palette):
+    mask = Image.new("L", (40, 32))
+    mask.paste(2, (4, 4, 30, 28))
+    if palette:
+        mask.putpalette(palette)
+    save(noise(0), "a.png"), save(mask, "mask.png")
+    cutout = pairs._Source(Path("a.png"), Path("mask.png")).cutout()
+    assert (cutout.size, cutout.getchannel("A").getextrema()) == ((26, 24), (255, 255))

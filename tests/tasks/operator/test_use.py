@@ -265,8 +265,12 @@ def sdxl():
     transformers.DPTImageProcessor(size={"height": 32, "width": 32}).save_pretrained("depth")
 
 
-def test_an_ip_adapter_renders_with_and_without_depth(runs):
+def test_an_ip_adapter_renders_with_and_without_depth(runs, monkeypatch):
+    def fetch(model, **_):
+        pytest.fail(f"{type(model).__name__} would run kernels from the hub")
+
     sdxl()
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", fetch, raising=False)
     small = {"name": "sdxl", "ip_adapter": "ip.bin", "size": 8, "steps": 2}
     decoders = [small, small | {"controlnet": "control", "depth": "depth"}]
     results = modelyard.compose(

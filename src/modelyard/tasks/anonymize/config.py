@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -14,6 +15,7 @@ from pydantic import (
 
 from modelyard.config.paths import Location, NameOrPath
 from modelyard.config.section import Section
+from modelyard.config.spellings import respell
 from modelyard.engine.config import Config, TaskConfig
 from modelyard.vision.config import Pixels, Probability
 
@@ -31,6 +33,15 @@ MetricName = Literal[
 ]  # fmt: skip
 
 
+Size = Annotated[
+    tuple[Pixels, Pixels] | Literal["auto"],
+    BeforeValidator(
+        lambda value: (value, value) if isinstance(value, int) else value,
+        json_schema_input_type=Pixels | tuple[Pixels, Pixels] | Literal["auto"],
+    ),
+]
+
+
 class CropDataConfig(Section):
     """Crops of people, each with the hole to repaint. A location alone is `train`."""
 
@@ -41,6 +52,8 @@ class CropDataConfig(Section):
     holds `train` and `val` of any of these."""
     val: Location | None = None
     """Validation data, used instead of any found under `train`."""
+    val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0
+    """The share of the crops to hold out when there is no validation data. 0 holds none out."""
     on_error: Literal["skip", "fail"] = "skip"
     """Whether an unreadable sample is skipped or stops the run. More than 5% always stops it."""
     hflip: Probability = 0.5
@@ -60,6 +73,13 @@ class CropDataConfig(Section):
     """A JSON file from sample key to 17x3 keypoints, used instead of those in the shards."""
     val_keypoints: Location | None = None
     """The same for the validation data."""
+
+
+class FlipConfig(Section):
+    """Random changes to training crops."""
+
+    hflip: Probability = 0.5
+    """The chance of a left-right flip, of the keypoints and vertices too."""
 
 
 class GeneratorConfig(Section):
@@ -195,8 +215,11 @@ class AnonymizeConfig(TaskConfig):
     """The task."""
     data: CropDataConfig
     """The crops. A location alone is `train`."""
-    image_size: tuple[Pixels, Pixels] | Literal["auto"] = "auto"
-    """The size that crops are resized to. `auto` is that of the first training crop."""
+    augment: FlipConfig | None = Field(None, exclude=True)
+    """Flips, under the key that the other tasks have. It is saved as `data.hflip`."""
+    image_size: Size = "auto"
+    """The size that crops are resized to. One number is a square. `auto` is the size of the first
+    training crop."""
     subject: Literal["bodies", "faces", "auto"] = "auto"
     """What the crops show, which tells the anonymiser how to cut them. `auto` is faces if the
     holes are given as boxes."""
@@ -204,6 +227,12 @@ class AnonymizeConfig(TaskConfig):
     discriminator: DiscriminatorConfig = DiscriminatorConfig()
     loss: LossConfig = LossConfig()
     metrics: MetricsConfig = MetricsConfig()
+
+    @model_validator(mode="after")
+    def _flips_are_the_data_s(self) -> Self:
+        if self.augment:
+            respell(self, "augment", {"data.hflip": self.augment.hflip})
+        return self
 
     def usual(self, config: Config[Any]) -> Mapping[str, Any]:
         usual = {"schedule": {"type": "constant", "warmup": 0}, "train.ema": STYLEGAN_AVERAGE}

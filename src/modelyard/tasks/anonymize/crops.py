@@ -17,8 +17,10 @@ from PIL import Image
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from modelyard.console import log, progress
-from modelyard.data.config import MAX_BAD_SHARE
+from modelyard.data.faults import refuse_too_many
+from modelyard.data.files import read_file
 from modelyard.data.images import decode
+from modelyard.data.walk import require_empty
 from modelyard.errors import InputError, ModelyardError, SampleError, listing
 from modelyard.tasks.anonymize import members
 from modelyard.tasks.anonymize.cover import coco
@@ -61,8 +63,7 @@ _Photo = Callable[[], tuple[np.ndarray, list[_Person]]]
 
 def pack_crops(source: str, to: Path, size: tuple[int, int], shard_size: int) -> dict[str, int]:
     """Write a crop of `size` for each person as `to/SPLIT/out-N.tar`, and count them by split."""
-    if to.exists() and (not to.is_dir() or any(to.iterdir())):
-        raise InputError(f"{to} exists and is not an empty folder. Remove it, or choose another.")
+    require_empty(to)
     splits = _find_photos(Path(source))
     try:
         to.absolute().parent.mkdir(parents=True, exist_ok=True)
@@ -151,7 +152,7 @@ def _photo(
     posed: bool,
 ) -> tuple[np.ndarray, list[_Person]]:
     path = root / entry.file_name
-    image = decode(members.read_file(path), path)
+    image = decode(read_file(path), path)
     height, width = image.shape[:2]
     if (entry.height or height, entry.width or width) != (height, width):
         raise SampleError(f"{path} is {height}x{width} when upright, unlike its annotations")
@@ -171,18 +172,14 @@ def _photo(
 
 def _samples(split: str, photos: Sequence[_Photo], size: tuple[int, int]) -> Iterator[members.Crop]:
     bad, left_out, count = [], Counter[str](), 0
-    with progress(f"Cutting {split}", len(photos), "photos") as advance:
+    with progress(f"cutting {split}", len(photos), "photos") as advance:
         for photo in photos:
             advance(1)
             try:
                 image, people = photo()
             except SampleError as error:
                 bad.append(str(error))
-                if len(bad) > MAX_BAD_SHARE * len(photos):
-                    raise InputError(
-                        f"Over {MAX_BAD_SHARE:.0%} of the {len(photos):,} {split} photos cannot be "
-                        f"read, so nothing was packed. Mend or remove them:{listing(bad)}"
-                    ) from None
+                refuse_too_many(len(bad), len(photos), f"{split} photos", bad)
                 continue
             for person in people:
                 if person.crowd:

@@ -6,13 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from modelyard.console import log
+from modelyard.data.holdout import hold_out
+from modelyard.data.order import derive_seed
 from modelyard.errors import InputError, SampleError
 from modelyard.tasks.anonymize import tables
 from modelyard.tasks.anonymize.config import AnonymizeConfig, CropDataConfig
-from modelyard.tasks.anonymize.sources import Crops, Masked, open_crops, open_split
+from modelyard.tasks.anonymize.sources import Chosen, Crops, Masked, open_crops, open_split
 from modelyard.tasks.anonymize.stream import CropStream, Needs
 
 T = TypeVar("T")
@@ -37,10 +40,28 @@ class CropData:
         if card is None and "train" not in splits:
             raise InputError(f"{data.train} has no train split, only {', '.join(splits)}.")
         self.card = dict(card or self._describe(splits["train"]))
+        if data.val_fraction and "train" in splits and "val" not in splits:
+            splits |= self._split(splits["train"], trained=card is not None)
         wanted = ("val",) if card else ("train", "val")
         self.streams = {name: self._stream(name, splits[name]) for name in wanted if name in splits}
         if card is None:
             self.streams["train"] = self._for_training(self.streams["train"])
+
+    def _split(self, crops: Crops, trained: bool) -> dict[str, Crops]:
+        data = self.task.data
+        draws = np.array([derive_seed("val", index) for index in range(len(crops))])
+        held = hold_out(np.zeros(len(crops), int), draws, data.val_fraction)
+        if not held.any():
+            return {}
+        val = Chosen(crops, np.flatnonzero(held))
+        if not trained:
+            self.card["held_out"] = val.fingerprint()
+        elif self.card.get("held_out") != val.fingerprint():
+            raise InputError(
+                f"{data.train} is not the data that the run split, so a new split could score "
+                "crops that it trained on. Name held-out crops with task.data.val=DIR."
+            )
+        return {"train": Chosen(crops, np.flatnonzero(~held)), "val": val}
 
     def _describe(self, train: Crops) -> dict[str, Any]:
         task = self.task
@@ -64,6 +85,7 @@ class CropData:
     def _stream(self, split: str, crops: Crops) -> CropStream:
         task, needs = self.task, Needs.of(self.card)
         stream = CropStream(crops, needs, task.generator.z_size, task.data.on_error == "skip")
+        split = "train" if isinstance(crops, Chosen) else split
         if needs.keypoints and (path := getattr(task.data, f"{split}_keypoints")):
             stream.keypoints = tables.read_keypoints(Path(path))
         _first(stream.crop, len(stream))

@@ -14,6 +14,7 @@ from torch.nn import functional
 from modelyard.errors import InputError, import_extra
 from modelyard.tasks.anonymize.config import NetworksConfig
 from modelyard.tasks.anonymize.networks import quantise
+from modelyard.vision import pretrained
 from modelyard.vision.config import ModelConfig
 
 _CLIP_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -109,12 +110,9 @@ def _backbone(name: str, size: tuple[int, int]) -> Pooled:
 
 
 def _clip(name: str) -> Pooled:
-    transformers = import_extra("transformers", "transformers", "CLIP")
-    network, found = transformers.CLIPVisionModelWithProjection.from_pretrained(
-        name, dtype=torch.float32, output_loading_info=True, use_kernels=False
-    )
-    if found["missing_keys"]:
-        raise InputError(f"{name} is not a whole CLIP model")
+    with pretrained.loading("transformers", "CLIP") as library:
+        kind = library.CLIPVisionModelWithProjection
+        network = pretrained.load(kind, name, part=True, dtype=torch.float32)
     return Pooled(network, [network.config.image_size] * 2, _CLIP_COLOURS)
 
 
@@ -133,6 +131,5 @@ def load(network: str, config: NetworksConfig, size: tuple[int, int]) -> Extract
     try:
         extractor = special[network](source) if network in special else _backbone(source, size)
     except Exception as error:  # each library has its own errors for a failed download
-        cause = str(error).strip().partition("\n")[0].removeprefix("task.model: ")
-        raise InputError(cause or type(error).__name__) from error
+        raise InputError(pretrained.cause_of(error).removeprefix("task.model: ")) from error
     return extractor.eval().requires_grad_(False)

@@ -2,12 +2,11 @@
 
 import io
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from modelyard.data.images import decode
+from modelyard.data.masks import stored_values
 from modelyard.errors import SampleError
 
 Crop = dict[str, np.ndarray]
@@ -26,13 +25,6 @@ SUFFIXES = {
 }
 
 
-def read_file(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise SampleError(f"{path}: {error.strerror}") from error
-
-
 def decode_member(key: str, data: bytes, name: object) -> np.ndarray:
     if key in ("image", "condition"):
         return decode(data, name)
@@ -46,14 +38,9 @@ def decode_member(key: str, data: bytes, name: object) -> np.ndarray:
 
 def decode_mask(data: bytes, name: object) -> np.ndarray:
     """Where the stored value is above 0. A palette's colours play no part."""
-    try:
-        with Image.open(io.BytesIO(data), formats=("PNG", "BMP", "TIFF", "GIF", "WEBP")) as image:
-            values, alpha = np.array(ImageOps.exif_transpose(image)), image.mode.endswith("A")
-    except Exception as error:  # Decoders raise nearly every type on damaged data.
-        raise SampleError(f"{name}: not a mask in a lossless format such as PNG") from error
-    if alpha:  # a cut-out's transparency is its mask
-        values = values[..., -1:] if values[..., -1].min() == 0 else values[..., :-1]
-    return np.atleast_3d(values).max(2) > 0
+    values, alpha = stored_values(data, name)
+    # A cut-out's transparency is its mask.
+    return (values.max(2) if alpha is None or alpha.min() else alpha) > 0
 
 
 def decode_array(data: bytes, name: object) -> np.ndarray:

@@ -13,6 +13,7 @@ import numpy as np
 from modelyard.console import log, progress
 from modelyard.data import shards, tarindex
 from modelyard.data.cache import Cache
+from modelyard.data.files import read_file
 from modelyard.data.images import decode, find_images
 from modelyard.data.remote import Remote
 from modelyard.data.storage import Disk, File, Storage, is_url
@@ -52,7 +53,7 @@ class Shards(Crops):
 
     def __init__(self, storage: Storage, files: Sequence[File]) -> None:
         self.storage, self.files, self.rows = storage, sorted(set(files)), []
-        with progress("Indexing", len(self.files), "shards") as advance:
+        with progress("indexing", len(self.files), "shards") as advance:
             for file in self.files:
                 self.rows.append(_index(storage, file))
                 advance(1)
@@ -138,7 +139,7 @@ class _Files(Crops):
         return len(self.files)
 
     def _image(self, index: int) -> np.ndarray:
-        return decode(members.read_file(self.files[index][0]), self.files[index][0])
+        return decode(read_file(self.files[index][0]), self.files[index][0])
 
     def identity(self, index: int) -> str:
         found = (Disk().stat(str(path)) for path in self.files[index])
@@ -204,7 +205,7 @@ class Masked(_Files):
 
     def person(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         image, path = self._image(index), self.files[index][1]
-        person = members.decode_mask(members.read_file(path), path)
+        person = members.decode_mask(read_file(path), path)
         if person.shape != image.shape[:2]:
             raise SampleError(f"{path} is {person.shape}, but its image is {image.shape[:2]}")
         return image, person
@@ -215,6 +216,28 @@ class Masked(_Files):
         if "maskrcnn_mask" in extras:
             crop["maskrcnn_mask"] = ~person
         return self.files[index][0].stem, crop
+
+
+class Chosen(Crops):
+    """Some of the crops of a set."""
+
+    def __init__(self, whole: Crops, rows: np.ndarray) -> None:
+        self.whole, self.rows, self.subject = whole, rows, whole.subject
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def read(self, index: int, extras: Collection[str] = ()) -> tuple[str, Crop]:
+        return self.whole.read(int(self.rows[index]), extras)
+
+    def identity(self, index: int) -> str:
+        return self.whole.identity(int(self.rows[index]))
+
+    def location(self, index: int) -> str:
+        return self.whole.location(int(self.rows[index]))
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.whole.fingerprint().encode() + self.rows.tobytes()).hexdigest()
 
 
 def hole_around(person: np.ndarray) -> np.ndarray:

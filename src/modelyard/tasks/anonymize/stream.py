@@ -135,7 +135,9 @@ class CropStream(Stream):
         if crop["mask"].shape != self.needs.size:
             crop = resized(crop, *self.needs.size)
             if self.keypoints is None:
-                self._cache.put(key, safetensors.numpy.save(crop))
+                # safetensors writes an array's memory as it lies, whatever its strides.
+                plain = {name: np.ascontiguousarray(array) for name, array in crop.items()}
+                self._cache.put(key, safetensors.numpy.save(plain))
         return crop
 
     def _fault(self, crop: Crop) -> str | None:

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from modelyard.data.files import read_file
 from modelyard.errors import InputError
 from modelyard.tasks.anonymize import members
 
 
 def read_numbers(path: Path) -> np.ndarray:
     """The array in a .npy file, or the one tensor that torch saved."""
-    data = members.read_file(path)
+    data = read_file(path)
     if path.suffix == ".npy":
         return members.decode_array(data, path)
     try:
@@ -70,7 +71,7 @@ def read_symmetry(path: Path, vertices: int) -> np.ndarray:
     if path.suffix != ".pkl":
         twins = read_numbers(path)
     else:
-        data = members.read_file(path)
+        data = read_file(path)
         try:
             stored = _ArraysOnly(io.BytesIO(data), encoding="latin-1").load()["vertex_transforms"]
             twins = stored.integers() if isinstance(stored, _Recorded) else np.array(stored, int)
@@ -88,7 +89,7 @@ def read_symmetry(path: Path, vertices: int) -> np.ndarray:
 
 def read_keypoints(path: Path) -> dict[str, np.ndarray]:
     """Keypoints by sample key."""
-    data = members.read_file(path)
+    data = read_file(path)
     try:
         arrays = {key: np.array(each, np.float32) for key, each in json.loads(data).items()}
     except (ValueError, TypeError, AttributeError, RecursionError) as error:

@@ -22,7 +22,7 @@ from modelyard.tasks.classify.config import ClassifyConfig
 from modelyard.tasks.classify.model import Classifier
 from modelyard.tasks.classify.panels import panels
 from modelyard.tasks.classify.predict import open_predictor
-from modelyard.vision import head, l2, views
+from modelyard.vision import backbone, head, l2, views
 from modelyard.vision.geometry import geometry_of
 
 
@@ -175,7 +175,7 @@ class Classify(Task):
         return () if self.config.privacy else self.splits.records()
 
     def card(self) -> dict[str, Any]:
-        return self._card
+        return self._card | backbone.origin(None if self.config.init_from else self.source)
 
     def panels(self, results: Mapping[str, Any]) -> list[dict[str, Any]]:
         shown = dict(self.splits.sets)
@@ -197,7 +197,7 @@ class Classify(Task):
     ) -> None:
         if format not in ("onnx", "hf"):
             raise InputError("a classifier can be exported as safetensors, onnx or hf")
-        {"onnx": export.to_onnx, "hf": export.to_timm}[format](card, tensors, folder)
+        {"onnx": export.to_onnx, "hf": export.to_hf}[format](card, tensors, folder)
 
 
 def _class_weights(task: ClassifyConfig, classes: Sequence[str], labels: np.ndarray) -> Tensor:

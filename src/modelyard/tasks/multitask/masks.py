@@ -5,18 +5,19 @@ import colorsys
 import io
 import json
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
-from PIL import Image, ImageOps
+from PIL import Image
 
 from modelyard.console import log, progress
 from modelyard.data.cache import Cache
 from modelyard.data.files import SPLIT_NAMES, FileSource
 from modelyard.data.images import DECODER, decode
+from modelyard.data.masks import stored_values
+from modelyard.data.threads import thread_pool
 from modelyard.data.walk import walk
 from modelyard.errors import InputError, SampleError, listing
 from modelyard.tasks.multitask.sources import image_names, split_folders
@@ -26,16 +27,8 @@ _LABELS = "labels.json"
 
 def decode_mask(data: bytes, name: str) -> np.ndarray:
     """The ids, HxW. A palette's colours play no part."""
-    try:
-        with Image.open(io.BytesIO(data), formats=["PNG"]) as image:
-            ids = np.array(ImageOps.exif_transpose(image)).astype(np.int32)
-    except MemoryError:
-        raise
-    except Exception as error:  # Decoders raise nearly every type on damaged data.
-        raise SampleError(f"{name}: damaged, or not a PNG") from error
-    if ids.ndim == 2:
-        return ids
-    if ids.shape[2] > 2 and (ids[..., :3] != ids[..., :1]).any():
+    ids = stored_values(data, name, ("PNG",))[0].astype(np.int32)
+    if (ids != ids[..., :1]).any():
         raise InputError(f"{name} holds colours, not class ids. Save masks as palette or grey PNG.")
     return ids[..., 0]
 
@@ -125,7 +118,7 @@ class MaskedSource(FileSource):
         if entry := self.cache.get(key):
             return [Facts(*facts) for facts in json.loads(entry)]
         found = []
-        with progress(title, len(rows), "masks") as advance, ThreadPoolExecutor() as pool:
+        with progress(title, len(rows), "masks") as advance, thread_pool() as pool:
             for facts in pool.map(self._examine, rows):
                 found.append(facts)
                 advance(1)

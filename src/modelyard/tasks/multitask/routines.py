@@ -14,7 +14,7 @@ from pydantic import (
 from modelyard.config.paths import Location
 from modelyard.config.section import Section
 from modelyard.data.config import DataConfig
-from modelyard.vision.config import Portion, Probability
+from modelyard.vision.config import CropAndFlipConfig, Portion, Probability
 
 
 class FilesConfig(Section):
@@ -43,17 +43,9 @@ class TableConfig(FilesConfig):
     """The headers of the columns to learn. By default all but the path and `split`."""
 
 
-class ViewsConfig(Section):
+class ViewsConfig(CropAndFlipConfig):
     """Random changes to training images. A mask follows its image."""
 
-    crop_scale: tuple[Portion, Portion] | None = (0.35, 1.0)
-    """The range of a random-resized crop's area. With null, frame the image as in evaluation."""
-    crop_ratio: tuple[PositiveFloat, PositiveFloat] = (0.75, 4 / 3)
-    """The range of that crop's width over its height."""
-    hflip: Probability = 0.5
-    """The chance of a left-right flip."""
-    vflip: Probability = 0
-    """The chance of an upside-down flip."""
     color: Annotated[float, Field(ge=0, le=2.5)] = 0
     """The strength s of SimCLR's colour distortion: 80% of images get brightness, contrast and
     saturation within 1 +- 0.8 s and hue within +- 0.2 s, and 20% turn grey. 0 is off."""
@@ -64,11 +56,6 @@ class ViewsConfig(Section):
 
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
-        for key in ("crop_scale", "crop_ratio"):
-            if (pair := getattr(self, key)) and pair[0] > pair[1]:
-                raise ValueError(f"{key} is [lowest, highest]")
-        if self.crop_scale is None and self.crop_ratio != (0.75, 4 / 3):
-            raise ValueError("crop_ratio needs a crop_scale")
         if self.brightness == "add" and not self.color:
             raise ValueError("brightness needs a color strength")
         return self

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from modelyard.console import log
-from modelyard.data.config import MAX_BAD_SHARE
+from modelyard.data.faults import refuse_too_many
 from modelyard.data.stream import Batch
 from modelyard.engine.task import Losses, Workbench
 from modelyard.errors import InputError, SampleError, listing
@@ -53,14 +53,14 @@ class Segment(Routine):
     def _examine(self, split: str) -> list[Facts]:
         """Drop the pairs whose mask cannot be read, and check the sizes of the rest."""
         images = self.splits.sets[split]
-        found = self._source(split).examine(images.rows.tolist(), f"Checking {split} masks")
+        found = self._source(split).examine(images.rows.tolist(), f"checking {split} masks")
         if faults := [str(each) for each in found if isinstance(each, SampleError)]:
-            if self.config.data.on_error == "fail" or len(faults) > MAX_BAD_SHARE * len(found):
-                raise InputError(
-                    f"{len(faults):,} of {len(found):,} {split} masks are unreadable. Replace "
-                    f"them, or remove them with their images:{listing(faults)}"
-                )
-            log.warning(f"Skipping unreadable masks ({len(faults):,}):{listing(faults, None)}")
+            refuse_too_many(len(faults), len(found), f"{split} masks", faults)
+            summary = f"{len(faults):,} of {len(found):,} {split} masks"
+            if self.config.data.on_error == "fail":
+                advice = "Repair them, or set data.on_error to skip"
+                raise InputError(f"{summary} cannot be read. {advice}:{listing(faults)}")
+            log.warning(f"Skipped {summary}:{listing(faults, None)}")
             keep = np.array([isinstance(each, Facts) for each in found])
             kept = images.select(keep, images.skipped + len(faults))
             self.splits = replace(self.splits, sets=self.splits.sets | {split: kept})

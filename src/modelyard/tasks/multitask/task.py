@@ -208,7 +208,7 @@ class Multitask(Task):
             routine.config.eval_steps,
         )
         share = math.ceil(size / (dist.get_world_size() if dist.is_initialized() else 1))
-        share = min(share, self.config.train.micro_batch_size or share)
+        share = min(share, self.config.train.micro_limit or share)
         return Evaluation(
             routine.held_out(split),
             lambda batch: routine.score(self.model, batch, split),
@@ -241,7 +241,7 @@ class Multitask(Task):
         return ours is None or theirs is None or bool(np.isin(ours, theirs).any())
 
     def card(self) -> dict[str, Any]:
-        return self._card
+        return self._card | backbone.origin(None if self.config.init_from else self.source)
 
     def previews(self, results: Mapping[str, Any]) -> list[dict[str, Any]]:
         sets = [(*each, results[name]) for name, each in self._sets().items() if name in results]

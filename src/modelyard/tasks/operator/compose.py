@@ -30,11 +30,7 @@ def compose(
     inputs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> list[dict[str, Any]]:
-    """Run a tree such as `scene(texture(a.jpg, b.jpg), c.jpg)` on runs or exports by name.
-
-    `inputs` gives words of the tree their values: paths, Pillow images, bytes, tensors or texts.
-    The options are those of `modelyard compose`. Each result has its `embedding`.
-    """
+    """`modelyard.compose`: all results, or InputError if an input cannot be read."""
     job = job_of(expression, operators, **options)
     results = list(Composer(job, inputs).results())
     if errors := [result["error"] for result in results if "error" in result]:

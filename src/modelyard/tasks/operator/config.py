@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -15,7 +14,9 @@ from pydantic import (
 from modelyard.config.job import JobConfig
 from modelyard.config.paths import Location, NameOrPath
 from modelyard.config.section import Section
+from modelyard.config.spellings import one_or_more, respell
 from modelyard.engine.config import Config, Name, TaskConfig
+from modelyard.errors import InputError
 
 KANDINSKY_PRIOR = "kandinsky-community/kandinsky-2-2-prior"
 SIGLIP = "google/siglip-base-patch16-224"
@@ -23,7 +24,7 @@ NEW = "new"
 
 Mode = Literal["texture", "scene", "union", "instruct", "clothes", "table"]
 Steps = Annotated[int, Field(ge=1, le=1000)]
-Listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+Seeds = Annotated[tuple[NonNegativeInt, ...], Field(min_length=1), one_or_more(NonNegativeInt)]
 
 
 class OperatorDataConfig(Section):
@@ -31,7 +32,7 @@ class OperatorDataConfig(Section):
 
     shorthand = "train"
 
-    train: Annotated[tuple[Location, ...], Listed, Field(min_length=1)]
+    train: Annotated[tuple[Location, ...], Field(min_length=1), one_or_more(str)]
     """A folder in the mode's layout, a table, or a folder with such train, val and test splits.
     Of several, each is equally likely. For clothes, also a data set as hf://datasets/NAME."""
     val: Location | None = None
@@ -261,17 +262,19 @@ class ComposeJob(JobConfig):
     """The operators by the names that the tree uses."""
     inputs: dict[Name, InputConfig] = Field(default_factory=dict)
     """Values for words of the tree. Every combination is run."""
-    seeds: Annotated[tuple[NonNegativeInt, ...], Listed, Field(min_length=1)] = (0,)
+    seeds: Seeds = (0,)
     """Each gives another result."""
-    guidance: Annotated[tuple[NonNegativeFloat, ...], Listed] = ()
+    seed: NonNegativeInt | None = Field(None, exclude=True)
+    """One seed, under the key that runs and other jobs have. It is saved as `seeds`."""
+    guidance: Annotated[tuple[NonNegativeFloat, ...], one_or_more(NonNegativeFloat)] = ()
     """Scales for the outermost operator, each run with each seed. By default its own."""
     steps: Steps | None = None
     """Denoising steps. By default each operator's own."""
     gallery: Location | None = None
     """A folder whose nearest pictures are shown for each result."""
-    decoders: Annotated[tuple[DecoderConfig, ...], Listed] = ()
+    decoders: Annotated[tuple[DecoderConfig, ...], one_or_more(DecoderConfig)] = ()
     """Pipelines that render each result."""
-    decoder_seeds: Annotated[tuple[NonNegativeInt, ...], Listed, Field(min_length=1)] = (0,)
+    decoder_seeds: Seeds = (0,)
     """Each gives another rendering."""
     show_mean: bool = False
     """Also show the mean of the outermost operator's image inputs."""
@@ -280,13 +283,17 @@ class ComposeJob(JobConfig):
     to: Location | None = None
     """The folder for embeddings, pictures and sheets."""
 
+    @model_validator(mode="after")
+    def _seed_is_listed(self) -> Self:
+        if self.seed is not None:
+            respell(self, "seed", {"seeds": (self.seed,)})
+        return self
+
     def check(self) -> None:
         self._composer()
 
     def run(self) -> None:
         if self.to is None:
-            from modelyard.errors import InputError
-
             raise InputError("the job has nowhere to put its results. Add: to=DIR")
         self._composer().write()
 

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from modelyard.data.cache import Cache
 from modelyard.engine.hardware import Hardware
-from modelyard.errors import InputError, import_extra, listing
+from modelyard.errors import InputError, listing
 from modelyard.tasks.operator import hub
 from modelyard.tasks.operator.config import EncoderConfig
+from modelyard.vision import pretrained
 
 # By model type: the classes of the image and of the text tower.
 _TOWERS = {
@@ -204,28 +205,18 @@ class Encoder:
                 kind = getattr(library, _TOWERS[self.family][role == "text"])
                 # A whole CLIP model states the projection's width outside its towers' settings.
                 width = {"projection_dim": self.width} if self.family == "clip" else {}
-                tower, report = kind.from_pretrained(
-                    part.folder, dtype=key[2], output_loading_info=True, use_kernels=False, **width
-                )
-            if lacking := sorted(report["missing_keys"]):
-                raise InputError(f"{part.folder} lacks the {role} encoder's:{listing(lacking, 3)}")
+                tower = pretrained.load(kind, part.folder, part=True, dtype=key[2], **width)
             self._loaded[key] = tower.to(device).eval().requires_grad_(False)
         return self._loaded[key]
 
 
 @contextmanager
 def _transformers(part: hub.Part) -> Iterator[Any]:
-    """The library, kept from listing the other tower's weights as unused."""
-    library = import_extra("transformers", "operator", "An operator's encoder")
-    verbosity = library.logging.get_verbosity()
-    library.logging.set_verbosity_error()
-    library.logging.disable_progress_bar()
     try:
-        yield library
+        with pretrained.loading("operator", "An operator's encoder") as library:
+            yield library
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"{part.folder} cannot be loaded: {error}") from error
-    finally:
-        library.logging.set_verbosity(verbosity)
 
 
 def _dtype(device: torch.device) -> torch.dtype:

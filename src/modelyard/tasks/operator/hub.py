@@ -1,5 +1,6 @@
 """Finds the files of a pretrained part, in a folder or on the Hugging Face Hub."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from huggingface_hub.utils import tqdm
 
 from modelyard.data.cache import Cache
 from modelyard.errors import InputError
+from modelyard.vision.pretrained import cause_of
 
 _SETTINGS = ("*.json", "*.txt", "*.model")
 
@@ -77,9 +79,8 @@ def download(
             )
         )
     except Exception as error:  # the Hub's client and its HTTP library have many kinds
-        reason = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"{name} is no folder, and cannot be fetched from the Hugging Face Hub: {reason}"
+            f"{name} is no folder, and cannot be fetched from the hub: {cause_of(error)}"
         ) from error
 
 
@@ -96,9 +97,7 @@ def _digest(path: Path) -> str:
     key = f"file digest 1 {path.resolve()} {status.st_size} {status.st_mtime_ns}"
     if (known := cache.get(key)) is not None:
         return known.decode()
-    state = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(2**24):
-            state.update(block)
-    cache.put(key, state.hexdigest().encode())
-    return state.hexdigest()
+        digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+    cache.put(key, digest.encode())
+    return digest

@@ -3,16 +3,16 @@
 import json
 import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from modelyard.console import log
+from modelyard.console import log, progress
 from modelyard.data.cache import Cache
-from modelyard.data.config import MAX_BAD_SHARE
+from modelyard.data.faults import refuse_too_many
 from modelyard.data.images import find_images, is_image
+from modelyard.data.threads import thread_pool
 from modelyard.data.walk import children
 from modelyard.errors import InputError, SampleError, listing
 from modelyard.tasks.operator import pictures
@@ -58,15 +58,21 @@ class Reader:
             except SampleError as error:
                 return error
 
-        with ThreadPoolExecutor() as pool:
-            results = list(pool.map(attempt, entries))
+        results = []
+        with (
+            progress(f"checking {where}", len(entries), "examples") as advance,
+            thread_pool() as pool,
+        ):
+            for result in pool.map(attempt, entries):
+                results.append(result)
+                advance(1)
         if faults := [str(each) for each in results if isinstance(each, SampleError)]:
-            summary = f"{len(faults):,} of the {len(entries):,} examples in {where}"
-            few = len(faults) <= MAX_BAD_SHARE * len(entries)
-            if not (self.skip and few):
-                advice = ", or set task.data.on_error=skip" if few else ""
-                raise InputError(f"{summary} are bad. Repair them{advice}:{listing(faults)}")
-            log.warning(f"left out {summary}:{listing(faults)}")
+            refuse_too_many(len(faults), len(entries), f"examples in {where}", faults)
+            summary = f"{len(faults):,} of {len(entries):,} examples in {where}"
+            if not self.skip:
+                advice = "Repair them, or set task.data.on_error to skip"
+                raise InputError(f"{summary} are bad. {advice}:{listing(faults)}")
+            log.warning(f"Skipped {summary}:{listing(faults)}")
         return [each for each in results if not isinstance(each, SampleError)]
 
     def plain(self, location: str) -> tuple[File, ...]:

@@ -17,11 +17,16 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from modelyard.console import progress
+from modelyard.data.files import read_file
 from modelyard.data.images import decode, find_images
+from modelyard.data.masks import stored_values
+from modelyard.data.walk import require_empty
 from modelyard.errors import InputError
 from modelyard.runs.table import write_csv
 
 SIDE = 256
+_OPAQUE = 250
 _COLUMNS = {"texture": "texture", "scene": "background", "union": "other"}
 
 
@@ -42,15 +47,13 @@ class _Source:
     def cutout(self) -> Image.Image:
         image = _read(self.path)
         if self.mask:
-            alpha = _read(self.mask).convert("L")
+            alpha = _alpha(self.mask)
             if alpha.size != image.size:
                 raise InputError(
                     f"{self.mask} is {alpha.width}x{alpha.height}, and its photo {self.path} is "
                     f"{image.width}x{image.height}. Give a mask of the photo's size."
                 )
-            image.putalpha(
-                alpha if alpha.getextrema() != (0, 1) else alpha.point(lambda v: v * 255)
-            )
+            image.putalpha(alpha)
         else:
             with Image.open(self.path) as file:
                 if not file.has_transparency_data:
@@ -76,8 +79,7 @@ def build_pairs(
     seed: int = 0,
 ) -> dict[str, int]:
     """Write each split in pOps' layout, and as a table. Returns the number of pairs of each."""
-    if to.exists() and (not to.is_dir() or any(to.iterdir())):
-        raise InputError(f"{to} exists and is not an empty folder. Choose another, or remove it.")
+    require_empty(to)
     if mode == "texture" and backgrounds is None:
         raise InputError("texture pairs need a folder of textures, after that of the objects")
     with ExitStack() as stack:
@@ -99,7 +101,11 @@ def build_pairs(
                 raise InputError(f"there are too few backgrounds to have some for {split}")
             size = per_object if split == "train" else grid
             writer = _Writer(Path(scratch), split, random.Random(f"{seed} {split}"))
-            rows = [*writer.rows(mode, things[split], grounds[split], size)]
+            rows = []
+            with progress(f"building {split}", None, "pairs") as advance:
+                for row in writer.rows(mode, things[split], grounds[split], size):
+                    rows.append(row)
+                    advance(1)
             if rows:
                 write_csv(Path(scratch, f"{split}.csv"), rows)
                 counts[split] = len(rows)
@@ -247,7 +253,16 @@ class _Writer:
 
 
 def _read(path: Path) -> Image.Image:
-    return Image.fromarray(decode(path.read_bytes(), path))
+    return Image.fromarray(decode(read_file(path), path))
+
+
+def _alpha(mask: Path) -> Image.Image:
+    """A matte as it is. In a mask of class numbers or colours, all but black is opaque."""
+    shown = _read(mask).convert("L")
+    if np.max(shown) >= _OPAQUE:
+        return shown
+    values, _ = stored_values(read_file(mask), mask, formats=None)
+    return Image.fromarray(values.any(2) * np.uint8(255))
 
 
 def _scaled(image: Image.Image, factor: float) -> Image.Image:

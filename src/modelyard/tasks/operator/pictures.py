@@ -13,7 +13,9 @@ import xxhash
 from PIL import Image, ImageOps
 
 from modelyard.data.cache import Cache
+from modelyard.data.files import read_file
 from modelyard.data.images import DECODER, decode
+from modelyard.data.masks import stored_values
 from modelyard.data.order import derive_seed
 from modelyard.errors import SampleError, import_extra
 
@@ -37,7 +39,7 @@ class File:
     @classmethod
     def checked(cls, name: Path | str, cache: Cache, data: bytes | None = None) -> "File":
         """Raises SampleError unless it can be decoded."""
-        content = _read(str(name)) if data is None else data
+        content = read_file(name) if data is None else data
         file = cls(xxhash.xxh3_128_hexdigest(content), (0, 0), str(name), data)
         key = f"picture size {VERSION} {file.digest}"
         if (known := cache.get(key)) is None:
@@ -46,7 +48,7 @@ class File:
         return replace(file, size=tuple(json.loads(known)))
 
     def _content(self) -> bytes:
-        return _read(self.name) if self.data is None else self.data
+        return read_file(self.name) if self.data is None else self.data
 
     def image(self) -> Image.Image:
         return Image.fromarray(decode(self._content(), self.name))
@@ -65,8 +67,7 @@ class File:
 
     def classes(self) -> np.ndarray:
         """A mask of class numbers, which a palette must not turn into colours."""
-        with Image.open(io.BytesIO(self._content())) as image:
-            return np.atleast_3d(np.asarray(ImageOps.exif_transpose(image)))[..., 0]
+        return stored_values(self._content(), self.name, formats=None)[0][..., 0]
 
 
 class Picture(ABC):
@@ -244,10 +245,3 @@ def _holds(inside: np.ndarray, x: int, y: int, side: int) -> bool:
 
 def _ndimage() -> Any:
     return import_extra("scipy.ndimage", "operator", "Cutting along a mask")
-
-
-def _read(name: str) -> bytes:
-    try:
-        return Path(name).read_bytes()
-    except OSError as error:
-        raise SampleError(f"{name}: {error.strerror}") from error

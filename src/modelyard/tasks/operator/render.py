@@ -16,6 +16,7 @@ from modelyard.tasks.operator import hub
 from modelyard.tasks.operator.config import DecoderConfig
 from modelyard.tasks.operator.encoder import Encoder
 from modelyard.tasks.operator.layouts import Reader
+from modelyard.vision import pretrained
 
 Tile = tuple[str, Image.Image | None]
 """A title, and a picture if there is one to show."""
@@ -47,10 +48,15 @@ class Decoder:
         self.config, self.device = config, device
         self._dtype = torch.float16 if device.type == "cuda" else torch.float32
         try:
-            with torch.random.fork_rng(devices=[]):
-                self._pipeline, width = self._with_adapter() if config.ip_adapter else self._plain()
+            with (
+                pretrained.loading("operator", "Rendering") as transformers,
+                torch.random.fork_rng(devices=[]),
+            ):
+                self._pipeline, width = (
+                    self._with_adapter(transformers) if config.ip_adapter else self._plain()
+                )
         except (OSError, ValueError, RuntimeError, KeyError) as error:
-            reason = str(error).strip().partition("\n")[0]
+            reason = pretrained.cause_of(error)
             raise InputError(f"the decoder {config.name} cannot be loaded: {reason}") from error
         if width != encoder.width:
             raise InputError(
@@ -70,7 +76,7 @@ class Decoder:
         pipeline = self._load(_diffusers().KandinskyV22Pipeline, self.config.name)
         return pipeline, pipeline.unet.config.encoder_hid_dim
 
-    def _with_adapter(self) -> tuple[Any, int]:
+    def _with_adapter(self, transformers: Any) -> tuple[Any, int]:
         config, library, parts = self.config, _diffusers(), {}
         weights = Path(config.ip_adapter or "")
         if not weights.is_file():
@@ -79,12 +85,8 @@ class Decoder:
             weights = hub.file_in("/".join(weights.parts[:2]), "/".join(weights.parts[2:]))
         if config.controlnet:
             parts["controlnet"] = self._load(library.ControlNetModel, config.controlnet)
-            transformers = import_extra("transformers", "operator", "Estimating depth")
             self._depth = transformers.pipeline(
-                "depth-estimation",
-                config.depth,
-                device=self.device,
-                model_kwargs={"use_kernels": False},
+                "depth-estimation", config.depth, device=self.device
             )
         pipeline = self._load(library.AutoPipelineForText2Image, config.name, **parts)
         pipeline.load_ip_adapter(str(weights.parent), "", weights.name, image_encoder_folder=None)
@@ -110,13 +112,15 @@ class Decoder:
             depth = self._depth(ImageOps.fit(first, (config.size, config.size)))["depth"]
             inputs |= {"image": depth.convert("RGB")}
             inputs |= {"controlnet_conditioning_scale": _DEPTH_STRENGTH}
-        return self._pipeline(
-            **inputs,
-            height=config.size,
-            width=config.size,
-            num_inference_steps=config.steps,
-            generator=torch.Generator().manual_seed(seed),
-        ).images[0]
+        with progress("rendering", config.steps, "steps") as advance:
+            return self._pipeline(
+                **inputs,
+                height=config.size,
+                width=config.size,
+                num_inference_steps=config.steps,
+                generator=torch.Generator().manual_seed(seed),
+                callback_on_step_end=lambda *_: advance(1) or {},
+            ).images[0]
 
 
 def _diffusers() -> Any:

@@ -1,7 +1,6 @@
 """Runs trees whose inputs are settled, and shows and saves what comes of them."""
 
 import functools
-import io
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,10 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from modelyard.data.images import decode
+from modelyard.data.inputs import encoded
 from modelyard.errors import InputError, SampleError
 from modelyard.tasks.operator import files
 from modelyard.tasks.operator.config import ComposeJob
@@ -38,18 +38,9 @@ class Given:
         value = self.value
         if isinstance(value, Tensor) or (isinstance(value, Path) and is_embedding(value)):
             return None
-        if isinstance(value, Image.Image):
-            # Through a lossless file, so that transparency takes the one path of all images.
-            ImageOps.exif_transpose(value).save(buffer := io.BytesIO(), "TIFF")
-            value = buffer.getvalue()
-        elif isinstance(value, Path):
-            try:
-                value = value.read_bytes()
-            except OSError as error:
-                raise SampleError(f"{self.label}: {error.strerror}") from error
-        if not isinstance(value, bytes):
+        if not isinstance(value, Path | bytes | Image.Image):
             raise SampleError(f"{self.label}: give a path, bytes, a Pillow image or a tensor")
-        return Image.fromarray(decode(value, self.label))
+        return Image.fromarray(decode(encoded(value), self.label))
 
 
 ABSENT = Given("(absent)", White().render())

@@ -1,12 +1,11 @@
 """Reads a table of inputs and targets, which defines an operator without code."""
 
-import io
-import json
 import re
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from modelyard.data.inputs import json_lines
 from modelyard.data.table import Table
 from modelyard.errors import InputError, SampleError
 from modelyard.tasks.operator.layouts import Item, Reader
@@ -42,25 +41,9 @@ def read_table(reader: Reader, path: Path) -> tuple[tuple[str, ...], list[Item]]
 
 def rows_of(path: Path, column: str) -> list[Row]:
     """A table's rows with their line numbers. A CSV's header is the first line with `column`."""
-    if rows := _records(path) if path.suffix.lower() == ".jsonl" else _csv_rows(path, column):
+    if rows := [*json_lines(path)] if path.suffix.lower() == ".jsonl" else _csv_rows(path, column):
         return rows
     raise InputError(f"{path} holds no rows")
-
-
-def _records(path: Path) -> list[Row]:
-    try:
-        data = path.read_bytes()
-        lines = io.StringIO(data.decode(json.detect_encoding(data)), newline=None)
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} cannot be read: {error}") from error
-    rows = []
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                rows.append((number, {**json.loads(line)}))
-            except (ValueError, TypeError, RecursionError) as error:
-                raise InputError(f"{path}:{number}: expected one JSON object a line") from error
-    return rows
 
 
 def _csv_rows(path: Path, column: str) -> list[Row]:

@@ -216,12 +216,10 @@ class Operator(Task):
         decoder: str | None = None,
         ip_adapter: str | None = None,
     ) -> Predictor:
-        if isinstance(weights, Path):
-            raise InputError(f"{weights}: give an operator's run, or its safetensors export")
         sampling = {"seed": seed, "guidance": guidance, "steps": steps}
         showing = {"to": to, "gallery": gallery, "decoder": decoder, "ip_adapter": ip_adapter}
         settings = job_of("", {}, **sampling, **showing)  # type: ignore[arg-type]
-        operator = Shelf(choose_device()).restore(card, weights)
+        operator = Shelf(choose_device()).reopen(card, weights)
         return OperatorPredictor(
             operator, settings, prompt, [drop] if isinstance(drop, str) else drop
         )

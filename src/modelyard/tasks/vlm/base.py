@@ -9,8 +9,9 @@ import torch
 from huggingface_hub import snapshot_download
 
 from modelyard.config.trust import is_trusted
-from modelyard.errors import InputError, ModelyardError, import_extra, listing
+from modelyard.errors import InputError, ModelyardError, import_extra
 from modelyard.tasks.vlm.config import ModelConfig
+from modelyard.vision import pretrained
 
 transformers: Any = import_extra("transformers", "vlm", "The task vlm")
 
@@ -20,18 +21,17 @@ _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.py"]
 @contextmanager
 def loading(key: str, name: str) -> Iterator[None]:
     """Libraries fail in many ways on a wrong name or folder. All become one short message."""
-    transformers.logging.disable_progress_bar()
     try:
-        yield
+        with pretrained.loading("vlm", "The task vlm"):
+            yield
     except ModelyardError:
         raise
     except Exception as error:
         if "trust_remote_code" in str(error):
             advice = "If you trust its authors, add --trust-code."
             raise InputError(f"{key}: {name} comes with code of its own. {advice}") from error
-        cause = (str(error).strip() or repr(error)).splitlines()[0]
         raise InputError(
-            f"{key}: {name} cannot be loaded: {cause}\n"
+            f"{key}: {name} cannot be loaded: {pretrained.cause_of(error)}\n"
             "Check the name and the connection, or give a folder that holds it."
         ) from error
 
@@ -66,6 +66,7 @@ class Base:
         self.revision = None if local else folder.name
         self.text = self.config.get_text_config()
         self.sees = getattr(self.config, "vision_config", None) is not None
+        self.tiled = self.config.model_type in ("idefics3", "smolvlm")
         self._refuse_unsupported()
         with loading("task.model", model.processor or model.name):
             if model.processor:
@@ -100,6 +101,10 @@ class Base:
             # Some processors pass defaults of their own, which would beat the setting.
             if key in (defaults := getattr(self.processor, "images_kwargs", None) or {}):
                 self.processor.images_kwargs = {**defaults, key: value}
+        if "max_image_size" in options and self.tiled:
+            # The processor stores its tokens for each tile, and does not derive them from the size.
+            patches = images.max_image_size["longest_edge"] // self.config.vision_config.patch_size
+            self.processor.image_seq_len = (patches // self.config.scale_factor) ** 2
 
     def _auto_class(self) -> Any:
         remote = getattr(self.config, "auto_map", {})
@@ -112,21 +117,15 @@ class Base:
         options = {"dtype": dtype, "attn_implementation": attention, **self._trust}
         config = type(self.config).from_dict(self.config.to_dict())  # a model changes its own
         with loading("task.model", self.name):
-            if not weights:
-                return self._auto_class().from_config(config, **options)
-            model, facts = self._auto_class().from_pretrained(
-                self.name,
-                revision=self.revision,
-                config=config,
-                use_safetensors=True,
-                use_kernels=False,  # They are code from the hub, and would replace our own.
-                output_loading_info=True,
-                **options,
-            )
-        if missing := sorted(facts["missing_keys"]):
-            raise InputError(f"task.model: {self.name} has no weights for:{listing(missing, 5)}")
+            if weights:
+                source = {"revision": self.revision, "config": config, "use_safetensors": True}
+                model = pretrained.load(self._auto_class(), self.name, **source, **options)
+            else:
+                model = self._auto_class().from_config(config, **options)
+        if self.tiled:
+            model.model.image_seq_len = self.processor.image_seq_len
         for parameter in model.parameters():
             # Mapped from a file, a tensor may be unaligned, and kernels then round differently.
-            if parameter.data_ptr() % 64:
+            if weights and parameter.data_ptr() % 64:
                 parameter.data = parameter.data.clone()
         return model

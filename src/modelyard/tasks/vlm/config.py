@@ -13,6 +13,7 @@ from pydantic import (
 
 from modelyard.config.paths import Location, NameOrPath
 from modelyard.config.section import Section
+from modelyard.config.spellings import respell
 from modelyard.engine.config import TaskConfig
 from modelyard.tasks.vlm.records.config import MediaConfig, RecordsConfig
 
@@ -125,6 +126,9 @@ class VlmConfig(TaskConfig):
     """The model to start from. A word alone is its name."""
     stage: Literal["sft", "pretrain", "rm"] = "sft"
     """`sft` learns the replies, `pretrain` plain text, and `rm` a reward from ranked pairs."""
+    tune: str | None = Field(None, pattern=r"^(full|(last|first|lora):[1-9]\d*)$", exclude=True)
+    """What is trained, as in the other tasks: `lora:RANK`, the `last:N` or `first:N` layers, or in
+    `full` all that is not frozen. It is saved as `lora` and `freeze.train_layers`."""
     lora: LoraConfig | None = LoraConfig()
     """Low-rank adapters. With null, the weights that are not frozen are trained themselves."""
     freeze: FreezeConfig = FreezeConfig()
@@ -170,6 +174,15 @@ class VlmConfig(TaskConfig):
     """The weight of a mixture of experts' balancing loss."""
     answers: AnswersConfig | None = AnswersConfig()
     """Generated answers, scored against the records' last replies. A number alone is `limit`."""
+
+    @model_validator(mode="after")
+    def _tune_is_spelled_out(self) -> Self:
+        if self.tune:
+            kind, _, number = self.tune.partition(":")
+            layers = {"last": int(number or 0), "first": -int(number or 0)}.get(kind)
+            whole = {"lora": None, "freeze.train_layers": layers}
+            respell(self, "tune", {"lora.rank": int(number)} if kind == "lora" else whole)
+        return self
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:

@@ -45,7 +45,7 @@ class Pictures:
         self.processor, self.limits = base.processor, limits
         self._images = getattr(base.processor, "image_processor", None)
         self._qwen = getattr(base.processor, "image_token", None) == "<|image_pad|>"
-        self._tiled = base.config.model_type in ("idefics3", "smolvlm")
+        self._tiled = base.tiled
         self._expansions: dict[Hashable, str] = {}
         self.slots: dict[str, str] = {}
         """By kind, the text that a template writes and the processor expands."""
@@ -69,7 +69,7 @@ class Pictures:
             width, height, times = media.video_shape(source, self.limits)  # type: ignore[assignment]
         width, height = qwen_size(width, height) if self._qwen else (width, height)
         key: Hashable = (width, height, times)
-        if kind == "image" and self._images and (self._qwen or self._tiled):
+        if kind == "image" and self._images and (self._qwen or self._counts_tiles()):
             key = self._images.get_number_of_image_patches(height, width, {})
         if key not in self._expansions:
             if len(self._expansions) >= _REMEMBERED:
@@ -79,6 +79,13 @@ class Pictures:
             tokenizer = self.processor.tokenizer
             self._expansions[key] = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         return self._expansions[key]
+
+    def _counts_tiles(self) -> bool:
+        """The processor's count is right only if it scales pictures to whole tiles."""
+        images: Any = self._images
+        return self._tiled and not (
+            images.size["longest_edge"] % images.max_image_size["longest_edge"]
+        )
 
     def load(self, kind: Kind, source: Video) -> Picture:
         if kind == "image":

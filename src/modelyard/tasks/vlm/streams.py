@@ -76,6 +76,12 @@ class Tokenised(Rows):
             row += examples
         return {"rows": row, "index": index}
 
+    def largest(self, count: int) -> Sequence[int]:
+        lengths = self.corpus.lengths
+        if self._plan:
+            lengths = np.array([lengths[list(row)].sum() for row in self._plan])
+        return np.argsort(-lengths, kind="stable")[:count].tolist()
+
     def _arrangement(self) -> packing.Arrangement | None:
         if self.task.group_by_length:
             return partial(packing.by_length, self.corpus.lengths)
@@ -110,15 +116,17 @@ class Blocks(Rows):
         return {"rows": [Example(ids[skip : skip + size], np.arange(size) > 0)], "index": index}
 
 
-class Streamed(Rows):
-    """Records that are checked and tokenised as they are met. A row may have none, or several."""
-
+class _Untokenised(Rows):
     def __init__(self, encoder: Encoder, supply: Supply, records: Records) -> None:
         super().__init__(encoder, supply)
         self.records = records
 
     def __len__(self) -> int:
         return len(self.records)
+
+
+class Streamed(_Untokenised):
+    """Records that are checked and tokenised as they are met. A row may have none, or several."""
 
     def load(self, index: int, draw: int) -> Mapping[str, Any]:
         row = []
@@ -144,15 +152,8 @@ def _warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
-class Questions(Rows):
+class Questions(_Untokenised):
     """Each record up to its last reply, which is the `truth`."""
-
-    def __init__(self, encoder: Encoder, supply: Supply, records: Records) -> None:
-        super().__init__(encoder, supply)
-        self.records = records
-
-    def __len__(self) -> int:
-        return len(self.records)
 
     def load(self, index: int, draw: int) -> Mapping[str, Any]:
         record = self.records[index]

@@ -20,7 +20,7 @@ from modelyard.tasks.vlm.objective import Objective
 from modelyard.tasks.vlm.predict import VlmPredictor
 from modelyard.tasks.vlm.records.sets import Records, layout_of, open_train, open_val
 from modelyard.tasks.vlm.tuned import Tuned
-from modelyard.tasks.vlm.tuning import is_added
+from modelyard.tasks.vlm.tuning import is_added, require_lora_alone
 
 _MICRO_BATCH_TOKENS = 4096
 
@@ -98,7 +98,8 @@ class Vlm(Task):
                 plan = packing.pack(corpus.lengths.tolist(), task.max_length, task.pack_window)
                 stream = streams.Tokenised(*rows, corpus, plan)
         fitting = max(1, _MICRO_BATCH_TOKENS // typical)
-        if fitting < self.config.train.batch_size:
+        train = self.config.train
+        if train.micro_batch_size is None and fitting < train.batch_size:
             self.config = self.config.fill({"train.micro_batch_size": fitting})
         return stream
 
@@ -109,6 +110,8 @@ class Vlm(Task):
         precision = hardware.choose(runtime, device, 1).precision
         own_units = sharded and bool(runtime.parallel.units)
         model = self.tuned.build(load, device, precision, sharded, own_units=own_units)
+        if load and self.tuned.adapter:
+            require_lora_alone(self.tuned.adapter)
         sizes = [(each.numel(), each.requires_grad) for each in model.parameters()]
         if not (trained := sum(size for size, free in sizes if free)):
             raise InputError("task.freeze leaves nothing to train")

@@ -9,12 +9,15 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from modelyard.config.patterns import select
+from modelyard.console import log
 from modelyard.errors import InputError, import_extra, listing
 from modelyard.tasks.vlm.base import fetch, loading
 from modelyard.tasks.vlm.config import FreezeConfig, LoraConfig
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 REWARD_HEAD = "reward_head"
+_BEYOND_LORA = ("bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens")
+_MERGE_FIRST = "Merge it with peft first, and name the result in task.model."
 
 
 def _peft() -> Any:
@@ -116,10 +119,31 @@ def read_adapter(name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
         adapter = json.loads((folder / ADAPTER_CONFIG).read_bytes())
         tensors = load_file(folder / ADAPTER_WEIGHTS)
     if adapter.get("peft_type") != "LORA" or adapter.get("modules_to_save"):
-        raise InputError(
-            f"task.lora.adapter: {name} holds more than LoRA. Merge it with peft first."
-        )
+        raise InputError(f"task.lora.adapter: {name} holds more than LoRA. {_MERGE_FIRST}")
     return adapter | {"inference_mode": False}, tensors
+
+
+def require_lora_alone(adapter: Mapping[str, Any]) -> None:
+    """A run saves adapters and nothing of its base, so whatever else it trained would be lost."""
+    if more := [key for key in _BEYOND_LORA if adapter.get(key) not in (None, "none")]:
+        raise InputError(
+            f"task.lora.adapter holds more than LoRA ({', '.join(more)}). {_MERGE_FIRST}"
+        )
+
+
+def _warn_of_base_weights(model: Any, weights: Mapping[str, Tensor]) -> None:
+    """peft may save embeddings beside an adapter. That is harmless if they are the base's own."""
+    own = model.state_dict()
+    if changed := [
+        name
+        for name, tensor in weights.items()
+        if not is_added(name)
+        if name not in own or not torch.equal(own[name].bfloat16().cpu(), tensor.bfloat16())
+    ]:
+        log.warning(
+            "task.lora.adapter replaces weights of the base, which the run's predictions and "
+            f"exports will lack. {_MERGE_FIRST}{listing(changed, 4)}"
+        )
 
 
 def add_adapter(model: Any, adapter: Mapping[str, Any], weights: dict[str, Tensor] | None) -> None:
@@ -137,6 +161,7 @@ def add_adapter(model: Any, adapter: Mapping[str, Any], weights: dict[str, Tenso
     if weights is None or next(iter(trained.values())).is_meta:
         return
     weights = {name.removeprefix("base_model.model."): each for name, each in weights.items()}
+    _warn_of_base_weights(model, weights)
     with loading("task.lora.adapter", "the adapter"):
         outcome = peft.set_peft_model_state_dict(model, weights)
     if odd := sorted({*outcome.unexpected_keys, *(trained.keys() & outcome.missing_keys)}):

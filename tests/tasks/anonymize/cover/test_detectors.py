@@ -221,3 +221,27 @@ def test_a_detector_that_cannot_be_loaded_is_an_error(monkeypatch, capsys):
     config = json.loads(Path("model/config.json").read_text())
     Path("model/config.json").write_text(json.dumps(config | {"encoder_layers": 2}))
     assert "weights are missing" in refused("bodies=model")
+    Path("model/config.json").write_text(json.dumps(config | {"num_queries": 7}))
+    assert "have another shape" in refused("bodies=model")
+
+
+@pytest.mark.parametrize("size", ["auto", 48])
+def test_a_detector_that_was_trained_on_padded_pictures_covers_the_right_place(size):
+    tiny_detr(transformers.DetrForObjectDetection, labels=["cyclist"])
+    square = {"size": {"max_height": 96, "max_width": 96}, "pad_size": {"height": 96, "width": 96}}
+    processor = transformers.DetrImageProcessor(**square)
+    processor.save_pretrained("model")
+    # A perfect model answers with the boxes that the processor makes for its training.
+    truth = {"image_id": 0, "annotations": [{"bbox": [10, 8, 16, 12], "category_id": 0, "area": 1}]}
+    taught = processor(images=scene(64, 24, None), annotations=truth, return_tensors="pt")
+    detect = open_detector("bodies", Bodies(detector="model", size=size))
+
+    def perfect(pixel_values):
+        assert pixel_values.shape[2:] == ((96, 96) if size == "auto" else (48, 48))
+        boxes = torch.cat([taught["labels"][0]["boxes"], torch.tensor([[0.5, 0.9, 0.1, 0.1]])])
+        logits = torch.tensor([[[9.0, 0]] * 2])  # the second lies in the padding
+        return transformers.utils.ModelOutput(logits=logits, pred_boxes=boxes[None])
+
+    detect.model.forward = perfect
+    [person] = detect(scene(64, 24, None), False)
+    np.testing.assert_allclose(person.box, (10, 8, 26, 20), atol=0.01)

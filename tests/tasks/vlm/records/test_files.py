@@ -139,3 +139,11 @@ def test_a_stream_names_bad_records_as_it_meets_them():
         list(train)
     with pytest.raises(InputError, match="No record can be used"):
         opened({"path": "a.jsonl", "formatting": "alpaca"}, streaming=True)
+
+
+def test_parquet_that_the_cache_cannot_hold_is_read_and_called_slow(monkeypatch, caplog):
+    monkeypatch.setenv("MODELYARD_CACHE_GB", "0")
+    pq.write_table(pa.Table.from_pylist([{"n": n} for n in range(80)]), "a.parquet", 40)
+    table = files.open_table(*files.find_files("a.parquet"))
+    assert [table.rows(n)[0][1]["n"] for n in (79, 0, 45)] == [79, 0, 45]
+    assert caplog.text.count("task.shuffle=false") == 1

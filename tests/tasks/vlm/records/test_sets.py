@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from modelyard.errors import InputError
 from modelyard.tasks.vlm.records.config import RecordsConfig
-from modelyard.tasks.vlm.records.holdout import hold_out
 from modelyard.tasks.vlm.records.sets import open_val
+from modelyard.tasks.vlm.records.subjects import hold_out
 
 pytestmark = pytest.mark.usefixtures("here")
 

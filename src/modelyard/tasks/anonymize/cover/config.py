@@ -1,12 +1,13 @@
 """What `modelyard anonymize` is asked to do."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, field_validator
+from pydantic import Field, NonNegativeInt, model_validator
 
 from modelyard.config.job import JobConfig
 from modelyard.config.paths import Location, NameOrPath
 from modelyard.config.section import Section
+from modelyard.config.spellings import one_or_more, respell
 
 Subject = Literal["bodies", "faces"]
 Method = Literal["blur", "pixelate", "mask", "generate"]
@@ -77,6 +78,8 @@ class AnonymizeJob(JobConfig):
     """An image, a video or a folder."""
     output: Location | None = None
     """The folder to write into; for one input, also a file name with the same suffix."""
+    to: Location | None = Field(None, exclude=True)
+    """The same as `output`, under the name of the flag and of other jobs' key."""
     target: Literal["bodies", "faces", "both"] = "bodies"
     """What is covered. A body includes its face; `both` also finds faces whose body is missed."""
     method: Method | Literal["auto"] = "auto"
@@ -91,7 +94,7 @@ class AnonymizeJob(JobConfig):
     """A COCO JSON file to use in place of the detectors."""
     tile: Annotated[int, Field(ge=64)] | None = 1280
     """A picture over 1.5 times as long as this is also searched in tiles of this side."""
-    runs: tuple[Location, ...] = ()
+    runs: Annotated[tuple[Location, ...], one_or_more(str)] = ()
     """Trained generators, as runs or exports: one for bodies, one for faces, or both."""
     truncation: Annotated[float, Field(ge=0, le=2)] = 0.7
     """0 paints everyone as the generator's average person, and 1 with its full variety."""
@@ -104,10 +107,11 @@ class AnonymizeJob(JobConfig):
     review_originals: bool = False
     """Show the uncovered pictures on the review page too."""
 
-    @field_validator("runs", mode="before")
-    @classmethod
-    def _one_run(cls, runs: Any) -> Any:
-        return runs if isinstance(runs, list | tuple) else (runs,)
+    @model_validator(mode="after")
+    def _to_is_output(self) -> Self:
+        if self.to:
+            respell(self, "to", {"output": self.to})
+        return self
 
     @property
     def searches(self) -> dict[Subject, Search]:

@@ -1,5 +1,6 @@
 """Where outputs go, and the account of them that lets a repeated command continue."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -60,11 +61,8 @@ class Record:
 
 
 def digest(path: Path) -> str:
-    hasher = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(2**20):
-            hasher.update(block)
-    return hasher.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 class Destination:

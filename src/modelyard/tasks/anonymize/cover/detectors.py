@@ -22,6 +22,7 @@ from modelyard.tasks.anonymize.cover.regions import (
     reframe,
     slices,
 )
+from modelyard.vision.pretrained import cause_of
 
 Detector = Callable[[np.ndarray, bool], list[Detection]]
 """From upright RGB pixels, and whether they are a video's frame."""
@@ -44,10 +45,9 @@ def open_detector(subject: Subject, search: Search) -> Detector:
     except InputError:
         raise
     except Exception as error:  # The hub, transformers and onnxruntime share no base class.
-        reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
         local = "FILE.onnx (YuNet or CenterFace)" if subject == "faces" else "FOLDER"
         raise InputError(
-            f"The detector {search.detector} cannot be loaded: {reason}\n"
+            f"The detector {search.detector} cannot be loaded: {cause_of(error)}\n"
             f"Give a downloaded one as {subject}.detector={local}, or bring your own "
             "detections with --detections COCO.json."
         ) from error

@@ -28,7 +28,11 @@ def check(job: AnonymizeJob) -> None:
 
 def run(job: AnonymizeJob) -> None:
     destination, settings = _destination(job), _settings(job)
-    pending = [item for item in destination.items if not destination.is_done(item, settings)]
+    pending = []
+    with progress("checking earlier outputs", len(destination.items), "files") as advance:
+        for item in destination.items:
+            pending += [] if destination.is_done(item, settings) else [item]
+            advance(1)
     if done := len(destination.items) - len(pending):
         log.info(f"{done:,} of {len(destination.items):,} files are done already")
     worker = Worker(job, destination.items) if pending else None

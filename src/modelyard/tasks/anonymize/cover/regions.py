@@ -13,7 +13,21 @@ Box = tuple[float, float, float, float]
 Window = tuple[int, int, int, int]
 
 LABELS = {
-    "bodies": ("person", "people", "pedestrian", "rider", "human", "man", "woman", "boy", "girl"),
+    "bodies": (
+        *(
+            "person",
+            "people",
+            "human",
+            "human body",
+            "man",
+            "woman",
+            "boy",
+            "girl",
+            "child",
+            "baby",
+        ),
+        *("pedestrian", "person_sitting", "rider", "cyclist", "bicyclist", "motorcyclist"),
+    ),
     "faces": ("face", "human face", "head", "human head"),
 }
 """What models and COCO files call each subject."""

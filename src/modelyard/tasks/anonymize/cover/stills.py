@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, JpegImagePlugin
 
+from modelyard.data.files import read_file
 from modelyard.data.images import decode
 from modelyard.errors import SampleError
 
@@ -21,10 +22,7 @@ class Still:
     """Raises SampleError for a file that cannot be read, or not written back as it was."""
 
     def __init__(self, path: Path) -> None:
-        try:
-            data = path.read_bytes()
-        except OSError as error:
-            raise SampleError(f"{path}: {error.strerror}") from error
+        data = read_file(path)
         shown = decode(data, path)
         with Image.open(io.BytesIO(data)) as opened:
             if problem := _unsupported(opened):

@@ -1,14 +1,16 @@
 """A transformers model for object detection or instance segmentation, as a detector."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 
 from modelyard.config.trust import is_trusted
-from modelyard.errors import InputError, import_extra
+from modelyard.errors import InputError
 from modelyard.tasks.anonymize.cover.config import Search, Subject
-from modelyard.tasks.anonymize.cover.regions import LABELS, Detection, from_mask
+from modelyard.tasks.anonymize.cover.regions import LABELS, Detection, from_mask, reframe
+from modelyard.vision import pretrained
 
 _MASK_SIDE = 1024  # masks are made no larger, since a model gives a hundred of them
 
@@ -19,6 +21,8 @@ class Transformer:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.processor, model, self.segments = _load(search.detector)
         self.model = model.to(self.device, memory_format=torch.channels_last).eval()
+        self._canvas = _canvas(self.processor, model.config.model_type)
+        self.processor.do_pad = False  # Boxes and masks must span the picture, and no more.
         names = model.config.id2label
         self.labels = [int(i) for i, name in names.items() if name.lower() in LABELS[subject]]
         if not self.labels:
@@ -27,6 +31,12 @@ class Transformer:
     @torch.inference_mode()
     def __call__(self, pixels: np.ndarray, video: bool) -> list[Detection]:
         height, width = pixels.shape[:2]
+        shown = (0, 0, width, height)
+        if self._canvas:
+            # Training placed the boxes on the padded picture, so the search must pad alike.
+            aspect = self._canvas[1] / self._canvas[0]
+            height, width = max(height, math.ceil(width / aspect)), max(width, int(height * aspect))
+            pixels = reframe(pixels, shown, (0, 0, width, height))
         inputs = self.processor(
             images=pixels.copy(),
             input_data_format="channels_last",
@@ -37,12 +47,15 @@ class Transformer:
         scores = outputs.get("logits", outputs.get("class_queries_logits"))
         if not scores.isfinite().all():
             raise InputError(f"{self.search.detector} gives NaN scores. Choose another detector.")
-        if self.segments:
-            return self._masks(outputs, scores[0], height, width)
-        return self._boxes(outputs, scores[0], height, width)
+        found = (self._masks if self.segments else self._boxes)(outputs, scores[0], height, width)
+        return [each for each in found if each.box[0] <= shown[2] and each.box[1] <= shown[3]]
 
     def _resizing(self, height: int, width: int, video: bool) -> dict[str, Any]:
         own, side = dict(self.processor.size), self.search.size
+        if self._canvas:
+            zoom = 1 if side == "auto" else side / min(self._canvas)
+            height, width = (round(each * zoom) for each in self._canvas)
+            return {"size": {"height": height, "width": width}}
         if not own.get("shortest_edge"):
             return {} if side == "auto" else {"size": {"height": side, "width": side}}
         if side == "auto":
@@ -89,27 +102,23 @@ class Transformer:
         return found
 
 
+def _canvas(processor: Any, model_type: str) -> tuple[int, int] | None:
+    """The height and width that the processor pads every picture to, if there is one."""
+    if not getattr(processor, "do_pad", False):
+        return None
+    if size := getattr(processor, "pad_size", None):
+        return size["height"], size["width"]
+    side = dict(processor.size).get("longest_edge")
+    return (side, side) if side and model_type.startswith("eomt") else None
+
+
 def _load(name: str) -> tuple[Any, Any, bool]:
     """The processor, the model, and whether that gives masks."""
-    transformers = import_extra("transformers", "anonymize", f"The detector {name}")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     trust = {"trust_remote_code": is_trusted()}
-    config = transformers.AutoConfig.from_pretrained(name, **trust)
-    saved_as = (config.architectures or [""])[0]
-    segments = saved_as.endswith("Segmentation") and "Semantic" not in saved_as
-    kind = getattr(transformers, saved_as) if segments else transformers.AutoModelForObjectDetection
-    model, loaded = kind.from_pretrained(
-        name,
-        config=config,
-        dtype=torch.float32,
-        output_loading_info=True,
-        use_kernels=False,
-        **trust,
-    )
-    if missing := sorted(loaded["missing_keys"]):
-        raise ValueError(f"{len(missing):,} of its weights are missing, such as {missing[0]}")
-    processor = transformers.AutoImageProcessor.from_pretrained(name, **trust)
-    if segments:
-        processor.do_pad = False  # A mask must span the picture, and no more.
-    return processor, model, segments
+    with pretrained.loading("anonymize", f"The detector {name}") as library:
+        config = library.AutoConfig.from_pretrained(name, **trust)
+        saved_as = (config.architectures or [""])[0]
+        segments = saved_as.endswith("Segmentation") and "Semantic" not in saved_as
+        kind = getattr(library, saved_as) if segments else library.AutoModelForObjectDetection
+        model = pretrained.load(kind, name, part=True, config=config, dtype=torch.float32, **trust)
+        return library.AutoImageProcessor.from_pretrained(name, **trust), model, segments

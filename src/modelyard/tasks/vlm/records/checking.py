@@ -1,13 +1,12 @@
 """Reading every record and decoding its media before training, to find the bad ones."""
 
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import xxhash
 
 from modelyard.console import log, progress
+from modelyard.data.threads import thread_pool
 from modelyard.errors import InputError, SampleError, listing
 from modelyard.tasks.vlm.records.media import verify
 from modelyard.tasks.vlm.records.record import Record
@@ -45,10 +44,7 @@ def check(records: Records, on_error: str) -> Checked:
         _check_head(records, on_error)
         return Checked(records, 0, [])
     outcomes: list[list[str] | str] = []
-    with (
-        progress("Checking records", len(records), "records") as advance,
-        ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool,
-    ):
+    with progress("checking", len(records), "records") as advance, thread_pool() as pool:
         for start in range(0, len(records), _QUEUED):
             read = [_read(records, i) for i in range(start, min(len(records), start + _QUEUED))]
             # Neighbours often show one image, which a thread of their own decodes only once.

@@ -1,12 +1,13 @@
 """Where conversations are, how their fields are named, and what to do about bad ones."""
 
 import math
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from modelyard.config.paths import Location
 from modelyard.config.section import Section
+from modelyard.config.spellings import one_or_more
 
 Column = Literal[
     "messages",
@@ -54,15 +55,7 @@ class SetConfig(Section):
     """This set's share of the draws when sets are interleaved. By default all have the same."""
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-Sets = Annotated[
-    tuple[SetConfig, ...],
-    Field(min_length=1),
-    BeforeValidator(_listed, json_schema_input_type=SetConfig | list[SetConfig]),
-]
+Sets = Annotated[tuple[SetConfig, ...], Field(min_length=1), one_or_more(SetConfig)]
 
 
 class RecordsConfig(Section):

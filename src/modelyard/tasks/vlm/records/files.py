@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from modelyard.console import log
+from modelyard.console import log, progress
 from modelyard.data.cache import Cache
 from modelyard.data.storage import Disk, File, is_url
 from modelyard.data.walk import walk
@@ -44,8 +44,11 @@ class Table(ABC):
         size = self.file.size
         ends = (0, max(0, size - _SAMPLED_BYTES))
         digest = xxhash.xxh3_128(str(size).encode())
-        for start in range(0, size, _SAMPLED_BYTES) if whole else ends:
-            digest.update(Disk().read(self.file, start, min(size, start + _SAMPLED_BYTES)))
+        starts = range(0, size, _SAMPLED_BYTES) if whole else ends
+        with progress(f"hashing {self.file.name}", len(starts), "MiB") as advance:
+            for start in starts:
+                digest.update(Disk().read(self.file, start, min(size, start + _SAMPLED_BYTES)))
+                advance(1)
         return digest.hexdigest()
 
     def _label(self, index: int) -> str:
@@ -92,13 +95,17 @@ class Lines(Table):
     def __init__(self, file: File) -> None:
         super().__init__(file)
         self._starts, self._lines = array("q"), array("q")
-        with _open(file) as handle:
+        with (
+            _open(file) as handle,
+            progress(f"indexing {file.name}", file.size, "bytes") as advance,
+        ):
             place = handle.tell()
             for number, line in enumerate(handle, 1):
                 if not line.isspace():
                     self._starts.append(place)
                     self._lines.append(number)
                 place += len(line)
+                advance(len(line))
         self._starts.append(place)
 
     def __len__(self) -> int:
@@ -197,8 +204,19 @@ def _row_group(file: File, group: int, cache: Cache) -> Any:
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table.slice(start, _BLOCK_ROWS))
-        cache.put(_block_key(file, group, block), memoryview(sink.getvalue()))
+        cache.put(key := _block_key(file, group, block), memoryview(sink.getvalue()))
+        if len(table) > _BLOCK_ROWS and cache.get(key) is None:
+            _warn_of_slow_rows(file.folder)
+            break  # The other blocks would be copied for nothing.
     return table
+
+
+@functools.cache
+def _warn_of_slow_rows(folder: str) -> None:
+    log.warning(
+        f"the Parquet files in {folder} do not fit the cache, so a shuffled row costs a whole row "
+        "group. Raise MODELYARD_CACHE_GB, set task.shuffle=false, or write smaller row groups."
+    )
 
 
 def _without_nulls(value: Any) -> Any:

@@ -5,8 +5,6 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +13,7 @@ import xxhash
 from PIL import Image
 
 from modelyard.data.cache import Cache
+from modelyard.data.files import read_file
 from modelyard.data.images import DECODER, decode
 from modelyard.errors import SampleError
 from modelyard.tasks.vlm.records.config import MediaConfig
@@ -59,9 +58,11 @@ def identity(media: Video) -> str:
         return xxhash.xxh3_128_hexdigest(" ".join(map(identity, media)).encode())
     if media.data is not None:
         return xxhash.xxh3_128_hexdigest(media.data)
-    with _reading(media):
+    try:
         status = Path(media.path).stat()
         return _file_digest(media.path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    except OSError as error:
+        raise SampleError(f"{media.path}: {error.strerror}") from error
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -75,18 +76,8 @@ def _file_digest(path: str, version: tuple[int, ...]) -> str:
     return digest
 
 
-@contextmanager
-def _reading(media: Media) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SampleError(f"{media.path}: {error.strerror}") from error
-
-
 def _pixels(image: Media) -> np.ndarray:
-    with _reading(image):
-        data = Path(image.path).read_bytes() if image.data is None else image.data
-    return decode(data, image.path)
+    return decode(read_file(image.path) if image.data is None else image.data, image.path)
 
 
 def _facts(media: Media, is_video: bool = False) -> tuple[int, int, list[float]]:

@@ -15,8 +15,8 @@ from modelyard.tasks.vlm.records.checking import Checked, check, report
 from modelyard.tasks.vlm.records.config import RecordsConfig, SetConfig
 from modelyard.tasks.vlm.records.files import find_files, open_table
 from modelyard.tasks.vlm.records.formats import Format
-from modelyard.tasks.vlm.records.holdout import hold_out
 from modelyard.tasks.vlm.records.record import Purpose
+from modelyard.tasks.vlm.records.subjects import hold_out
 from modelyard.tasks.vlm.records.views import Drawn, FileRecords, Joined, Records
 
 __all__ = ["Records", "layout_of", "open_inputs", "open_train", "open_val", "report"]
