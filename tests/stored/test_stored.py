@@ -88,3 +88,6 @@ def test_it_resumes_and_exports(name, caplog):
         (snapshot,) = Path("hub").glob(f"*{card.data.base_model.replace('/', '--')}/snapshots/*")
         assert f"| Revision | {snapshot.name} |" in card.text
     run_snippet(card)
+    if name == "operator":  # a `pops` export serves `predict` as well as `compose`
+        (result,) = modelyard.load("out").predict("data/pairs/a0.png", "data/pairs/b1.png")
+        assert_same([*map(float, result["embedding"])], expected(name)["export"]["embedding"], name)

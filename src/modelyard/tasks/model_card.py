@@ -32,6 +32,10 @@ _PREPROCESSING = (
     *("settings.media", "settings.model.processor_options"),
     *("settings.template", "settings.max_length"),
 )
+_RESAMPLING = (
+    "\n\nThis library resamples a photo in other steps than the run did, which moves the scores a "
+    "little. `modelyard predict` on this folder gives the run's own."
+)
 _LONGEST_LIST = 30
 
 
@@ -61,7 +65,8 @@ def write_model_card(
     )
     sections = {
         "Model": _table(("", ""), _facts(card, config, trained, base, revision)),
-        "Use": f"```python\n{snippet}\n```",
+        "Use": f"```python\n{snippet}\n```"
+        + _RESAMPLING * ("input" in card and library in ("timm", "transformers")),
         "Data": _data(run, config, private="privacy" in card),
         "Metrics": "\n\n".join(filter(None, [remark, _metrics(scores)])),
         "Preprocessing": _preprocessing(card),

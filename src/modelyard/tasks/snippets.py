@@ -12,7 +12,6 @@ from modelyard.runs.weights import ONNX
 # By task: further arguments of `load`, and an input, if it is not a photo.
 _CALLS = {
     "vlm": ("", "records.jsonl"),
-    "operator": ("", "records.jsonl"),
     "anonymize": (', to="painted"', "crops"),
 }
 _TIMM = """\
@@ -40,7 +39,7 @@ from transformers import AutoProcessor, {kind}
 processor = AutoProcessor.from_pretrained({path})
 base = {kind}.from_pretrained({base})
 model = PeftModel.from_pretrained(base, {path})"""
-_POPS = """\
+_TREE = """\
 import modelyard
 
 print(modelyard.compose("operator({inputs})", {{"operator": {path}}}))"""
@@ -74,9 +73,9 @@ def loading(
         # Only a model from the Hub has a revision. Of a folder, `base` is the last name.
         source = f'"{base}", revision="{revision}"' if revision else _quoted(f"./{base}")
         return "peft", _ADAPTER.format(path=path, kind=kind, base=source)
-    if "learned_prior.pth" in files:
+    if card["task"] == "operator":
         inputs = ", ".join("'some words'" if x == "text" else f"{x}.jpg" for x in card["slots"])
-        return "modelyard", _POPS.format(path=path, inputs=inputs)
+        return "modelyard", _TREE.format(path=path, inputs=inputs)
     if not predicts:
         return "modelyard", _TENSORS.format(file=_quoted(f"{name}/{WEIGHTS}"))
     arguments, item = _CALLS.get(card["task"], ("", "photo.jpg" if "backbone" in card else None))

@@ -3,7 +3,6 @@
 import difflib
 import inspect
 import json
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 
 from modelyard.console import log
 from modelyard.errors import InputError, import_extra, listing
-from modelyard.vision import dinov2, garden
+from modelyard.vision import dinov2, garden, pretrained
 from modelyard.vision.config import ModelConfig
 from modelyard.vision.norms import to_group_norm
 
@@ -133,7 +132,8 @@ def _transformers(source: str, options: dict[str, Any], settings: dict[str, Any]
             f"task.model: transformers has no model type {settings.get('model_type')!r}, and "
             "modelyard runs no code from a model's repository. Choose another model."
         )
-    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    with pretrained.loading("transformers", f"The model {source}"):
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     config = getattr(config, "vision_config", config)  # of CLIP or SigLIP, the image tower
     base = {k: v for k, v in config.to_dict().items() if k[0] != "_" and not _is_refused(k)}
     for key in ("model_type", "id2label", "label2id", "dtype"):
@@ -168,7 +168,7 @@ def _json(source: str, name: str) -> dict[str, Any]:
 
 
 def _unavailable(source: str, error: Exception) -> InputError:
-    cause = (str(error).strip() or repr(error)).splitlines()[0]  # timm's asserts may say nothing
+    cause = pretrained.cause_of(error)
     return InputError(
         f"task.model: {source} cannot be loaded: {cause}\nCheck the name and the connection, "
         "give a folder that holds the model, or set task.model.pretrained=false."
@@ -241,7 +241,7 @@ class _Pooled(nn.Module):
         has_layer = "add_pooling_layer" in inspect.signature(kind).parameters
         extra = {"add_pooling_layer": False} if has_layer and model_type in ("vit", "deit") else {}
         if source:
-            self.model = pretrained(kind, source, config=config, **extra)
+            self.model = _pretrained(kind, source, config=config, **extra)
         else:
             self.model = kind(config, **extra)
         resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
@@ -258,20 +258,12 @@ class _Pooled(nn.Module):
         return hidden.mean((2, 3)) if hidden.ndim == 4 else hidden[:, 0]
 
 
-def pretrained(kind: Any, source: str, **arguments: Any) -> nn.Module:
-    """A transformers model in fp32, with a short word on the weights that it lacks or leaves."""
-    transformers = import_extra("transformers", "transformers", f"The model {source}")
-    verbosity = transformers.logging.get_verbosity()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()  # its table of unused heads; the rest is below
-    try:
-        # transformers would otherwise fetch kernels from the hub, and run them.
+def _pretrained(kind: Any, source: str, **arguments: Any) -> nn.Module:
+    """Unlike `pretrained.load`, this lets weights be missing: options may add layers."""
+    with pretrained.loading("transformers", f"The model {source}"):
         model, found = kind.from_pretrained(
             source, dtype=torch.float32, output_loading_info=True, use_kernels=False, **arguments
         )
-    finally:
-        transformers.logging.set_verbosity(verbosity)
     if missing := sorted(found["missing_keys"]):
         log.warning(f"{source} lacks these weights, which start at random:{listing(missing)}")
     if unused := sorted({key.split(".")[0] for key in found["unexpected_keys"]}):

@@ -73,6 +73,16 @@ def test_a_photo_gets_the_same_scores_from_the_librarys_own_preprocessing(name, 
     assert len({file.stat().st_mode for file in Path("out").iterdir()}) == 1
 
 
+def test_a_damaged_transformers_export_is_refused():
+    modelyard.export(stored("vit", VIT), "out", "hf")
+    with pytest.raises(modelyard.InputError, match="Export from its run"):
+        modelyard.export("out", "again")
+    config = Path("out/config.json")
+    config.write_text(config.read_text().replace('_layers": 2', '_layers": 3'))
+    with pytest.raises(modelyard.InputError, match="weights are missing"):
+        modelyard.load("out")
+
+
 def test_what_the_libraries_cannot_express_is_refused_and_leaves_nothing():
     path = stored("vit_mae", VIT)
     with pytest.raises(modelyard.InputError, match="no vit_mae classifier"):

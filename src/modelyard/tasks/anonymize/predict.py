@@ -33,10 +33,10 @@ class CropPredictor(Predictor):
     ) -> None:
         if to is None:
             raise InputError("a generator's results are pictures. Name their folder with --to.")
-        if not 0 <= truncation <= 1:
-            raise InputError(f"truncation must be from 0 to 1, not {truncation}")
+        if not 0 <= truncation <= 2:
+            raise InputError(f"truncation must be from 0 to 2, not {truncation}")
         if multi_modal and truncation == 1:
-            raise InputError("multi-modal truncation needs a truncation below 1")
+            raise InputError("multi-modal truncation needs a truncation other than 1")
         self.to, self.seeds = Path(to), [seed] if isinstance(seed, int) else list(seed or [0])
         self.painter, self._needs = Painter(card, tensors), Needs.of(card)
         self._styles = self.painter.styles(self.seeds, truncation, multi_modal)

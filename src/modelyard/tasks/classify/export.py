@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from modelyard.console import log
-from modelyard.errors import InputError, ModelyardError, import_extra
+from modelyard.errors import InputError, ModelyardError
 from modelyard.runs.files import read_json, write_json
 from modelyard.runs.folder import WEIGHTS
 from modelyard.runs.weights import ONNX, Weights, load_strictly
 from modelyard.tasks.classify.model import Classifier
-from modelyard.vision import backbone, onnx, towers
+from modelyard.vision import backbone, onnx, pretrained, towers
 from modelyard.vision.geometry import geometry_of
 
 Logits = Callable[[Tensor], Tensor]
@@ -47,7 +47,8 @@ def to_hf(card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Path) -> 
         raise InputError(f"transformers and timm cannot describe {found[0]}. {_OTHERS}")
     model = restore(card, tensors)
     if spec["library"] == "transformers" and spec["architecture"] not in towers.ARCHITECTURES:
-        _write_transformers(model, card, folder)
+        with pretrained.loading("transformers", "This export") as transformers:
+            _write_transformers(transformers, model, card, folder)
         _require_agreement(model, card, open_export(card, folder), "transformers")
         return
     if spec["library"] == "transformers":
@@ -59,18 +60,20 @@ def to_hf(card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Path) -> 
     _require_agreement(model, card, lambda images: loaded(model.normalise(images)), "timm")
 
 
-to_timm = to_hf
-
-
 def open_export(card: Mapping[str, Any], path: Path) -> Logits:
     """An ONNX file, or a folder in transformers' format."""
     if not path.is_dir():
         outputs = onnx.open_onnx(card, path)
         return lambda images: outputs(images)[0]
-    transformers = import_extra("transformers", "transformers", f"The export {path}")
     backbone.refuse_references(read_json(path / "config.json"))
-    kind = transformers.AutoModelForImageClassification
-    model = backbone.pretrained(kind, str(path), trust_remote_code=False, use_safetensors=True)
+    with pretrained.loading("transformers", f"The export {path}") as transformers:
+        kind = transformers.AutoModelForImageClassification
+        try:
+            model = pretrained.load(kind, path, trust_remote_code=False, use_safetensors=True)
+        except Exception as error:  # transformers fails in many ways on a damaged folder
+            raise InputError(
+                f"{path} cannot be loaded: {pretrained.cause_of(error)}\nExport the run again."
+            ) from error
     return torch.no_grad()(lambda images: model(onnx.normalise(card, images)).logits)
 
 
@@ -117,8 +120,9 @@ def _write_timm(card: Mapping[str, Any], tensors: dict[str, Tensor], folder: Pat
     write_json(folder / "config.json", config | {"pretrained_cfg": pretrained_cfg})
 
 
-def _write_transformers(model: Classifier, card: Mapping[str, Any], folder: Path) -> None:
-    transformers = import_extra("transformers", "transformers", "This export")
+def _write_transformers(
+    transformers: Any, model: Classifier, card: Mapping[str, Any], folder: Path
+) -> None:
     ours: Any = model.backbone.model
     view, config, state = card["input"], copy.deepcopy(ours.config), ours.state_dict()
     config.id2label = dict(enumerate(card["classes"]))
@@ -145,7 +149,6 @@ def _write_transformers(model: Classifier, card: Mapping[str, Any], folder: Path
     # DINOv2's head reads the mean of the patches too, after the class token.
     weight = nn.functional.pad(model.head.weight, (0, head.in_features - model.width))
     head.load_state_dict({"weight": weight, "bias": model.head.bias})
-    transformers.logging.disable_progress_bar()
     theirs.save_pretrained(folder)
     # Of transformers' processors, BiT's is the plain one: resize the short side, crop the centre.
     transformers.BitImageProcessor(

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from modelyard.data.images import decode
 from modelyard.data.inputs import encoded, expand, name_of
+from modelyard.data.threads import thread_pool
 from modelyard.engine.hardware import choose_device
 from modelyard.engine.task import Predictor
 from modelyard.errors import SampleError
@@ -40,7 +40,7 @@ class RoutinePredictor(Predictor):
 
     def stream(self, inputs: Iterable[Any]) -> Iterator[dict[str, Any]]:
         items, names = expand(inputs, "image"), output_names(self._card["routines"])
-        with ThreadPoolExecutor() as pool:
+        with thread_pool() as pool:
             while group := list(itertools.islice(items, _BATCH)):
                 views = list(pool.map(self._view, group))
                 good = [view.image for view in views if isinstance(view, _View)]
