@@ -1,0 +1,44 @@
+site_name: modelyard
+strict: true
+use_directory_urls: false # so that the built pages also open from a disk; search needs a server
+theme:
+  name: mkdocs
+  color_mode: auto
+  highlightjs: false # it would come from another host
+  navigation_depth: 3
+extra_css: [css/site.css]
+hooks: [docs/hooks.py]
+exclude_docs: |
+  *.py
+  __pycache__/
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Start: index.md
+  - Tasks:
+      - classify.md
+      - multitask.md
+      - vlm.md
+      - anonymize.md
+      - operators.md
+  - Coming from:
+      - Model Garden's classifier: garden.md
+      - Model Garden's multitask trainer: garden-multitask.md
+      - MindSpeed-MM and LLaMA-Factory: mindspeed.md
+      - DeepPrivacy2: deepprivacy2.md
+      - pOps: pops.md
+  - Guides:
+      - commands.md
+      - config.md
+      - runs.md
+      - privacy.md
+      - scaling.md
+  - Keys: keys.md
+  - About:
+      - guarantees.md
+      - speed.md
+      - architecture.md
