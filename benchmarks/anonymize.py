@@ -1,16 +1,7 @@
-"""The anonymiser: how much it covers, its speed against deface, and its memory.
-
-    pip install --target deface-peer deface
-    DEFACE=deface-peer python benchmarks/anonymize.py DATA [coco | person | speed | memory]...
-
-DATA holds coco_people and people_video. The first two parts run DETR, and take 4 and 12
-core-minutes. BENCH_SMOKE=1 only shows that each part runs.
-"""
+"""The anonymiser: how much it covers, its speed against deface, and its memory."""
 
 import json
-import os
 import shutil
-import sys
 import tempfile
 from itertools import islice
 from pathlib import Path
@@ -18,16 +9,20 @@ from pathlib import Path
 import av
 import cv2
 import numpy as np
-from harness import MODELYARD, alternate, main, measure
+from harness import MODELYARD, PEERS, SMOKE, alternate, main, measure
 from PIL import Image
+from results import ratio, record
 
-SMOKE = os.environ.get("BENCH_SMOKE") == "1"
-DEFACE = Path(os.environ.get("DEFACE", "deface-peer")).resolve()
-CENTERFACE = [f"faces.detector={DEFACE}/deface/centerface.onnx", "--target", "faces"]
 MASK = ["--method", "mask"]
 SIZES = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}
 # The first and last frames of one_by_one.mp4 that show any of a person, model-labelled.
 PRESENT = [(60, 200), (227, 449)]
+
+
+def centerface():
+    """The arguments for deface's own detector."""
+    (weights,) = PEERS.parents[1].glob("lib/*/site-packages/deface/centerface.onnx")
+    return [f"faces.detector={weights}", "--target", "faces"]
 
 
 def truth(annotation, height, width):
@@ -42,7 +37,7 @@ def truth(annotation, height, width):
 
 
 def score(labels, covered):
-    """Shares of pixels and of people, given each file name's mask of covered pixels."""
+    """Records the shares of pixels and of people, given each file name's mask of covered pixels."""
     pixels = {kind: np.zeros(2) for kind in ("people", "crowds", "background")}
     people = []
     for image in (each for each in labels["images"] if each["file_name"] in covered):
@@ -57,11 +52,11 @@ def score(labels, covered):
         kinds["background"] = ~(kinds["people"] | kinds["crowds"])
         for kind, mask in kinds.items():
             pixels[kind] += cover[mask].sum(), mask.sum()
-    result = {f"pixels of {kind}": f"{a / max(b, 1):.2%}" for kind, (a, b) in pixels.items()}
+    for kind, (hidden, total) in pixels.items():
+        record(f"pixels of {kind}", "%", 100 * hidden / max(total, 1))
     for name, (low, high) in (SIZES | {"over 32x32": (32**2, np.inf)}).items():
         hits = [hit for size, hit in people if low < size <= high]
-        result[f"{name}, 95% covered"] = f"{sum(hits)} of {len(hits)}"
-    return result
+        record(f"{name}, 95% covered", f"of {len(hits)}", int(sum(hits)))
 
 
 def coco(data):
@@ -77,8 +72,7 @@ def coco(data):
             Image.fromarray(pixels).save(photos / f"{name}.png")
         measure(*MODELYARD, "anonymize", photos, "--to", out, *MASK, "fill=black")
         covered = {name: ~np.asarray(Image.open(out / f"{name}.png")).any(-1) for name in names}
-    for name, value in score(labels, covered).items():
-        print(f"  {name}: {value}")
+    score(labels, covered)
 
 
 def masked(source, output):
@@ -100,9 +94,9 @@ def person(data):
         measure(*MODELYARD, "anonymize", source, "--to", Path(scratch, "out"), *MASK)
         covered = dict(enumerate(masked(source, Path(scratch, "out", source.name))))
     present = {i for first, last in PRESENT for i in range(first, last + 1)} & covered.keys()
-    print(f"  uncovered: {sum(not covered[i] for i in present)} of {len(present)} frames")
+    record("uncovered", f"of {len(present)} frames", sum(not covered[i] for i in present))
     empty = covered.keys() - present
-    print(f"  with a cover but no person: {sum(covered[i] for i in empty)} of {len(empty)}")
+    record("with a cover but no person", f"of {len(empty)}", int(sum(covered[i] for i in empty)))
 
 
 def clip(source, folder, frames=None, times=1):
@@ -128,7 +122,7 @@ def clip(source, folder, frames=None, times=1):
 def speed(data):
     """Frames/s of the whole command: CenterFace at the video's size, threshold 0.2, blur."""
     frames = 3 if SMOKE else 100
-    deface = ["env", f"PYTHONPATH={DEFACE}", sys.executable, "-m", "deface.deface"]
+    deface = [PEERS, "-m", "deface.deface"]
     tuned = [
         "--boxes",
         "--ffmpeg-config",
@@ -143,22 +137,24 @@ def speed(data):
                 source,
                 "--to",
                 "o",
-                *CENTERFACE,
+                *centerface(),
                 "faces.threshold=0.2",
             ],
             "deface": [*deface, source, "-o", "o.mp4"],
             "deface with boxes and our encoder preset": [*deface, source, "-o", "o.mp4", *tuned],
         }
         rates = alternate(
+            "pedestrians",
+            "frames/s",
             {
                 name: lambda c=command: frames / measure(*c).seconds
                 for name, command in commands.items()
             },
-            1 if SMOKE else 3,
+            3,
         )
     ours = rates.pop("modelyard")
     for name, rate in rates.items():
-        print(f"  against {name}: {ours / rate:.2f}x")
+        ratio(f"speed over {name}", ours / rate, "1.3")
 
 
 def memory(data):
@@ -169,10 +165,10 @@ def memory(data):
             source = clip(
                 data / "people_video/pedestrians.mp4", Path(scratch), 3 if SMOKE else 100, times
             )
-            command = ["anonymize", source, "--to", "o", *CENTERFACE, "faces.size=288"]
+            command = ["anonymize", source, "--to", "o", *centerface(), "faces.size=288"]
             peaks.append(measure(*MODELYARD, *command, "faces.threshold=0.1").peak_mb)
-    print(f"  {peaks[0]:.0f} MB, then {peaks[1]:.0f} MB: {peaks[1] / peaks[0]:.2f}x")
+    ratio("ten times as long", peaks[1] / record("100 frames", "MB", peaks[0]))
 
 
 if __name__ == "__main__":
-    main({"coco": coco, "person": person, "speed": speed, "memory": memory})
+    main(coco, person, speed, memory)

@@ -1,65 +1,100 @@
-"""Classification against timm, on one process. docs/speed.md has the method and the figures."""
+"""Classification against timm, Lightning, Hugging Face Trainer and fastai, on one process."""
 
 import shutil
-import sys
+import statistics
 import tempfile
 from pathlib import Path
 
-from harness import HERE, MODELYARD, PROBE, alternate, main, measure, step_by_step
+from harness import (
+    HERE,
+    MODELYARD,
+    PEERS,
+    PROBE,
+    SMOKE,
+    alternate,
+    hardware,
+    main,
+    measure,
+    peer,
+    rates,
+    step_by_step,
+)
+from results import ratio, record
 
-from modelyard.engine.config import RuntimeConfig
-from modelyard.engine.hardware import choose, choose_device
-
-PEER = [sys.executable, HERE / "timm_peer.py"]
 RESNET = "task.model=resnet18.a1_in1k"
+SCRIPTS = {"timm": "timm", "Lightning": "lightning", "Trainer": "trainer", "fastai": "fastai"}
 
 
-def peer_settings() -> list[str]:
-    """timm's defaults, then its tuned settings. bf16 is used only where the hardware has it."""
-    bf16 = choose(RuntimeConfig(), choose_device(), 1).precision == "bf16"
-    tuned = "--fused --channels-last" + (" --bf16" if bf16 else "")
-    return ["", *(f"{tuned} --workers={count}" for count in (0, 1, 2))]
+def best(name: str, flowers: Path, *flags: str) -> list[object]:
+    """A peer at its best settings. On a CPU, a loader worker only takes a core from the step."""
+    machine = hardware()
+    settings = ["--tuned", f"--workers={0 if machine['device'] == 'cpu' else 8}"]
+    settings += ["--bf16"] * (machine["precision"] == "bf16")
+    return [*peer(f"with_{SCRIPTS[name]}.py"), flowers, *settings, *flags]
 
 
-def best_peer(flowers: Path) -> list[str]:
-    rates = {}
-    for flags in peer_settings():
-        rates[flags] = measure(*PEER, flowers, "--steps=6", *flags.split()).result["rate"]
-        print(f"  timm {flags or 'with its defaults'}: {rates[flags]:.3g} images/s", flush=True)
-    return max(rates, key=rates.__getitem__).split()
+def show(label: str, curves: list[list[list[float]]], drawn: bool = True) -> tuple[float, float]:
+    """Records the last points of some runs. Returns their mean time and accuracy."""
+    seconds, accuracies = zip(*(curve[-1] for curve in curves), strict=True)
+    record(label, "s", *seconds, **({"label": label, "curve": curves[0]} if drawn else {}))
+    record(f"{label}, accuracy", "%", *(100 * each for each in accuracies))
+    return statistics.mean(seconds), statistics.mean(accuracies)
 
 
-def quality(flowers: Path) -> None:
-    """whole commands, from an empty cache"""
-    peer = measure(*PEER, flowers, *best_peer(flowers))
-    print(f"  timm, 3 epochs: {peer.seconds:.1f} s, {peer.result}")
-    for options in ([RESNET], []):
-        ours = measure(*MODELYARD, "train", flowers, *options)
-        accuracy, ratio = ours.result["val"]["accuracy"], peer.seconds / ours.seconds
-        print(
-            f"  ours {options}: {ours.seconds:.1f} s, accuracy {accuracy}, {ratio:.2f} x",
-            flush=True,
-        )
+def quality(data: Path) -> None:
+    """time to a good model on flowers; whole commands, from an empty cache"""
+    flowers = data / "flowers"
+
+    def theirs(name: str, *flags: str) -> list[list[float]]:
+        return measure(*best(name, flowers, *flags)).result["curve"]
+
+    def ours(*options: str) -> list[list[float]]:
+        run = measure(*MODELYARD, "train", flowers, *options)
+        return [[run.seconds, run.result["val"]["accuracy"]]]
+
+    peers = {name: [theirs(name, "--scores=curve")] for name in SCRIPTS}
+    fastest = min(peers, key=lambda name: peers[name][0][-1][0])
+    solved, default = [], []
+    for seed in range(1 if SMOKE else 3):
+        if seed:
+            peers[fastest].append(theirs(fastest, "--scores=last", f"--seed={seed}"))
+        solved.append(ours(RESNET, f"seed={seed}"))
+        default.append(ours(f"seed={seed}"))
+    scored = {name: show(name, curves) for name, curves in peers.items()}
+    show("timm, backbone frozen", [theirs("timm", "--scores=curve", "--frozen")])
+    show("modelyard, no options", default)
+    seconds, accuracy = show("modelyard, the same ResNet-18", solved, drawn=False)
+    tuned = measure(*PROBE, "train", flowers, RESNET, "train.epochs=3").result["curve"]
+    show("modelyard, ResNet-18, train.epochs=3", [tuned])
+    record(f"accuracy over {fastest}'s, mean", "points", 100 * (accuracy - scored[fastest][1]))
+    ratio(f"speed over {fastest}, mean", scored[fastest][0] / seconds, "6, within 1 point")
 
 
-def throughput(flowers: Path) -> None:
-    """images/s in full fine-tuning, taking turns step by step; ours from an empty cache"""
+def throughput(data: Path) -> None:
+    """full fine-tuning at equal arithmetic, decoding every image, taking turns step by step"""
+    flowers = data / "flowers"
     ours = ["train", flowers / "train", RESNET, "task.tune=full", "task.solve_head=false"]
-    # No scan, so that the timed steps decode every image, as the peer's do.
+    # No scan, so that the timed steps decode every image, as the peers' do.
     ours += ["train.epochs=3", "task.data.scan=false", "task.data.val_fraction=0"]
-    commands = {f"timm {flags}": [*PEER, flowers, *flags.split()] for flags in peer_settings()}
-    commands |= {"ours": [*PROBE, *ours], "unloaded": [*PROBE, "--no-loading", *ours]}
-    rates = {}
-    for name, seconds in step_by_step(commands, warm_up=3, steps=16).items():
-        rates[name] = 32 * len(seconds) / sum(seconds)
-        print(f"  {name}: {rates[name]:.3g} ({32 / max(seconds):.3g} to {32 / min(seconds):.3g})")
-    fastest = max(rate for name, rate in rates.items() if name.startswith("timm"))
-    print(f"  {rates['ours'] / fastest:.2f} x the fastest timm")
-    print(f"  {rates['ours'] / rates['unloaded']:.1%} of the rate with no loading")
+    peers = {name: best(name, flowers) for name in SCRIPTS} | {
+        "timm, its defaults": [PEERS, HERE / "peers/with_timm.py", flowers],
+        "timm, two workers": best("timm", flowers, "--workers=2"),
+        "timm, compiled": best("timm", flowers, "--compile"),
+    }
+    commands = peers | {
+        "modelyard": [*PROBE, *ours],
+        "modelyard, no loading": [*PROBE, "--no-loading", *ours],
+        "modelyard, direct convolution": [*PROBE, *ours, "runtime.convolution=direct"],
+    }
+    found = rates("ResNet-18", "images/s", 32, step_by_step(commands, warm_up=2, steps=12))
+    fastest = max(peers, key=found.__getitem__)
+    ratio(f"speed over the fastest peer, {fastest}", found["modelyard"] / found[fastest], "1.3")
+    ratio("speed over no loading", found["modelyard"] / found["modelyard, no loading"], "0.95")
 
 
-def memory(flowers: Path) -> None:
-    """peak MB with ten times the images; small models, so that the data's share shows"""
+def memory(data: Path) -> None:
+    """peak memory with ten times the images; small models, so that the data's share shows"""
+    flowers = data / "flowers"
     shared = ["task.image_size=64", "task.decode_size=256"]
     modes = {"head": [RESNET], "full": ["task.model={name: test_resnet, pretrained: false}"]}
     modes["full"].append("train.epochs=1")
@@ -69,16 +104,19 @@ def memory(flowers: Path) -> None:
                 shutil.copytree(folder, Path(tenfold, folder.relative_to(flowers), str(copy)))
         for mode, options in modes.items():
             small, large = (
-                measure(*MODELYARD, "train", data, *shared, *options).peak_mb
-                for data in (flowers, tenfold)
+                measure(*MODELYARD, "train", images, *shared, *options).peak_mb
+                for images in (flowers, tenfold)
             )
-            print(f"  {mode}: {small:.0f} and {large:.0f}, {large / small:.2f} x", flush=True)
+            record(f"{mode}: flowers", "MB", small)
+            ratio(f"{mode}: with ten times the images", large / small, "under 1.3")
 
 
-def start(flowers: Path) -> None:
+def start(data: Path) -> None:
     """seconds to answer"""
-    wrong = [*MODELYARD, "train", flowers, "train.epoch=3"]
+    wrong = [*MODELYARD, "train", data / "flowers", "train.epoch=3"]
     alternate(
+        "answer",
+        "s",
         {
             "--help": lambda: measure(*MODELYARD, "--help").seconds,
             "a config error": lambda: measure(*wrong, status=2).seconds,
@@ -88,4 +126,4 @@ def start(flowers: Path) -> None:
 
 
 if __name__ == "__main__":
-    main({part.__name__: part for part in (start, memory, throughput, quality)})
+    main(start, memory, throughput, quality)

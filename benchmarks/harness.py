@@ -1,21 +1,24 @@
-"""What the benchmarks share: running a command with a clean slate, and printing a result."""
+"""What the benchmarks share: running commands with a clean slate, and in turns."""
 
 import json
 import os
-import platform
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib import metadata
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import results
+from results import record
+
 HERE = Path(__file__).parent
+SMOKE = os.environ.get("BENCH_SMOKE") == "1"
+PEERS = Path(os.environ.get("BENCH_PEERS", HERE.parent / ".venv/peers/bin/python"))
 MODELYARD = [sys.executable, "-m", "modelyard"]
 PROBE = [sys.executable, str(HERE / "probe.py")]
 
@@ -33,6 +36,7 @@ def measure(*command: object, cache: Path | None = None, status: int = 0) -> Mea
     """Run a command in an empty folder, with an empty cache unless one is given."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
         environment = os.environ | {"MODELYARD_CACHE": str(cache or Path(folder, "cache"))}
+        environment["BENCH_BEGAN"] = str(time.time())
         began = time.perf_counter()
         with subprocess.Popen(
             list(map(str, command)),
@@ -56,15 +60,17 @@ def measure(*command: object, cache: Path | None = None, status: int = 0) -> Mea
     return Measured(seconds, usage.ru_maxrss / 1024, result)
 
 
-def alternate(contestants: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, float]:
-    """Take turns, so that a slow minute hits all alike. Prints each one; returns the medians."""
-    rounds = [{name: run() for name, run in contestants.items()} for _ in range(repeats)]
-    medians = {}
-    for name in contestants:
-        values = [each[name] for each in rounds]
-        medians[name] = statistics.median(values)
-        print(f"  {name}: {medians[name]:.4g} ({min(values):.4g} to {max(values):.4g})", flush=True)
-    return medians
+def alternate(
+    what: str, unit: str, contestants: Mapping[str, Callable[[], float]], repeats: int
+) -> dict[str, float]:
+    """Take turns, so that a slow minute hits all alike. Records each one; returns the medians."""
+    rounds = [
+        {name: run() for name, run in contestants.items()} for _ in range(1 if SMOKE else repeats)
+    ]
+    return {
+        name: record(f"{what}: {name}", unit, *(each[name] for each in rounds))
+        for name in contestants
+    }
 
 
 def step_by_step(
@@ -75,6 +81,7 @@ def step_by_step(
     Only one runs at a time, loader workers included, and for one step: a shared machine's speed
     drifts by more from minute to minute than the commands differ.
     """
+    warm_up, steps = (1, 1) if SMOKE else (warm_up, steps)
     seconds: dict[str, list[float]] = {name: [] for name in commands}
     children: dict[str, subprocess.Popen[bytes]] = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -93,7 +100,7 @@ def step_by_step(
                         )
                     child, began = children[name], time.perf_counter()
                     os.killpg(child.pid, signal.SIGCONT)
-                    if not (child.stdout and child.stdout.readline()):
+                    if not (child.stdout and b"step\n" in child.stdout):  # reads up to it
                         sys.exit(f"{command} ended early")
                     os.killpg(child.pid, signal.SIGSTOP)
                     seconds[name].append(time.perf_counter() - began)
@@ -104,11 +111,36 @@ def step_by_step(
     return {name: values[warm_up:] for name, values in seconds.items()}
 
 
-def main(parts: Mapping[str, Callable[[Path], None]]) -> None:
+def rates(
+    what: str, unit: str, amount: int, seconds: Mapping[str, list[float]]
+) -> dict[str, float]:
+    """Records the rate of each of `step_by_step`'s steps. Returns the medians."""
+    return {
+        name: record(f"{what}: {name}", unit, *(amount / each for each in taken))
+        for name, taken in seconds.items()
+    }
+
+
+@cache
+def hardware() -> dict[str, Any]:
+    """What modelyard would take here. In another process, so that this one holds no GPU."""
+    code = "from modelyard.engine import config, hardware as h; import json; "
+    code += "print(json.dumps(h.choose(config.RuntimeConfig(), h.choose_device(), 1).describe()))"
+    return measure(sys.executable, "-c", code).result
+
+
+def peer(script: str) -> list[object]:
+    """With the allocator setting that modelyard gives itself, and bf16 left to the caller."""
+    keep_memory = ["MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**31 - 1}"]
+    return ["env", *keep_memory, PEERS, HERE / "peers" / script]
+
+
+def main(*functions: Callable[[Path], None]) -> None:
+    parts, script = {each.__name__: each for each in functions}, Path(sys.argv[0]).stem
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= parts.keys():
-        sys.exit(f"usage: {sys.argv[0]} FLOWERS_FOLDER [{' | '.join(parts)}]...")
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "timm", "pillow"))
-    print(f"{platform.platform()}, {os.cpu_count()} cores, {versions}")
+        sys.exit(f"usage: {sys.argv[0]} DATA [{' | '.join(parts)}]...")
     for name in sys.argv[2:] or parts:
-        print(f"{name}: {parts[name].__doc__}", flush=True)
+        title = str(parts[name].__doc__)
+        print(f"{script}.{name}: {title}", flush=True)
         parts[name](Path(sys.argv[1]).resolve())
+        results.save(f"{script}.{name}", title, hardware(), PEERS)

@@ -1,25 +1,20 @@
-"""What several routines cost against each alone. The folder to give is person_crops.
-
-docs/multitask.md has the method and the figures. BENCH_SMOKE=1 only proves that this runs.
-"""
+"""What several routines cost against each alone."""
 
 import csv
 import json
-import os
 import shutil
-import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import PROBE, main, step_by_step
+from harness import PROBE, SMOKE, main, step_by_step
 from PIL import Image
+from results import record
 
 from modelyard.tasks.multitask.config import SamplerConfig
 from modelyard.tasks.multitask.sampler import Sampler
 
-SMOKE = bool(os.environ.get("BENCH_SMOKE"))
 MODEL, SIZE, BATCH, STEPS = ("test_resnet", 32, 2, 2) if SMOKE else ("resnet18", 112, 16, 18)
 
 
@@ -59,11 +54,11 @@ def command(file: Path, task: dict[str, Any]) -> list[Any]:
     return [*PROBE, "train", file]
 
 
-def steps(people: Path) -> None:
+def steps(data: Path) -> None:
     """seconds a step, with five commands taking turns step by step"""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        alone = routines(people, folder)
+        alone = routines(data / "person_crops", folder)
         tasks = alone | {
             training: {"type": "multitask", "routines": alone, "training": training}
             for training in ("interleaved", "joint")
@@ -76,22 +71,18 @@ def steps(people: Path) -> None:
         seconds = step_by_step(commands, warm_up, STEPS)
 
     for name, each in seconds.items():
-        print(f"  {name}: {statistics.median(each):.3f} ({min(each):.3f} to {max(each):.3f})")
+        record(name, "s a step", *each)
     costs = [
-        took / seconds[draws[warm_up + turn]][turn] - 1
+        took / seconds[draws[warm_up + turn]][turn]
         for turn, took in enumerate(seconds["interleaved"])
     ]
     gains = [
         sum(seconds[name][turn] for name in alone) / took
         for turn, took in enumerate(seconds["joint"])
     ]
-    print(
-        f"  interleaved, over the drawn routine alone: {statistics.median(costs):+.1%} "
-        f"({min(costs):+.1%} to {max(costs):+.1%}); the target is under +5%\n"
-        f"  joint, against three steps alone: {statistics.median(gains):.2f} x as fast "
-        f"({min(gains):.2f} to {max(gains):.2f}); the target is 2"
-    )
+    record("interleaved: time over the drawn routine alone", "times", *costs, target="under 1.05")
+    record("joint: speed over three steps alone", "times", *gains, target="2")
 
 
 if __name__ == "__main__":
-    main({"steps": steps})
+    main(steps)

@@ -1,12 +1,12 @@
 """Private training against Opacus' make_private, and against training without privacy."""
 
 import resource
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 from harness import main, step_by_step
+from results import ratio, record
 
 MODEL, SIZE, BATCH, CLASSES, COUNT = "resnet18", 128, 32, 5, 3200
 SIDES = ["modelyard", "modelyard, not private", "Opacus, default", "Opacus, ghost clipping"]
@@ -24,7 +24,7 @@ def network():
 def report() -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     Path(sys.argv[3]).write_text(str(peak))
-    print(flush=True)
+    print("step", flush=True)
 
 
 def data():
@@ -110,21 +110,23 @@ def theirs(mode: str) -> None:
         report()
 
 
-def steps(_flowers: Path) -> None:
+def steps(_: Path) -> None:
     """ResNet-18 with GroupNorm, 128 px, batch 32, SGD, fp32; medians of 8 steps taken in turn"""
     with tempfile.TemporaryDirectory() as scratch:
         logs = {side: Path(scratch, str(number)) for number, side in enumerate(SIDES)}
         keys = f"MODELYARD_KEYS={scratch}"
         script = ["env", keys, sys.executable, Path(__file__).resolve(), "--side"]
         seconds = step_by_step({side: [*script, side, log] for side, log in logs.items()}, 2, 8)
+        took = {side: record(side, "s a step", *seconds[side]) for side in SIDES}
         for side, log in logs.items():
-            peak = float(log.read_text())
-            print(f"  {side}: {statistics.median(seconds[side]):.3f} s a step, {peak:,.0f} MB")
+            record(f"{side}, peak memory", "MB", float(log.read_text()))
+    for side in SIDES[1:]:
+        ratio(f"speed over {side}", took[side] / took["modelyard"])
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] != ["--side"]:
-        main({"steps": steps})
+        main(steps)
     elif sys.argv[2].startswith("modelyard"):
         ours(private=sys.argv[2] == "modelyard")
     else:

@@ -1,4 +1,4 @@
-"""The real command, with a clock on its steps. Prints a line a step, and then JSON.
+"""The real command, with a clock on its steps and scores. Prints a line a step, and then JSON.
 
     probe.py [--no-loading] [--at-step=N] train ...
 
@@ -18,12 +18,13 @@ from torch.distributed.tensor import DTensor
 from modelyard.cli.main import main
 from modelyard.engine.feed import Feed
 from modelyard.engine.loop import Loop
+from modelyard.engine.scorer import Scorer
 
 WARM_UP = 2
 options = dict(a.partition("=")[::2] for a in sys.argv[1:] if a.startswith(("--no-l", "--at-s")))
 ends: list[float] = []
-result: dict[str, float] = {}
-step, take, go_to = Loop._step, Feed.take, Loop.go_to
+result: dict[str, Any] = {"curve": []}
+step, take, go_to, evaluate = Loop._step, Feed.take, Loop.go_to, Scorer.evaluate
 
 
 def timed_step(loop: Loop) -> None:
@@ -43,6 +44,15 @@ def timed_step(loop: Loop) -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
 
+def timed_evaluation(scorer: Scorer, names: list[str], progress: Any) -> bool:
+    best = evaluate(scorer, names, progress)
+    seconds = time.time() - float(os.environ.get("BENCH_BEGAN", 0))
+    result["curve"].append(
+        [seconds, progress.evaluated["results"]["val"]["values"].get("accuracy")]
+    )
+    return best
+
+
 def first_batch(feed: Feed, *arguments: Any, kept: list[Any] = []) -> Any:  # noqa: B006
     if not kept:
         kept.append(take(feed, *arguments))
@@ -57,7 +67,7 @@ def jump(loop: Loop, start: int | None) -> None:
 
 
 if __name__ == "__main__":
-    Loop._step = timed_step
+    Loop._step, Scorer.evaluate = timed_step, timed_evaluation
     if "--no-loading" in options:
         Feed.take = first_batch
     if "--at-step" in options:

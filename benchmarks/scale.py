@@ -1,4 +1,4 @@
-"""Shards, checkpoints and several ranks. docs/speed.md has the method and the figures."""
+"""Shards, checkpoints and several ranks."""
 
 import io
 import os
@@ -8,14 +8,15 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import HERE, MODELYARD, PROBE, alternate, main, measure
+from harness import HERE, MODELYARD, PROBE, alternate, main, measure, peer
 from PIL import Image
+from results import ratio, record
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 TORCHRUN += ["--master-addr=127.0.0.1", HERE / "probe.py"]
 
 
-def index(_flowers: Path) -> None:
+def index(_: Path) -> None:
     """seconds for a whole command that takes one step, with the index already built"""
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
@@ -43,36 +44,41 @@ def index(_flowers: Path) -> None:
         contestants = {}
         for name, shards in {"2,000": "000.tar", "2 million": "{000..999}.tar"}.items():
             out = f"--out={work}/run-{len(name)}"
-            print(f"  {name}, building the index: {launch(shards, out):.1f}", flush=True)
+            record(f"{name}, building the index", "s", launch(shards, out))
             contestants[f"{name}, start"] = lambda s=shards: launch(s)
             contestants[f"{name}, resume at step 5,000,000"] = lambda s=shards, o=out: launch(s, o)
-        alternate(contestants, 3)
-        print(f"  peak MB: {peaks}")
+        alternate("samples", "s", contestants, 3)
+        for shards, peak in peaks.items():
+            record(f"peak memory with {shards}", "MB", peak)
 
 
-def loader(flowers: Path) -> None:
+def loader(data: Path) -> None:
     """images/s for one epoch of shards: random-resized crop to 224 px, flip, uint8 batches"""
     with tempfile.TemporaryDirectory() as scratch:
         shards, full = Path(scratch, "shards"), Path(scratch, "cache")
-        measure(*MODELYARD, "pack", flowers / "train", "--to", shards, "--shard-size=8")
+        measure(*MODELYARD, "pack", data / "flowers/train", "--to", shards, "--shard-size=8")
 
         def rate(kind: str, workers: int, cache: Path | None = None) -> float:
-            command = [sys.executable, HERE / "loaders.py", kind, shards, workers]
+            ours, theirs = [sys.executable, HERE / "loader.py"], [*peer("with_webdataset.py"), kind]
+            command = [*(ours if kind == "ours" else theirs), shards, workers]
             return measure(*command, cache=cache).result["rate"]
 
         rate("ours", 0, full)
         for workers in (0, 2):
-            print(f"  {workers} workers")
             contestants = {
                 "webdataset, Pillow": lambda w=workers: rate("pillow", w),
                 "webdataset, tensors": lambda w=workers: rate("tensors", w),
                 "ours, empty cache": lambda w=workers: rate("ours", w),
                 "ours, full cache": lambda w=workers: rate("ours", w, full),
             }
-            alternate(contestants, 3)
+            found = alternate(f"{workers} workers", "images/s", contestants, 3)
+            fastest = max(found["webdataset, Pillow"], found["webdataset, tensors"])
+            for state, target in (("empty", "1"), ("full", "2")):
+                speed = found[f"ours, {state} cache"] / fastest
+                ratio(f"{workers} workers, {state} cache: speed over the faster", speed, target)
 
 
-def checkpoint(_flowers: Path) -> None:
+def checkpoint(_: Path) -> None:
     """seconds that training waits for a save of ResNet-50 with AdamW"""
     import timm
     import torch
@@ -86,7 +92,7 @@ def checkpoint(_flowers: Path) -> None:
     state = dict(model.state_dict())
     for name, parameter in model.named_parameters():
         state |= {f"{name}.{slot}": torch.rand_like(parameter) for slot in ("mean", "square")}
-    print(f"  {sum(tensor.nbytes for tensor in state.values()) / 1e6:.0f} MB")
+    record("the state", "MB", sum(tensor.nbytes for tensor in state.values()) / 1e6)
     matrix, steps = torch.rand(512, 512), iter(range(1000))
 
     # One thread computes, as on a GPU's host, so what the writer still takes from it is the GIL.
@@ -114,19 +120,20 @@ def checkpoint(_flowers: Path) -> None:
         def theirs() -> None:
             torch.save(state, Path(scratch, f"{next(steps)}.pt"))
 
-        print(f"  ours, the first time, which allocates its copy: {seconds(ours):.4g}")
+        record("ours, the first time, which allocates its copy", "s", seconds(ours))
         contestants = {
             "torch.save": lambda: seconds(theirs),
             "ours": lambda: seconds(ours),
             "computing alone": lambda: seconds(compute),
             "ours, then computing while it writes": lambda: seconds(ours, compute),
         }
-        alternate(contestants, 7)
+        waits = alternate("wait", "s", contestants, 7)
+        ratio("wait over torch.save's", waits["ours"] / waits["torch.save"], "under 0.25")
 
 
-def ranks(flowers: Path) -> None:
+def ranks(data: Path) -> None:
     """samples/s, ResNet-18 at 112 px, one thread a rank, a global batch of 64"""
-    command = ["train", flowers / "train", "task.model={name: resnet18, pretrained: false}"]
+    command = ["train", data / "flowers/train", "task.model={name: resnet18, pretrained: false}"]
     command += ["task.image_size=112", "train={steps: 6, batch_size: 64, micro_batch_size: 32}"]
     command += ["task.data.val_fraction=0", "runtime.threads=1"]
     state = {}
@@ -141,11 +148,11 @@ def ranks(flowers: Path) -> None:
         "ddp": lambda: rate("ddp", *TORCHRUN, *command),
         "fsdp": lambda: rate("fsdp", *TORCHRUN, *command, "runtime.parallel=fsdp"),
     }
-    rates = alternate(contestants, 3)
+    rates = alternate("ranks", "samples/s", contestants, 3)
     for name in ("ddp", "fsdp"):
-        share = state[name] / state["one"]
-        print(f"  {name}: {rates[name] / rates['one']:.2f} x, {share:.1%} of the state on a rank")
+        ratio(f"{name}: speed over one rank", rates[name] / rates["one"])
+        record(f"{name}: the state on a rank", "%", 100 * state[name] / state["one"])
 
 
 if __name__ == "__main__":
-    main({part.__name__: part for part in (index, loader, checkpoint, ranks)})
+    main(index, loader, checkpoint, ranks)

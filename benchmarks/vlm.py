@@ -1,27 +1,23 @@
-"""The vlm task against Hugging Face Trainer with peft. docs/vlm.md has the method and the figures.
+"""The vlm task against Hugging Face Trainer with peft, on chartqa.
 
-    python benchmarks/vlm.py CHARTQA_FOLDER [once | epochs | text | memory]...
-
-BENCH_QUESTIONS, BENCH_VAL, BENCH_ONCE and BENCH_TEXTS set the numbers of records. BENCH_SMOKE=1
-only shows that the commands run.
+BENCH_QUESTIONS, BENCH_VAL, BENCH_ONCE and BENCH_TEXTS set the numbers of records, and
+BENCH_REPEATS the turns of `once` and `text`.
 """
 
 import itertools
 import json
 import os
 import random
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from harness import HERE, MODELYARD, Measured, main, measure
+from harness import HERE, MODELYARD, SMOKE, Measured, alternate, hardware, main, measure, peer
+from results import ratio, record
 
-from modelyard.engine.config import RuntimeConfig
-from modelyard.engine.hardware import choose, choose_device
+from modelyard.tasks.vlm.answers import is_near
 
 VLM, LLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOKE = os.environ.get("BENCH_SMOKE") == "1"
 BATCH = 2 if SMOKE else 8
 SCRATCH = tempfile.TemporaryDirectory()
 Records = list[dict[str, Any]]
@@ -34,12 +30,13 @@ def size(name: str, usual: int) -> int:
     return BATCH if SMOKE else int(os.environ.get(f"BENCH_{name}", usual))
 
 
-def charts(folder: Path, split: str) -> list[Records]:
+def charts(data: Path, split: str) -> list[Records]:
     """The questions about each chart, in a seeded order of the charts."""
+    folder = data / "chartqa"
     found: dict[str, Records] = {}
-    for record in json.loads((folder / f"{split}.json").read_text()):
-        image = str(folder / record["images"][0])
-        found.setdefault(image, []).append({"messages": record["messages"], "images": [image]})
+    for each in json.loads((folder / f"{split}.json").read_text()):
+        image = str(folder / each["images"][0])
+        found.setdefault(image, []).append({"messages": each["messages"], "images": [image]})
     return random.Random(0).sample(list(found.values()), len(found))
 
 
@@ -53,7 +50,7 @@ def whole_charts(groups: list[Records], questions: int) -> Records:
 
 
 def turns(records: Records) -> list[dict[str, str]]:
-    messages = (message for record in records for message in record["messages"])
+    messages = (message for each in records for message in each["messages"])
     return [each | {"content": each["content"].replace("<image>", "")} for each in messages]
 
 
@@ -67,9 +64,9 @@ def written(records: object) -> Path:
     return path
 
 
-def peer(model: str, records: Path, *flags: str) -> Measured:
-    half = ["--bf16"] * (choose(RuntimeConfig(), choose_device(), 1).precision == "bf16")
-    command = [sys.executable, HERE / "vlm_peer.py", model, records, f"--batch={BATCH}"]
+def trainer(model: str, records: Path, *flags: str) -> Measured:
+    half = ["--bf16"] * (hardware()["precision"] == "bf16")
+    command = [*peer("vlm_trainer.py"), model, records, f"--batch={BATCH}"]
     return measure(*command, *half, *flags)
 
 
@@ -86,63 +83,74 @@ def ours(model: str, records: Path, *overrides: str, out: Path | None = None) ->
     return run
 
 
-def once(folder: Path) -> None:
+def once(data: Path) -> None:
     """one epoch in which no image repeats; whole commands, from an empty cache"""
-    records = written([group[0] for group in charts(folder, "train")[: size("ONCE", 24)]])
-    seconds = {}
-    for flags in ("--micro=1", "--grouped")[: 1 if SMOKE else None]:
-        seconds[flags] = peer(VLM, records, flags).seconds
-        print(f"  Trainer {flags}: {seconds[flags]:.1f} s", flush=True)
-    fastest_peer[:] = [min(seconds, key=seconds.__getitem__)]
-    run = ours(VLM, records)
-    print(f"  ours: {run.seconds:.1f} s, {min(seconds.values()) / run.seconds:.2f} x", flush=True)
+    records = written([group[0] for group in charts(data, "train")[: size("ONCE", 24)]])
+    contestants = {
+        f"Trainer {flag}": lambda flag=flag: trainer(VLM, records, flag).seconds
+        for flag in ("--micro=1", "--grouped")
+    }
+    contestants["modelyard"] = lambda: ours(VLM, records).seconds
+    seconds = alternate("SmolVLM", "s", contestants, size("REPEATS", 1))
+    took = seconds.pop("modelyard")
+    fastest_peer[:] = min(seconds, key=seconds.__getitem__).split()[1:]
+    ratio("speed over the faster", min(seconds.values()) / took, "1.15")
 
 
-def epochs(folder: Path) -> None:
+def epochs(data: Path) -> None:
     """three epochs; whole commands, from an empty cache; then all scored by plain transformers"""
-    chosen = whole_charts(charts(folder, "train"), size("QUESTIONS", 32))
-    records, folders, count = written(chosen), {"peer": scratch()}, 1 if SMOKE else 3
-    print(f"  {len(chosen)} questions on {len({each['images'][0] for each in chosen})} charts")
-    theirs = peer(VLM, records, f"--epochs={count}", f"--out={folders['peer']}", *fastest_peer)
-    print(f"  Trainer {fastest_peer[0]}: {theirs.seconds:.1f} s", flush=True)
-    for name in ("shuffled", "by_image")[: 1 if SMOKE else None]:
-        folders[name] = scratch()
-        settings = [f"train.epochs={count}", f"task.group_by_image={name == 'by_image'}"]
-        run = ours(VLM, records, *settings, out=folders[name])
-        ratio = theirs.seconds / run.seconds
-        print(f"  ours, {name}: {run.seconds:.1f} s, {ratio:.2f} x", flush=True)
-    val = written(whole_charts(charts(folder, "val"), size("VAL", 16)))
+    chosen = whole_charts(charts(data, "train"), size("QUESTIONS", 64))
+    records, folders, count = written(chosen), {"Trainer": scratch()}, 1 if SMOKE else 3
+    record(f"{len(chosen)} questions on", "charts", len({each["images"][0] for each in chosen}))
+
+    def take(name: str, grouped: bool) -> float:
+        settings = [f"train.epochs={count}", f"task.group_by_image={grouped}"]
+        out = folders[name] = scratch()
+        return record(f"modelyard, {name}", "s", ours(VLM, records, *settings, out=out).seconds)
+
+    recipe = take("the recipe", True)
+    flags = [f"--epochs={count}", f"--out={folders['Trainer']}", *fastest_peer]
+    theirs = record(f"Trainer {fastest_peer[0]}", "s", trainer(VLM, records, *flags).seconds)
+    ratio("shuffled: speed over Trainer", theirs / take("shuffled", False))
+    ratio("the recipe: speed over Trainer", theirs / recipe, "4")
+    for name in list(folders)[1:]:
+        run, folders[name] = folders[name], scratch()
+        measure(*MODELYARD, "export", run, "--to", folders[name], "--format=hf")
+    val = whole_charts(charts(data, "val"), size("VAL", 16))
     named = [f"{name}={path}" for name, path in folders.items()]
-    for name, scores in measure(
-        sys.executable, HERE / "vlm_score.py", VLM, val, *named
-    ).result.items():
-        print(f"  {name}: validation loss {scores['loss']}, relaxed accuracy {scores['right']}")
+    for name, found in measure(*peer("vlm_score.py"), VLM, written(val), *named).result.items():
+        truths = (each["messages"][-1]["content"] for each in val)
+        record(f"{name}: validation loss", "", found["loss"])
+        right = sum(map(is_near, found["answers"], truths))
+        record(f"{name}: relaxed accuracy", f"of {len(val)}", right)
 
 
-def text(folder: Path) -> None:
-    """real tokens/s in training, on conversations of 1 to 12 of the questions without charts"""
-    questions = itertools.chain.from_iterable(charts(folder, "train"))
+def text(data: Path) -> None:
+    """real tokens in training, on conversations of 1 to 12 of the questions without charts"""
+    questions = itertools.chain.from_iterable(charts(data, "train"))
     lengths = random.Random(0).choices([1, 1, 2, 3, 5, 8, 12], k=size("TEXTS", 24))
     records = written([{"messages": turns(list(itertools.islice(questions, n)))} for n in lengths])
-    rates = []
-    for flags in ("--flattened", "--grouped --micro=2", "")[: 1 if SMOKE else None]:
-        rates.append(peer(LLM, records, *flags.split()).result["tokens_per_second"])
-        print(f"  Trainer {flags or 'with its defaults'}: {rates[-1]:.0f}", flush=True)
-    rate = ours(LLM, records).result["tokens_per_second"]
-    print(f"  ours: {rate:.0f}, {rate / max(rates):.2f} x the fastest", flush=True)
+    rate = "tokens_per_second"
+    contestants = {
+        f"Trainer {flags}": lambda f=flags: trainer(LLM, records, *f.split()).result[rate]
+        for flags in ("--flattened", "--grouped --micro=2", "")
+    }
+    contestants["modelyard"] = lambda: ours(LLM, records).result[rate]
+    rates = alternate("SmolLM2", "tokens/s", contestants, size("REPEATS", 1))
+    ratio("speed over the fastest", rates.pop("modelyard") / max(rates.values()), "1.5")
 
 
-def memory(folder: Path) -> None:
-    """peak MB of one step on a row of 2,048 tokens: a chart and a long conversation"""
-    first, *rest = itertools.islice(itertools.chain(*charts(folder, "train")), 2 if SMOKE else 120)
+def memory(data: Path) -> None:
+    """peak memory of one step on a row of 2,048 tokens: a chart and a long conversation"""
+    first, *rest = itertools.islice(itertools.chain(*charts(data, "train")), 2 if SMOKE else 120)
     records = written([first | {"messages": first["messages"] + turns(rest)}])
     for recompute in (True, False)[: 1 if SMOKE else None]:
-        theirs = peer(VLM, records, "--batch=1", *["--recompute"] * recompute).peak_mb
-        settings = ["train.batch_size=1", f"runtime.parallel.recompute={recompute}"]
-        peak = ours(VLM, records, *settings).peak_mb
         way = "both recomputing" if recompute else "neither recomputing"
-        print(f"  {way}: Trainer {theirs:.0f}, ours {peak:.0f}, {peak / theirs:.0%}", flush=True)
+        theirs = trainer(VLM, records, "--batch=1", *["--recompute"] * recompute).peak_mb
+        settings = ["train.batch_size=1", f"runtime.parallel.recompute={recompute}"]
+        peak = record(f"{way}: modelyard", "MB", ours(VLM, records, *settings).peak_mb)
+        ratio(f"{way}: over Trainer's", peak / record(f"{way}: Trainer", "MB", theirs), "under 0.6")
 
 
 if __name__ == "__main__":
-    main({part.__name__: part for part in (once, epochs, text, memory)})
+    main(once, epochs, text, memory)

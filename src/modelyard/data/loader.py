@@ -8,14 +8,14 @@ import threading
 import warnings
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from modelyard.data.order import Request, Slot
-from modelyard.data.stream import LEFT_OUT, Batch, Stream
+from modelyard.data.stream import LEFT_OUT, Batch, Stream, TensorStream
 from modelyard.errors import InputError, ModelyardError, SampleError
 
 _STAND_IN_TRIES = 100
@@ -86,6 +86,27 @@ class _Batches(Dataset[Loaded | ModelyardError]):
         raise InputError(f"{error}\nThe samples after it cannot be read either. Check the data.")
 
 
+def _rows(stream: TensorStream, request: Request) -> Loaded:
+    """What `_Batches` makes of plain tensors, with one operation for each column."""
+    samples, _, real = zip(*request.slots, strict=True)
+    index, weight = torch.from_numpy(np.array(samples)), torch.from_numpy(np.array(real, "f"))
+    batch = {
+        name: column.index_select(0, index.to(column.device))
+        for name, column in stream.columns.items()
+    }
+    batch["weight"] = weight * batch["weight"] if "weight" in batch else weight
+    return Loaded(batch, request.last)
+
+
+def _is_plain(stream: Stream) -> TypeGuard[TensorStream]:
+    kind = type(stream)
+    return (
+        isinstance(stream, TensorStream)
+        and (kind.load, kind.collate) == (TensorStream.load, Stream.collate)
+        and all(isinstance(column, torch.Tensor) for column in stream.columns.values())
+    )
+
+
 def _live_with_parent(_worker: int) -> None:
     # Terminals and schedulers signal every process; the parent needs its workers until it saves.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -108,6 +129,9 @@ def load(
     stream: Stream, requests: Iterable[Request], workers: int = 0, pin: bool = False
 ) -> Generator[Loaded, None, None]:
     """The requested micro-batches, in order. Closing the generator ends its workers."""
+    if _is_plain(stream):
+        yield from (_rows(stream, request) for request in requests)
+        return
     with warnings.catch_warnings():  # other trainers' files ask for more workers than cores
         warnings.filterwarnings("ignore", "This DataLoader will create")
         loader = DataLoader(

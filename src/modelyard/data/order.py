@@ -1,10 +1,10 @@
 """Which samples a step gets, computed from the seed, and how ranks share them."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,13 +26,14 @@ def _mix(x: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(maxsize=64)
-def _permuted_block(key: int, size: int, block: int) -> np.ndarray:
+def _permuted_block(seed: int, epoch: int, size: int, block: int) -> list[int]:
     """One block of a random permutation of range(size), without making the rest.
 
     A Feistel network permutes the next power of four; values that land outside go round again.
     """
     half = max(1, ((size - 1).bit_length() + 1) // 2)
     mask = (1 << half) - 1
+    key = derive_seed(seed, "epoch", epoch)
     keys = [derive_seed(key, turn) for turn in range(_ROUNDS)]
     values = np.arange(block * _BLOCK, min(size, (block + 1) * _BLOCK), dtype=np.uint64)
     pending = np.ones(len(values), dtype=bool)
@@ -42,7 +43,7 @@ def _permuted_block(key: int, size: int, block: int) -> np.ndarray:
             left, right = right, left ^ (_mix(right + turn_key) & mask)
         values[pending] = (left << half) | right
         pending = values >= size
-    return values
+    return values.tolist()
 
 
 class Slot(NamedTuple):
@@ -67,6 +68,21 @@ def padding(group: int) -> list[Slot]:
 
 
 @dataclass(frozen=True)
+class _Slots(Sequence[Slot]):
+    """Computed as they are asked for, since a rank needs only its own."""
+
+    slot: Callable[[int], Slot]
+    positions: range
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self.positions[index]
+        return list(map(self.slot, chosen)) if isinstance(chosen, range) else self.slot(chosen)
+
+
+@dataclass(frozen=True)
 class Order:
     """An endless sequence of shuffled epochs, cut into batches. Each batch is one *draw*."""
 
@@ -80,12 +96,12 @@ class Order:
 
     def slot(self, position: int) -> Slot:
         epoch, place = divmod(position, self.size)
-        block = _permuted_block(derive_seed(self.seed, "epoch", epoch), self.size, place // _BLOCK)
-        return Slot(int(block[place % _BLOCK]), derive_seed(self.seed, "sample", position))
+        block = _permuted_block(self.seed, epoch, self.size, place // _BLOCK)
+        return Slot(block[place % _BLOCK], derive_seed(self.seed, "sample", position))
 
     def slots(self, draw: int) -> Sequence[Slot]:
         """The global batch."""
-        return [self.slot(draw * self.batch_size + place) for place in range(self.batch_size)]
+        return _Slots(self.slot, range(draw * self.batch_size, (draw + 1) * self.batch_size))
 
     def requests(self, draw: int) -> list[Request]:
         """This rank's micro-batches of a draw. All ranks get equally many, of near-equal size."""

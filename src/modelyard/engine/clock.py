@@ -1,7 +1,5 @@
 """Where a launch's time and memory go."""
 
-import resource
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -12,17 +10,19 @@ from typing import Any
 import torch
 
 from modelyard.console import log
+from modelyard.engine import memory
 from modelyard.engine.config import ProfileConfig
 from modelyard.engine.hardware import Hardware
 from modelyard.runs.files import megabytes
 
+_ACTIVITIES = ("preparation", "data", "step", "evaluation", "saving")
 _STARVED_SHARE, _STARVED_SECONDS = 0.25, 10
 
 
 class Clock:
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
-        self.seconds = dict.fromkeys(("data", "step", "evaluation", "saving"), 0.0)
+        self.seconds = dict.fromkeys(_ACTIVITIES, 0.0)
         self.counts: Counter[str] = Counter()
         """Samples, and tokens where batches count them."""
         self._advised = False
@@ -38,7 +38,8 @@ class Clock:
     def rates(self) -> dict[str, float]:
         """Per second of training, which leaves out evaluation and saving."""
         seconds = self.seconds["data"] + self.seconds["step"]
-        return {f"{unit}_per_second": count / seconds for unit, count in self.counts.items()}
+        counts = dict(self.counts) if seconds else {}  # a copy: the live report's thread asks too
+        return {f"{unit}_per_second": count / seconds for unit, count in counts.items()}
 
     def advise_if_starved(self) -> None:
         waited, hardware = self.seconds["data"], self.hardware
@@ -52,11 +53,7 @@ class Clock:
             )
 
     def summary(self) -> dict[str, Any]:
-        if self.hardware.device.type == "cuda":
-            peak = torch.cuda.max_memory_allocated(self.hardware.device)
-        else:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            peak *= 1 if sys.platform == "darwin" else 1024
+        peak = memory.peak(self.hardware.device)
         return {"seconds": self.seconds, **self.rates(), "peak_memory_bytes": peak}
 
     def __str__(self) -> str:

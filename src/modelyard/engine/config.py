@@ -57,8 +57,9 @@ class TrainConfig(Section):
     """Samples in a step, over all processes."""
     batch_sizes: dict[str, PositiveInt] = Field(default_factory=dict)
     """Batch sizes by stream name, for tasks with several streams."""
-    micro_batch_size: PositiveInt | None = None
-    """The most samples on one device at a time. Gradients are accumulated up to the batch."""
+    micro_batch_size: PositiveInt | Literal["auto"] | None = None
+    """The most samples on one device at a time. Gradients are accumulated up to the batch. `auto`
+    finds the most that fit in memory, once, and saves the number with the run."""
     log_every: Interval = 10
     """How often the mean training loss goes to metrics.jsonl."""
     ema: EmaConfig | None = None
@@ -71,6 +72,11 @@ class TrainConfig(Section):
         if self.epochs is not None and self.steps is not None:
             raise ValueError("give epochs or steps, not both; set the other to null")
         return self
+
+    @property
+    def micro_limit(self) -> int | None:
+        """`micro_batch_size`, once it is a number."""
+        return None if self.micro_batch_size == "auto" else self.micro_batch_size
 
     def batch_size_of(self, stream: str) -> int:
         return self.batch_sizes.get(stream, self.batch_size)
@@ -217,6 +223,9 @@ class RuntimeConfig(Section):
     """Compute threads for each rank. `auto` divides the cores among a machine's ranks."""
     compile: bool | Literal["auto"] = "auto"
     """Use torch.compile for training. `auto` is off: it has not been measured to help."""
+    convolution: Literal["auto", "direct", "winograd"] = "auto"
+    """How a CPU computes 3x3 convolutions in fp32. `winograd` takes fewer products, and rounds
+    differently by a few parts in a million. `auto` takes it on CPUs with AVX2 at most."""
     deterministic: bool = False
     """Use only kernels that repeat bit for bit. CPU kernels do so anyway."""
     tf32: bool = False
@@ -231,6 +240,8 @@ class RuntimeConfig(Section):
         gathered = self.parallel.param_dtype
         if gathered not in (None, "fp32") and self.precision not in ("auto", gathered):
             raise ValueError(f"parallel.param_dtype {gathered} needs precision {gathered} or auto")
+        if self.convolution == "winograd" and self.compile is True:
+            raise ValueError("convolution winograd cannot be compiled; leave out one of the two")
         return self
 
 
@@ -266,6 +277,7 @@ class Config(Section, Generic[TaskConfigT]):
         obstacles = {
             "train.recovery": self.train.recovery,
             "runtime.compile": runtime.compile is True,
+            "runtime.convolution": runtime.convolution == "winograd",
             "runtime.precision fp16": runtime.precision == "fp16",
             "runtime.parallel.type": parallel.type != "ddp",
             "runtime.parallel.recompute": parallel.recompute,
@@ -286,6 +298,9 @@ class Config(Section, Generic[TaskConfigT]):
             config = _fill(config, key.split("."), value)
         return config
 
+    def with_micro_batch_size(self, size: int) -> Self:
+        return self.replace(train=self.train.replace(micro_batch_size=size))
+
     def as_usual(self) -> Self:
         """A copy in which each key that was not written has the task's own default."""
         config = self
@@ -298,5 +313,8 @@ def _fill(section: Any, path: list[str], value: Any, unwritten: bool = False) ->
     current = getattr(section, path[0])
     if path[1:]:
         return section.replace(**{path[0]: _fill(current, path[1:], value, unwritten)})
-    is_open = path[0] not in section.model_fields_set if unwritten else current in ("auto", None)
+    # An `auto` that is not the key's default was asked for, and is no gap for a task to fill.
+    asked = current == "auto" and type(section).model_fields[path[0]].default is None
+    gap = current in ("auto", None) and not asked
+    is_open = path[0] not in section.model_fields_set if unwritten else gap
     return section.replace(**{path[0]: value}) if is_open else section

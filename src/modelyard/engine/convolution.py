@@ -1,9 +1,11 @@
-"""A faster weight gradient for 3x3 convolutions on CPUs without AVX-512.
+"""3x3 convolutions by Winograd's F(4x4, 3x3), for fp32 on a CPU, where torch has only the direct.
 
-There, oneDNN's kernel for it takes twice as long as the forward pass. The same sums as nine
-matrix products take about a quarter less.
+A 4x4 tile of the output takes 36 products for each pair of channels, not 144. The transforms to
+and from those products are matrix products too, so all the work is done by BLAS. Results differ
+from the direct sums by a few parts in a million.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -11,51 +13,145 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-# The smallest layers on which it was measured to win.
-_MIN_CHANNELS, _MIN_SIDE = 64, 7
+# Below these, the transforms of the pictures or of the weights cost more than is saved.
+_MIN_CHANNELS, _MIN_PIXELS, _MAX_PADDING = 64, 1024, 1.5
+_TILES_A_THREAD = 384  # at a time, so that their transforms stay in the cache
 
 
-def _weight_gradient(x: Tensor, dy: Tensor) -> Tensor:
-    # With one zero row and column between images, each tap is a shift of the list of pixels.
-    stride = x.shape[3] + 1
-    inputs = functional.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 0, 1, 0)).flatten(0, 2)
-    inputs = functional.pad(inputs, (0, 0, 0, 2 * stride + 2))
-    slopes = functional.pad(dy.permute(0, 2, 3, 1), (0, 0, 0, 1, 0, 1)).flatten(0, 2)
-    shifts = [row * stride + column for row in range(3) for column in range(3)]
-    taps = [slopes.T @ inputs[shift : shift + len(slopes)] for shift in shifts]
-    return torch.stack(taps, 1).unflatten(1, (3, 3)).permute(0, 3, 1, 2)
+def _on_both_axes(*rows: list[float]) -> Tensor:
+    matrix = torch.tensor(rows, dtype=torch.float64, device="cpu")
+    return torch.kron(matrix, matrix).float()
 
 
-class _Convolution(torch.autograd.Function):
+# Polynomials are evaluated at 0, 1, -1, 2, -2 and infinity.
+_POINTS = (0, 1, -1, 2, -2)
+_DIVISORS = (4, -6, -6, 24, 24)
+_FROM_WEIGHTS = _on_both_axes(
+    *([x**n / divisor for n in range(3)] for x, divisor in zip(_POINTS, _DIVISORS, strict=True)),
+    [0, 0, 1],
+)
+_FROM_TILE = _on_both_axes(*([x**n for n in range(4)] for x in _POINTS), [0, 0, 0, 1])
+_FROM_WINDOW = _on_both_axes(
+    [4, 0, -5, 0, 1, 0],
+    [0, -4, -4, 1, 1, 0],
+    [0, 4, -4, -1, 1, 0],
+    [0, -2, -1, 2, 1, 0],
+    [0, 2, -1, -2, 1, 0],
+    [0, 4, 0, -5, 0, 1],
+)
+
+
+def _each(matrix: Tensor, blocks: Tensor) -> Tensor:
+    """The matrix times each block. One long product would stride through the cache."""
+    return torch.bmm(matrix.expand(len(blocks), -1, -1), blocks)
+
+
+def _filters(weight: Tensor, matrix: Tensor) -> Tensor:
+    """[36, outputs, inputs]"""
+    return _each(matrix, weight.permute(0, 2, 3, 1).flatten(1, 2)).transpose(0, 1)
+
+
+def _transformed(pictures: Tensor, matrix: Tensor, border: int) -> Iterator[Tensor]:
+    """[36, tiles, channels] for a few pictures at a time. Each tile is read with its border."""
+    _, channels, height, width = pictures.shape
+    padding = (border, border + -width % 4, border, border + -height % 4)
+    side, tiles = 4 + 2 * border, -(-height // 4) * -(-width // 4)
+    count = max(1, _TILES_A_THREAD * torch.get_num_threads() // tiles)
+    for part in pictures.permute(0, 2, 3, 1).split(count):
+        part = functional.pad(part, (0, 0, *padding)) if any(padding) else part
+        windows = part.unfold(1, side, 4).unfold(2, side, 4).permute(0, 1, 2, 4, 5, 3)
+        yield _each(matrix, windows.reshape(-1, side * side, channels)).transpose(0, 1)
+
+
+class _Output:
+    """The convolution of transformed windows, put together as they come."""
+
+    def __init__(self, pictures: Tensor, filters: Tensor) -> None:
+        self.count, _, self.height, self.width = pictures.shape
+        rows, columns = -(-self.height // 4), -(-self.width // 4)
+        self.tiles = pictures.new_empty(self.count * rows, 4, columns, 4, filters.shape[2])
+        self.filters, self.filled = filters, 0
+
+    def add(self, windows: Tensor) -> None:
+        tiles = _each(_FROM_TILE.T, torch.bmm(windows, self.filters).transpose(0, 1))
+        tiles = tiles.view(-1, self.tiles.shape[2], 4, 4, tiles.shape[2]).transpose(1, 2)
+        self.tiles[self.filled : self.filled + len(tiles)] = tiles
+        self.filled += len(tiles)
+
+    def pictures(self) -> Tensor:
+        whole = self.tiles.flatten(2, 3).flatten(0, 1).unflatten(0, (self.count, -1))
+        cropped = whole[:, : self.height, : self.width].contiguous()
+        return cropped.permute(0, 3, 1, 2).detach()  # no view, which could not change in place
+
+
+class _Winograd(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return functional.conv2d(x, weight, padding=1)
+        y = _Output(x, _filters(weight, _FROM_WEIGHTS).mT)
+        for windows in _transformed(x, _FROM_WINDOW, 1):
+            y.add(windows)
+        return y.pictures()
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        one, wanted = [1, 1], [ctx.needs_input_grad[0], False, False]
-        dx, _, _ = torch.ops.aten.convolution_backward(
-            dy, x, weight, None, one, one, one, False, [0, 0], 1, wanted
+        # `needs_input_grad` would also name the weights of a GAN's other network.
+        wants_x, wants_weight = (
+            node is not None and torch._C._will_engine_execute_node(node)
+            for node, _ in ctx.next_functions
         )
-        return dx, _weight_gradient(x, dy)
+        if torch.is_grad_enabled():  # a gradient penalty will differentiate these again
+            turned = weight.transpose(0, 1).flip(2, 3)
+            return (
+                _Winograd.apply(dy.view_as(dy), turned) if wants_x else None,
+                nn.grad.conv2d_weight(x, weight.shape, dy, padding=1) if wants_weight else None,
+            )
+        # Both gradients are convolutions of dy, with the taps reversed, and share its transform.
+        backwards = _FROM_WEIGHTS.flip(1)
+        dx, sums = _Output(dy, _filters(weight, backwards)) if wants_x else None, None
+        tiles = _transformed(x, _FROM_TILE, 0)
+        for windows in _transformed(dy, _FROM_WINDOW, 1):
+            if dx:
+                dx.add(windows)
+            if wants_weight:
+                pair = windows.mT, next(tiles)
+                sums = torch.bmm(*pair) if sums is None else sums.baddbmm_(*pair)
+        if sums is not None:
+            sums = _each(backwards.T, sums.transpose(0, 1)).mT.unflatten(2, (3, 3))
+        return dx.pictures() if dx else None, sums
 
 
-def _forward(layer: nn.Conv2d, x: Tensor) -> Tensor:
-    if layer.weight.requires_grad and x.ndim == 4 and min(x.shape[2:]) >= _MIN_SIDE:
-        return _Convolution.apply(x, layer.weight)
-    return nn.Conv2d.forward(layer, x)
+def _pays(x: Tensor, weight: Tensor) -> bool:
+    if x.ndim != 4 or weight.shape[2:] != (3, 3) or min(weight.shape[:2]) < _MIN_CHANNELS:
+        return False
+    count, _, height, width = x.shape
+    padded = (height + -height % 4) * (width + -width % 4)
+    return (
+        count * height * width >= _MIN_PIXELS
+        and padded <= _MAX_PADDING * height * width
+        and x.dtype == weight.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, padding: int = 0) -> Tensor:
+    """torch's, with a stride of 1."""
+    if padding != 1 or not _pays(x, weight):
+        return functional.conv2d(x, weight, bias, padding=padding)
+    y = _Winograd.apply(x.view_as(x), weight.view_as(weight))  # the engine answers for no leaf
+    return y if bias is None else y.add_(bias[:, None, None])
 
 
 def speed_up(model: nn.Module) -> None:
-    """For fp32 on a CPU. Results stay the same to rounding."""
+    """In torch's layers, and in any module that keeps torch's function as its `conv2d`."""
     for layer in model.modules():
-        if (
-            type(layer) is nn.Conv2d
-            and (layer.kernel_size, layer.padding, layer.padding_mode) == ((3, 3), (1, 1), "zeros")
+        if getattr(layer, "conv2d", None) is functional.conv2d:
+            layer.conv2d = conv2d  # type: ignore[assignment]
+        elif (
+            isinstance(layer, nn.Conv2d)
+            and type(layer)._conv_forward is nn.Conv2d._conv_forward
+            and (layer.padding, layer.padding_mode) == ((1, 1), "zeros")
             and (layer.stride, layer.dilation, layer.groups) == ((1, 1), (1, 1), 1)
-            and layer.bias is None
-            and min(layer.in_channels, layer.out_channels) >= _MIN_CHANNELS
         ):
-            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+            layer._conv_forward = partial(conv2d, padding=1)  # type: ignore[method-assign]

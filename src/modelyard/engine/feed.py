@@ -1,16 +1,21 @@
 """The training batches of each stream, from any draw on."""
 
 import itertools
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 from modelyard.data.loader import Loaded, load
-from modelyard.data.order import Order, derive_seed
+from modelyard.data.order import Order, Request, Slot, derive_seed
 from modelyard.data.stream import Stream
 from modelyard.engine.config import Config
 from modelyard.engine.hardware import Hardware
+from modelyard.engine.task import Update
 from modelyard.engine.world import World
 from modelyard.errors import InputError
+
+
+def streams_of(plan: Sequence[Update]) -> list[str]:
+    return list(dict.fromkeys(term.stream for update in plan for term in update.terms))
 
 
 class Feed:
@@ -24,7 +29,7 @@ class Feed:
         if unknown := train.batch_sizes.keys() - streams.keys():
             raise InputError(f"train.batch_sizes names {sorted(unknown)}; there are {[*streams]}")
         for name, stream in streams.items():
-            size, micro, group = train.batch_size_of(name), train.micro_batch_size, stream.group
+            size, micro, group = train.batch_size_of(name), train.micro_limit, stream.group
             if not len(stream):
                 raise InputError(f"the stream {name} has no samples")
             if size % group or (micro or group) < group:
@@ -67,6 +72,17 @@ class Feed:
             stream, request = self.streams[name], self.orders[name].requests(0)[0]
             if self.hardware.device.type == "cpu":  # slow, and with no memory of its own to try
                 request = request._replace(slots=request.slots[: 2 * stream.group])
+            taken[name] = list(load(stream, [request]))
+        return taken
+
+    def largest(self, names: Iterable[str], size: int, draw: int) -> dict[str, list[Loaded]]:
+        """Each named stream's costliest micro-batch of at most `size` samples."""
+        taken = {}
+        for name in names:
+            stream, order = self.streams[name], self.orders[name]
+            count = max(1, min(size, order.batch_size) // stream.group) * stream.group
+            samples = itertools.islice(itertools.cycle(stream.largest(count)), count)
+            request = Request([Slot(sample, sample) for sample in samples], draw)
             taken[name] = list(load(stream, [request]))
         return taken
 

@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from modelyard.data.threads import cores as usable_cores
 from modelyard.engine.config import Precision, RuntimeConfig
 from modelyard.errors import InputError
 
@@ -24,16 +25,16 @@ class Hardware:
     precision: Precision
     workers: int
     threads: int
+    winograd: bool = False
 
-    def autocast(self) -> torch.autocast:
-        enabled = self.precision != "fp32"
-        return torch.autocast(
-            self.device.type, DTYPES[self.precision] if enabled else None, enabled
+    def autocast(self) -> AbstractContextManager[Any]:
+        kind = self.device.type
+        if self.precision != "fp32":
+            return torch.autocast(kind, DTYPES[self.precision])
+        # The caller of `train` may have turned it on.
+        return (
+            torch.autocast(kind, None, False) if torch.is_autocast_enabled(kind) else nullcontext()
         )
-
-    def has_slow_convolutions(self) -> bool:
-        kernels = (self.device.type, self.precision, torch.backends.cpu.get_cpu_capability())
-        return kernels == ("cpu", "fp32", "AVX2")
 
     def describe(self) -> dict[str, Any]:
         """All that can change how a result is rounded."""
@@ -47,7 +48,7 @@ class Hardware:
             "name": name,
             "precision": self.precision,
             "threads": self.threads,
-        }
+        } | ({"convolution": "winograd"} if self.winograd else {})
 
 
 def choose_device(wanted: str = "auto") -> torch.device:
@@ -66,7 +67,7 @@ def choose_device(wanted: str = "auto") -> torch.device:
 
 
 def choose(runtime: RuntimeConfig, device: torch.device, local_ranks: int) -> Hardware:
-    cores = max(1, _cores() // local_ranks)
+    cores = max(1, usable_cores() // local_ranks)
     precision = runtime.precision
     if precision == "auto":
         precision = runtime.parallel.param_dtype or _fastest_precision(device)
@@ -80,12 +81,29 @@ def choose(runtime: RuntimeConfig, device: torch.device, local_ranks: int) -> Ha
     return Hardware(device, precision, workers, threads)
 
 
+def takes_winograd(runtime: RuntimeConfig, hardware: Hardware) -> bool:
+    possible = (hardware.device.type, hardware.precision) == ("cpu", "fp32")
+    if runtime.convolution == "auto":
+        narrow = torch.backends.cpu.get_cpu_capability() == "AVX2" or _instruction_cap() == "AVX2"
+        return possible and narrow and runtime.compile is not True
+    if runtime.convolution == "winograd" and not possible:
+        raise InputError(
+            f"runtime.convolution winograd is for fp32 on a CPU, and this run takes "
+            f"{hardware.precision} on {hardware.device.type}. Use auto."
+        )
+    return runtime.convolution == "winograd"
+
+
+def _instruction_cap() -> str:
+    return os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()
+
+
 def _fastest_precision(device: torch.device) -> Precision:
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if device.type == "cpu":
         # Without the instructions, or with oneDNN capped below them, bf16 is far slower than fp32.
-        cap = os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()
+        cap = _instruction_cap()
         allowed = any(mark in cap for mark in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10"))
         if allowed and {"avx512_bf16", "amx_bf16"} & set(_cpu_info("flags").split()):
             return "bf16"
@@ -98,14 +116,6 @@ def _cpu_info(key: str) -> str:
             if line.startswith(key):
                 return line.partition(":")[2].strip()
     return ""
-
-
-def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with suppress(OSError, ValueError):  # a container's quota; "max" means none
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(cores or 1, -(-quota // period))
-    return cores or 1
 
 
 @cache

@@ -25,6 +25,7 @@ from modelyard.engine.task import Task
 from modelyard.errors import InputError, Stopped
 from modelyard.runs.files import megabytes, write_json, write_text
 from modelyard.runs.folder import RunFolder
+from modelyard.runs.live import LiveReport
 from modelyard.runs.log import listed
 from modelyard.runs.table import write_csv
 from modelyard.runs.view import write_report
@@ -41,6 +42,8 @@ def train(kind: type[Task], config: Config[Any], out: Path) -> Scores:
         task = open_task(kind, resume.without_source(run, config), world)
         if not world.on_main(lambda: _is_finished(run, task)):
             start = world.on_main(run.checkpoints.resume_point, patient=True)
+            if size := world.on_main(lambda: resume.found_size(run, task.config, hardware, world)):
+                task.config = task.config.with_micro_batch_size(size)
             setup = Setup(task, world, hardware, fresh=start is None)
             _record_launch(run, setup, hardware, start)
             with setup.signals.deferred():
@@ -108,7 +111,7 @@ def _require_space(folder: Path, setup: Setup) -> None:
     needed = model + checkpoint * min(setup.steps + 1, config.keep + config.keep_best + 1)
     held = sum(path.stat().st_size for path in folder.glob("checkpoints/step-*/*"))
     needed = max(needed - held, model + checkpoint)
-    free = shutil.disk_usage(folder).free
+    free = shutil.disk_usage(next(filter(Path.exists, [folder, *folder.resolve().parents]))).free
     if free < needed:
         raise InputError(
             f"the run needs up to {megabytes(needed)} in {folder}, and {megabytes(free)} are "
@@ -118,29 +121,35 @@ def _require_space(folder: Path, setup: Setup) -> None:
 
 def _run(run: RunFolder, setup: Setup, start: int | None) -> None:
     loop = Loop(setup, run)
+    live = LiveReport(run, loop.clock.summary)
     try:
         loop.go_to(start)
         if setup.world.is_main:
             loop.journal.trackers.start(run, setup.config.tracking, start or 0)
-        setup.prepare(fresh=start is None)
+            live.start()
+        with loop.clock.spending("preparation"):
+            setup.prepare(fresh=start is None)
         loop.train()
-        _finish(run, setup, loop)
+        _finish(run, setup, loop, live)
         loop.journal.trackers.close(finished=True)
     except Exception as error:
-        loop.journal.trackers.close(finished=False)
-        stopped = isinstance(error, Stopped)
+        live.stop()
+        status = "stopped" if isinstance(error, Stopped) else "failed"
         if setup.world.is_main:
             with suppress(OSError):  # a full disk must not hide the error itself
-                run.update(status="stopped" if stopped else "failed", error=str(error))
+                run.update(status=status, error=str(error), speed=loop.clock.summary())
                 write_report([run], run.report)
         if isinstance(error, Stopped):
             saved = "" if loop.saved_step is None else f" Step {loop.saved_step:,} is saved."
             message = f"{error}.{saved} The same command resumes." if setup.world.is_main else ""
             raise Stopped(message, error.exit_status - 128) from None
         raise
+    finally:  # also after a second Ctrl-C
+        live.stop()
+        loop.journal.trackers.close(finished=False)
 
 
-def _finish(run: RunFolder, setup: Setup, loop: Loop) -> None:
+def _finish(run: RunFolder, setup: Setup, loop: Loop, live: LiveReport) -> None:
     """Choose the final weights, score the test sets on them, and write them with the report."""
     progress, world = loop.progress, setup.world
     if progress.step < setup.last_step:
@@ -158,11 +167,11 @@ def _finish(run: RunFolder, setup: Setup, loop: Loop) -> None:
             log.info(f"keeping the weights of step {best['step']:,}, which scored best")
             loop.load_weights(best["step"])
             chosen = best
-    results = loop.scorer.complete(chosen["results"], progress.step)
+    with loop.clock.spending("evaluation"):
+        results = loop.scorer.complete(chosen["results"], progress.step)
     if loop.journal.latest:
         log.info(f"training, last logged: {listed(loop.journal.latest)}")
-    if loop.clock.counts:
-        log.info(f"time: {loop.clock}")
+    log.info(f"time: {loop.clock}")
 
     def write() -> None:
         # Later steps took part in choosing these weights, so the whole run's epsilon is theirs.
@@ -180,6 +189,7 @@ def _finish(run: RunFolder, setup: Setup, loop: Loop) -> None:
             "unreadable": {name: len(bad) for name, bad in progress.unreadable.items()},
             "speed": loop.clock.summary(),
         } | ({"privacy_spent": card["privacy"]} if setup.budget else {})
+        live.stop()
         # The status comes last: a finished run has all its files.
         write_report([run], run.report, ending)
         run.update(**ending)
@@ -190,11 +200,11 @@ def _finish(run: RunFolder, setup: Setup, loop: Loop) -> None:
     world.on_main(write, patient=True)
 
 
-def check(kind: type[Task], config: Config[Any]) -> Config[Any]:
+def check(kind: type[Task], config: Config[Any], out: Path = Path()) -> Config[Any]:
     """All that training does before its first step. Returns the config with `auto` settled."""
     with machine(config) as (world, hardware):
         setup = Setup(open_task(kind, config, world), world, hardware, fresh=True)
-        _require_space(Path.cwd(), setup)
+        _require_space(out, setup)
         if description := setup.task.describe():
             log.info(description)
         log.info(f"ready: {_summary(setup, hardware)}")
@@ -202,6 +212,8 @@ def check(kind: type[Task], config: Config[Any]) -> Config[Any]:
 
 
 def evaluate(kind: type[Task], config: Config[Any], weights: Weights, test: bool) -> Scores:
+    if config.train.micro_batch_size == "auto":
+        raise InputError("train.micro_batch_size: auto is found by training. Give eval a number.")
     with machine(config) as (world, hardware):
         task = open_task(kind, config, world, weights.card)
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from modelyard.console import log
+from modelyard.data.faults import refuse_too_many
 from modelyard.engine.learner import Outcome
-from modelyard.engine.passes import refuse_too_many_faults
 from modelyard.engine.progress import Progress
 from modelyard.engine.world import World
 from modelyard.errors import ModelyardError
@@ -108,4 +108,4 @@ class Journal:
                 known.append(index)
                 log.warning(f"step {entry.step}: skipped {message}")
                 self.write(entry.step, {"event": f"skipped {message}"})
-                refuse_too_many_faults(stream, len(known), self.sizes[stream])
+                refuse_too_many(len(known), self.sizes[stream], f"samples of {stream}")

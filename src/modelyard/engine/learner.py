@@ -22,6 +22,7 @@ from modelyard.optim.average import Average
 from modelyard.optim.config import OptimizerConfig
 from modelyard.optim.optimizer import Optimizer
 from modelyard.runs import shards
+from modelyard.runs.weights import require_same_tensors
 
 _DEFAULT_OPTIMIZER = OptimizerConfig().resolve()
 
@@ -198,13 +199,8 @@ class Learner:
 
     def restore(self, folder: Path, counters: Mapping[str, Any]) -> None:
         saved = shards.shapes(folder)
-        ours = self._own(self.model.state_dict()).keys()
-        theirs = shards.section(saved, "model").keys()
-        if ours != theirs:
-            raise InputError(
-                f"{folder} holds other tensors than the model has now. Install the package "
-                f"versions in the run's run.json. These differ:{listing(sorted(ours ^ theirs))}"
-            )
+        ours = self._own(self.model.state_dict())
+        require_same_tensors(ours, shards.section(saved, "model"), folder)
         for name, optimizer in self.optimizers.items():
             optimizer.restore(shards.section(saved, f"optimizer.{name}"), counters[name])
         shards.read_into(folder, self.tensors())

@@ -11,12 +11,13 @@ from modelyard.console import log
 from modelyard.console import progress as progress_bar
 from modelyard.data.loader import Loaded
 from modelyard.engine.clock import Clock, profiled
+from modelyard.engine.feed import streams_of
 from modelyard.engine.journal import Diverged, Entry, Journal
 from modelyard.engine.learner import Outcome
 from modelyard.engine.progress import Progress
 from modelyard.engine.saver import Saver
 from modelyard.engine.scorer import Scorer
-from modelyard.engine.setup import Setup, streams_of
+from modelyard.engine.setup import Setup
 from modelyard.errors import ModelyardError, Stopped
 from modelyard.runs.folder import RunFolder
 from modelyard.runs.log import listed

@@ -68,7 +68,7 @@ class Placed:
         self.root: Any = _Root(self.model)
         self._copies: dict[str, DistributedDataParallel] = {}
 
-        if hardware.has_slow_convolutions() and not (self.compile or task.config.privacy):
+        if hardware.winograd:
             convolution.speed_up(self.model)
         if self.config.sync_batchnorm and world.size > 1:
             for norm in layers.batch_norms(self.model):

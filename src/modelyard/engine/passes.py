@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from modelyard.console import log, progress
 from modelyard.data.cache import Cache
-from modelyard.data.config import MAX_BAD_SHARE
+from modelyard.data.faults import refuse_too_many
 from modelyard.data.loader import Loaded, load
 from modelyard.data.order import Request, Slot, chunks, derive_seed, padding
 from modelyard.data.stream import Batch, Stream
@@ -20,19 +20,10 @@ from modelyard.engine.config import Config
 from modelyard.engine.parallel import Placed
 from modelyard.engine.signals import Signals
 from modelyard.engine.task import Evaluation
-from modelyard.errors import InputError
 from modelyard.metrics.metric import Means, Metric
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Sequence[int])
-
-
-def refuse_too_many_faults(name: str, bad: int, size: int) -> None:
-    if bad > MAX_BAD_SHARE * size:
-        raise InputError(
-            f"{bad:,} of the {size:,} samples of {name} cannot be read, which is more than "
-            f"{MAX_BAD_SHARE:.0%}. They are named above; repair or remove them."
-        )
 
 
 class Passes:
@@ -42,7 +33,7 @@ class Passes:
         self.seed, self.placed, self.signals = config.seed, placed, signals
         self.world, self.hardware = placed.world, placed.hardware
         share = -(-config.train.batch_size // self.world.size)
-        self.batch_size = min(share, config.train.micro_batch_size or share)
+        self.batch_size = min(share, config.train.micro_limit or share)
 
     def assign(self, tensors: Mapping[str, Tensor]) -> None:
         self.placed.assign(tensors)
@@ -81,7 +72,7 @@ class Passes:
         messages = sorted(item for part in self.world.gather(faults) for item in part.items())
         for _, message in messages:
             log.warning(f"left out of {title}: {message}")
-        refuse_too_many_faults(title, len(messages), len(stream))
+        refuse_too_many(len(messages), len(stream), f"samples of {title}")
 
     def evaluate(
         self, name: str, evaluation: Evaluation, limit: int | None = None

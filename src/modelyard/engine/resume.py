@@ -50,18 +50,34 @@ def has_work(run: RunFolder) -> bool:
     return run.exists() and (run.weights.exists() or any(run.checkpoints.path.glob("*-*")))
 
 
+def _saved(run: RunFolder, config: Config[Any]) -> Config[Any]:
+    document = Document.load(run.config)
+    if (kind := document.peek("task.type")) != config.task.type:
+        raise InputError(f"{run.path} holds a run of the task {kind}. Choose another --out.")
+    return document.build(type(config))
+
+
 def without_source(run: RunFolder, config: Config[Any]) -> Config[Any]:
     """If `init_from` is gone, take what was settled from it out of the run, which outlives it."""
     if not (config.init_from and not Path(config.init_from).exists() and has_work(run)):
         return config
-    saved = Document.load(run.config).build(type(config))
-    changed = changes(saved, config)
+    changed = changes(_saved(run, config), config)
     return config.fill({key: old for key, (old, new) in changed.items() if new == "auto"})
+
+
+def found_size(run: RunFolder, config: Config[Any], hardware: Hardware, world: World) -> int | None:
+    """What the run found for `micro_batch_size: auto`, if that was on the same hardware."""
+    if config.train.micro_batch_size != "auto" or not has_work(run):
+        return None
+    then, now = run.info(), environment(config, hardware, world)
+    same = then["hardware"] == now["hardware"]
+    same &= then["execution"]["parallel"] == now["execution"]["parallel"]
+    return then["execution"]["micro_batch_size"] if same else None
 
 
 def require_same_run(run: RunFolder, task: Task) -> None:
     config = task.config
-    saved = Document.load(run.config).build(type(config))
+    saved = _saved(run, config)
     changed = changes(saved, config)
     harmless = [*_HARMLESS, *(f"task.{key}" for key in config.task.data_keys)]
     if saved.evaluation.final == "last" and not saved.evaluation.patience:

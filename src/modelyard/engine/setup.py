@@ -1,6 +1,6 @@
 """Everything that a run needs before its first step, built and tried out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +13,10 @@ from modelyard.config.interval import Pace
 from modelyard.console import log
 from modelyard.data.loader import seed_host
 from modelyard.data.order import derive_seed
+from modelyard.engine import fitting
 from modelyard.engine import hardware as hardware_module
 from modelyard.engine.config import Config
-from modelyard.engine.feed import Feed
+from modelyard.engine.feed import Feed, streams_of
 from modelyard.engine.hardware import Hardware
 from modelyard.engine.held_out import HeldOut
 from modelyard.engine.learner import Learner
@@ -24,7 +25,7 @@ from modelyard.engine.passes import Passes
 from modelyard.engine.privacy.randomness import PoissonOrder
 from modelyard.engine.ranking import Ranking
 from modelyard.engine.signals import Signals
-from modelyard.engine.task import Evaluation, Task, Update
+from modelyard.engine.task import Evaluation, Task
 from modelyard.engine.world import World, joined
 from modelyard.errors import InputError, ModelyardError, import_extra, listing
 from modelyard.optim.schedule import Schedule
@@ -45,6 +46,9 @@ def machine(config: Config[Any]) -> Iterator[tuple[World, Hardware]]:
             hardware = replace(hardware, precision="fp32" if "fp32" in precisions else "fp16")
         if config.privacy and hardware.precision == "fp16":  # it would need a loss scale
             hardware = replace(hardware, precision="fp32")
+        # Clipping by sample knows only torch's own convolution.
+        winograd = not config.privacy and hardware_module.takes_winograd(runtime, hardware)
+        hardware = replace(hardware, winograd=all(world.gather(winograd)))
         try:
             with hardware_module.tuned(hardware, runtime.deterministic, runtime.tf32):
                 yield world, hardware
@@ -56,7 +60,7 @@ def machine(config: Config[Any]) -> Iterator[tuple[World, Hardware]]:
 
 def _advice(error: Exception, config: Config[Any], world: World) -> ModelyardError | None:
     text = str(error)
-    size = config.train.micro_batch_size or -(-config.train.batch_size // world.size)
+    size = config.train.micro_limit or -(-config.train.batch_size // world.size)
     if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
         return ModelyardError(
             f"out of memory with {size} samples on a device. Lower train.micro_batch_size, say "
@@ -74,12 +78,9 @@ def _advice(error: Exception, config: Config[Any], world: World) -> ModelyardErr
             "so that every device has at least two samples at a time."
         )
     if any(sign in text for sign in _WRONG_SIZE):
-        return InputError(f"the model cannot take this size. Change task.image_size.\n{text}")
+        key = " Change task.image_size." if "image_size" in type(config.task).model_fields else ""
+        return InputError(f"the model cannot take this size.{key}\n{text}")
     return None
-
-
-def streams_of(plan: Sequence[Update]) -> list[str]:
-    return list(dict.fromkeys(term.stream for update in plan for term in update.terms))
 
 
 def open_task(
@@ -130,6 +131,10 @@ class Setup:
             self.budget = private.budget
         else:
             self.learner = Learner(config, task, placed)
+        if config.train.micro_batch_size == "auto":
+            size = fitting.micro_batch_size(task, self.learner, self.feed, self.steps)
+            self.config = task.config = config = config.with_micro_batch_size(size)
+            self.feed = Feed(config, task.streams(), hardware, world)
         self.held_out = HeldOut(task, world)
         self.passes = Passes(config, placed, self.signals)
         if self.steps:
@@ -196,23 +201,23 @@ def _start_from(path: Path, task: Task, model: nn.Module) -> None:
     offered, own = task.adopt(weights.card, weights.tensors), model.state_dict()
     for name in set(task.borrowed(model)) - offered.keys():
         del own[name]
-    fitting = {name: tensor for name, tensor in offered.items() if name in own}
-    if len(fitting) < len(own) / 2:
+    known = {name: tensor for name, tensor in offered.items() if name in own}
+    if len(known) < len(own) / 2:
         raise InputError(
-            f"init_from: only {len(fitting)} of the model's {len(own)} tensors are in {path}. "
+            f"init_from: only {len(known)} of the model's {len(own)} tensors are in {path}. "
             "Configure the same model as the one trained there."
         )
     if misfits := [
         f"{name}: {list(tensor.shape)} there, {list(own[name].shape)} here"
-        for name, tensor in fitting.items()
+        for name, tensor in known.items()
         if tensor.shape != own[name].shape
     ]:
         raise InputError(
             f"init_from: configure the same model and input size as in {path}. "
             f"These tensors have other shapes:{listing(misfits)}"
         )
-    model.load_state_dict(fitting, strict=False)
-    if fresh := sorted(own.keys() - fitting.keys()):
+    model.load_state_dict(known, strict=False)
+    if fresh := sorted(own.keys() - known.keys()):
         log.warning(f"init_from does not supply these, which start anew:{listing(fresh)}")
     if unused := sorted(offered.keys() - own.keys()):
         log.warning(f"init_from has tensors that the model lacks:{listing(unused)}")

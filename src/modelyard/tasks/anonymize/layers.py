@@ -94,6 +94,7 @@ class Conv(nn.Module):
         self.gain = gain * (math.sqrt(2) if active else 1)
         self.limit = clamp and clamp * gain
         self.active, self.norm, self.down, self.up = active, norm, down, up
+        self.conv2d = functional.conv2d  # which the engine may replace with a faster one
 
     def forward(self, x: Tensor, w: Tensor | None = None) -> Tensor:
         if w is not None:
@@ -116,7 +117,7 @@ class Conv(nn.Module):
         if self.down:
             return functional.conv2d(x, self.weight * scale, bias, stride=2)
         if not self.up:
-            return functional.conv2d(x, self.weight * scale, bias, padding=kernel // 2)
+            return self.conv2d(x, self.weight * scale, bias, padding=kernel // 2)
         # Either way the convolution runs on the small picture.
         weight = self.weight * (4 * scale)
         if kernel == 1:

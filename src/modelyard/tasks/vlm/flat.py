@@ -99,13 +99,15 @@ class Flat(Runner):
         self, examples: Sequence[Example], media: Media
     ) -> tuple[list[Tensor], np.ndarray]:
         """The levels of features, and for each token its row in them, or -1."""
+        if self._tower and self._cached:
+            self._tower.key_cache(self.device)
         rows = [np.full(len(example), -1) for example in examples]
         shown = {key_of(span): media[key_of(span)] for each in examples for span in each.spans}
         if self._tower and self._tower.trained and not shown:
             shown = {"white": self.supply.pictures.process([WHITE])}
         if not self._tower or not shown:
             return [], np.concatenate(rows)
-        levels, counts = self._tower.features(shown, self.device, self._cached)
+        levels, counts = self._tower.features(shown, self.device)
         numbers = dict(
             zip(shown, np.split(np.arange(sum(counts)), np.cumsum(counts)), strict=False)
         )

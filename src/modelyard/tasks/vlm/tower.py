@@ -68,7 +68,10 @@ class Tower:
             weights = digest(nn.ModuleList(map(self._model.get_submodule, self.unsharded())))
             self._supply.tower = f"vlm features 1 {weights} {self._setting}"
 
-    def _note_setting(self, device: torch.device) -> None:
+    def key_cache(self, device: torch.device) -> None:
+        """Call it in every forward pass: loader workers copy the key, and start after the first."""
+        if self._setting or not self._frozen:
+            return
         kind = device.type
         rounding: list[object] = [
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
@@ -85,13 +88,11 @@ class Tower:
         self.identify()
 
     def features(
-        self, media: Mapping[str, Inputs], device: torch.device, cached: bool
+        self, media: Mapping[str, Inputs], device: torch.device
     ) -> tuple[list[Tensor], list[int]]:
         """Each level's rows for all the pictures, and how many of them each picture has."""
         if not self._frozen:
             return self._run(list(media.values()), device)
-        if cached and not self._setting:
-            self._note_setting(device)
         found = [self._once(key, inputs, device) for key, inputs in media.items()]
         levels = [
             torch.cat([each[f"level {level}"] for each in found]).to(device)

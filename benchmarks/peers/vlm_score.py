@@ -1,6 +1,6 @@
-"""Validation loss and relaxed accuracy of a model and of adapters, all by plain transformers.
+"""Validation loss and answers of a model and of adapters, all by plain transformers.
 
-vlm_score.py MODEL RECORDS NAME=FOLDER...    A folder is a peft adapter, or a run to export.
+vlm_score.py MODEL RECORDS NAME=FOLDER...    Each folder is a peft adapter.
 """
 
 import json
@@ -10,16 +10,11 @@ from pathlib import Path
 
 import peft
 import torch
-from vlm_peer import encode, open_model, padded
-
-from modelyard import api
-from modelyard.tasks.vlm.answers import is_near
+from vlm_trainer import encode, open_model, padded
 
 
 def with_adapters(model, folders):
     for name, folder in folders.items():
-        if Path(folder, "run.json").exists():
-            api.export(folder, folder := f"export-{name}", "hf")
         if isinstance(model, peft.PeftModel):
             model.load_adapter(folder, name)
         else:
@@ -41,7 +36,7 @@ def remember_images(core):
 
 @torch.no_grad()
 def score(model, processor, records):
-    total = labels = right = 0
+    total, labels, answers = 0, 0, []
     for record in records:
         batch = padded([encode(processor, record)])
         count = int((batch["labels"] >= 0).sum())
@@ -49,9 +44,8 @@ def score(model, processor, records):
         asked = padded([encode(processor, record, prompt=True)])
         length = asked.pop("labels").shape[1]
         output = model.generate(**asked, max_new_tokens=10, do_sample=False)[0, length:]
-        answer = processor.decode(output, skip_special_tokens=True)
-        right += is_near(answer, record["messages"][-1]["content"])
-    return {"loss": round(total / labels, 3), "right": f"{right}/{len(records)}"}
+        answers.append(processor.decode(output, skip_special_tokens=True))
+    return {"loss": round(total / labels, 3), "answers": answers}
 
 
 if __name__ == "__main__":

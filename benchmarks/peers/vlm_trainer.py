@@ -15,16 +15,17 @@ import torch
 import transformers as hf
 from PIL import Image
 
+LOADING = {"dtype": torch.float32, "use_kernels": False}
 PROJECTIONS = r".*(text_model|^model)\.layers\.\d+\.\w+\.\w+_proj"
 
 
 def open_model(name):
     if "VLM" not in name:
-        model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        model = hf.AutoModelForCausalLM.from_pretrained(name, **LOADING)
         return model, hf.AutoTokenizer.from_pretrained(name)
     processor = hf.AutoProcessor.from_pretrained(name)
     processor.image_processor.do_image_splitting = False
-    return hf.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32), processor
+    return hf.AutoModelForImageTextToText.from_pretrained(name, **LOADING), processor
 
 
 @functools.cache

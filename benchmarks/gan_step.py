@@ -1,0 +1,101 @@
+"""A GAN step at equal arithmetic, against plain fp32 eager loops on the same networks."""
+
+import copy
+import time
+from pathlib import Path
+
+import torch
+from harness import HERE, SMOKE, main
+from results import ratio, record
+from torch.nn.functional import softplus
+
+import modelyard
+from modelyard.engine.setup import Setup, machine, open_task
+from modelyard.tasks.anonymize.networks import normalise
+from modelyard.tasks.anonymize.task import Anonymize
+
+RECIPE = HERE.parent / "recipes/person_crops.yaml"
+WIDE = ["task.generator={width: 64, max_multiplier: 4}", "train.batch_size=4"]
+WIDE += ["task.discriminator={width: 64, max_multiplier: 4}"]
+CYCLE = 16  # steps, of which one has R1
+
+
+class PlainLoop:
+    """The same networks and losses, eager, in fp32, with one discriminator pass for each input."""
+
+    def __init__(self, model: torch.nn.Module, careful: bool) -> None:
+        self.model, self.careful = model, careful
+        self.g, self.d = self.model.generator, self.model.discriminator
+        self.average = copy.deepcopy(self.g).requires_grad_(False)
+        self.optimizers = {
+            network: torch.optim.Adam(network.parameters(), 0.002, (0.0, 0.99), fused=careful)
+            for network in (self.g, self.d)
+        }
+
+    def descend(self, network: torch.nn.Module, loss: torch.Tensor) -> None:
+        self.model.zero_grad()
+        loss.mean().backward()
+        self.optimizers[network].step()
+
+    def step(self, number: int, batch: dict) -> None:
+        scene, lazy = self.model.scene(batch), number % 16 == 0
+        real = normalise(batch["image"]).requires_grad_(lazy)
+        with torch.set_grad_enabled(not self.careful):
+            fake = self.g(scene, batch["z"][:, 0]).detach()
+        score = self.d(scene, real)[0][0]
+        loss = softplus(-score) + softplus(self.d(scene, fake)[0][0]) + 0.001 * score.square()
+        if lazy:
+            (slope,) = torch.autograd.grad(score.sum(), real, create_graph=True)
+            loss = loss + 0.3 * 8 * slope.square().sum((1, 2, 3))
+        self.descend(self.d, loss)
+        self.d.requires_grad_(not self.careful)
+        self.descend(self.g, softplus(-self.d(scene, self.g(scene, batch["z"][:, 1]))[0][0]))
+        self.d.requires_grad_(True)
+        for mean, live in zip(self.average.parameters(), self.g.parameters(), strict=True):
+            mean.lerp_(live.detach(), 0.002)
+
+
+def race(data: Path, what: str, overrides: list[str], cycles: int) -> None:
+    shared = ["task.metrics.final=[]", "task.loss.reconstruction=0", f"task.data={data}"]
+    config = modelyard.load_config(RECIPE, [*shared, *overrides])
+    with machine(config) as (world, hardware):
+        task = open_task(Anonymize, config, world)
+        setup = Setup(task, world, hardware, fresh=True)
+        setup.learner.model.train()
+        batches = setup.feed.take(["train"], {})
+        batch = setup.learner.placed.to_device(batches["train"][0].batch)
+
+        def plain(careful: bool) -> PlainLoop:
+            model = task.build(load=True).to(hardware.device, memory_format=torch.channels_last)
+            return PlainLoop(model, careful)
+
+        def ours(number: int, _: dict) -> None:
+            setup.learner.step(number, task.plan(number), batches, 1)
+
+        contestants = {"modelyard": ours, "plain": plain(False).step, "careful": plain(True).step}
+        seconds = {name: [] for name in contestants}
+        for number in range(2 if SMOKE else cycles * CYCLE + 1):
+            for name, take in contestants.items():
+                began = time.perf_counter()
+                take(number, batch)
+                torch.get_device_module(hardware.device.type).synchronize()
+                seconds[name].append(time.perf_counter() - began)
+        setup.feed.close()
+    rates = {}
+    for name, (_, *taken) in seconds.items():
+        whole = [taken[start : start + CYCLE] for start in range(0, len(taken), CYCLE)]
+        each = [len(batch["weight"]) * len(cycle) / sum(cycle) for cycle in whole]
+        rates[name] = record(f"{what}: {name}", "images/s", *each)
+    target = "2" if hardware.precision == "bf16" else "1.2"
+    ratio(f"{what}: speed over plain", rates["modelyard"] / rates["plain"], target)
+    ratio(f"{what}: speed over careful", rates["modelyard"] / rates["careful"])
+
+
+def step(data: Path) -> None:
+    """whole cycles of lazy R1, in turns; `careful` freezes idle weights and fuses Adam"""
+    race(data / "person_crops", "the recipe's networks, batch 8", ["train.batch_size=8"], 5)
+    race(data / "person_crops", "64 to 256 channels, batch 4", WIDE, 1)
+
+
+if __name__ == "__main__":
+    main(step)

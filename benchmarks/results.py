@@ -1,0 +1,67 @@
+"""What a benchmark found: printed as it comes, saved with its machine, and set out as a table."""
+
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+FOLDER = Path(os.environ.get("BENCH_RESULTS", Path(__file__).parent / "results"))
+_PACKAGES = (
+    *("modelyard", "torch", "timm", "pillow", "transformers", "peft", "diffusers", "opacus"),
+    *("lightning", "fastai", "webdataset", "deface"),
+)
+_LIST = "import importlib.metadata as m; [print(d.name, d.version) for d in m.distributions()]"
+
+_rows: list[dict[str, Any]] = []
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    values = row["values"]
+    spread = f"{min(values):.4g} to {max(values):.4g}" if values[1:] else ""
+    middle = f"{statistics.median(values):.4g} {row['unit']}"
+    return [row["what"], middle, spread, str(len(values)), row.get("target", "")]
+
+
+def record(what: str, unit: str, *values: float, **more: Any) -> float:
+    """Returns the median."""
+    _rows.append({"what": what, "unit": unit, "values": values, **more})
+    what, middle, spread, _, target = _cells(_rows[-1])
+    notes = "; ".join(filter(None, [spread, target and f"target: {target}"]))
+    print(f"  {what}: {middle}{notes and f' ({notes})'}", flush=True)
+    return statistics.median(values)
+
+
+def ratio(what: str, value: float, target: str = "") -> None:
+    record(what, "times", value, target=target)
+
+
+def _versions(python: object) -> str:
+    listed = subprocess.run([str(python), "-c", _LIST], capture_output=True, text=True).stdout
+    found = dict(line.lower().split()[:2] for line in listed.splitlines())
+    return ", ".join(f"{name} {found[name]}" for name in _PACKAGES if name in found)
+
+
+def save(name: str, title: str, hardware: dict[str, Any], peers: Path) -> None:
+    setting = [f"{platform.platform()}, {os.cpu_count()} cores", str(hardware)]
+    setting += [f"ours: {_versions(sys.executable)}"]
+    setting += [f"peers: {_versions(peers)}"] if peers.exists() else []
+    FOLDER.mkdir(exist_ok=True)
+    found = {"version": 1, "title": title, "setting": setting, "rows": _rows}
+    (FOLDER / f"{name}.json").write_text(json.dumps(found, indent=1))
+    _rows.clear()
+
+
+def table(paths: Sequence[Path]) -> str:
+    lines = ["| What | Median | Range | Runs | Target |", "|---|---|---|---|---|"]
+    settings: dict[str, None] = {}
+    for path in paths:
+        found = json.loads(path.read_text())
+        settings |= dict.fromkeys(found["setting"])
+        lines.append(f"| **{path.stem}**: {found['title']} | | | | |")
+        lines += [f"| {' | '.join(_cells(row))} |" for row in found["rows"]]
+    return "\n".join([*(f"- {line}" for line in settings), "", *lines, ""])

@@ -1,0 +1,74 @@
+import sys
+
+import pytest
+import torch
+import toys
+from hypothesis import given
+from hypothesis import strategies as st
+from runs_helpers import assert_close, assert_identical, info, toy
+
+import modelyard
+from modelyard.engine import fitting, memory
+from modelyard.engine.loop import Loop
+
+pytestmark = pytest.mark.usefixtures("here")
+
+AUTO = {"train": {"micro_batch_size": "auto", "batch_size": 16}, "checkpoint": {"every": 2}}
+
+
+@given(st.floats(0, 0.5), st.floats(1e-4, 0.2), st.integers(2, 5000))
+def test_no_size_that_is_tried_or_chosen_costs_too_much(fixed, each, wanted):
+    def cost(size):
+        assert fixed + each * size <= 1 + 1e-9
+        return fixed + each * size
+
+    size = fitting.largest(cost, 2, wanted)
+    cost(size)
+    assert 0.9 * min(wanted, (1 - fixed) / each) - 2 <= size <= wanted
+
+
+def found(run):
+    return info(run)["execution"]["micro_batch_size"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a peak that can be reset")
+def test_it_measures_real_memory(monkeypatch):
+    loss = toys.Sequences.loss
+
+    def hungry(self, batch):
+        torch.ones(len(batch["x"]), 20 * 2**20, dtype=torch.uint8)
+        return loss(self, batch)
+
+    monkeypatch.setattr(toys.Sequences, "loss", hungry)
+    monkeypatch.setattr(memory, "free", lambda *_: 200 * 2**20)
+    modelyard.train(toy(**AUTO), "run", ["train.steps=1"])
+    assert 2 <= found("run") <= 8
+
+
+def test_it_is_found_once_and_changes_no_result(monkeypatch):
+    monkeypatch.setattr(fitting, "largest", lambda cost, *_: [cost(2), 5][1])
+    modelyard.train(toy(**AUTO), "auto")
+    modelyard.train(toy(**AUTO), "five", ["train.micro_batch_size=5"])
+    modelyard.train(toy(**AUTO), "whole", ["train.micro_batch_size=null"])
+    assert_identical("auto", "five")
+    assert_close("auto", "whole", 1e-4)
+    assert modelyard.load_config("auto/config.yaml").train.micro_batch_size == 5
+
+    step = Loop._step
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Loop, "_step", lambda self: [1 / (self.progress.step - 3), step(self)])
+        modelyard.train(toy(**AUTO), "broken")
+    monkeypatch.delattr(fitting, "largest")
+    modelyard.train(toy(**AUTO), "broken")
+    assert_identical("broken", "auto")
+
+
+@pytest.mark.parametrize("kind", ["gan", "two"])
+def test_a_batch_that_fits_stays_whole(kind):
+    modelyard.train(toy(kind, **AUTO), "run")
+    assert found("run") == 16
+
+
+def test_a_tasks_own_default_does_not_replace_it():
+    config = modelyard.load_config(toy(**AUTO))
+    assert config.fill({"train.micro_batch_size": 3}).train.micro_batch_size == "auto"
