@@ -1,5 +1,6 @@
 """Runs the real command in child processes, forked from a server that has torch imported."""
 
+import ctypes
 import json
 import multiprocessing
 import os
@@ -10,22 +11,22 @@ import sys
 import tempfile
 import threading
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from importlib.util import find_spec
+from multiprocessing import forkserver
 from pathlib import Path
 from pkgutil import resolve_name
+from unittest import mock
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        *(
-            "modelyard.cli.main",
-            "modelyard.engine.jobs",
-            "modelyard.engine.privacy.learner",
-            "peft",
-        ),
-        *(f"modelyard.tasks.{name}.task" for name in ("classify", "multitask", "vlm", "anonymize")),
-    ]
-)
+_context.set_forkserver_preload(["warm"])
+
+
+@cache
+def _start_server():
+    # Before Python 3.13, the server does not take its parent's path.
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        forkserver.ensure_running()
 
 
 @dataclass
@@ -73,6 +74,7 @@ class Command:
     """`hooks` run in each child first. With several ranks, there is no launcher to end them."""
 
     def __init__(self, *arguments, ranks=1, hooks=()):
+        _start_server()
         self.logs = tempfile.TemporaryDirectory()
         environment = dict(os.environ)
         if ranks > 1:
@@ -169,6 +171,17 @@ def print_encoded_samples():
         return original(self, batch)
 
     Classify._features = features
+
+
+def torchrun_on(host, options, arguments):
+    """A hook that becomes torchrun in a network namespace. It forks the command's ranks."""
+    from torch.distributed.run import main
+
+    with Path("/run/netns", host).open() as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+    script = find_spec("modelyard.__main__").origin
+    main([*options, "--start-method=fork", "--run-path", script, *map(str, arguments)])
+    sys.exit()
 
 
 KEY = b"a fixed key, for comparing runs!"

@@ -1,4 +1,7 @@
+import gc
 import os
+import re
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -15,10 +18,54 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def _wants_gpu(config):
+    return re.search(r"(?<!not )\bgpu\b", config.option.markexpr)
+
+
+def pytest_configure(config):
+    # CUDA reads both once. With its devices hidden, `auto` is the CPU here and in every child.
+    if _wants_gpu(config):
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not _wants_gpu(item.config):
+            pytest.skip("needs a CUDA device, which only `pytest -m gpu` shows to the tests")
+        if not torch.cuda.is_available():
+            pytest.skip("torch finds no CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports leave a million objects that never die, and each full collection would walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _homes(tmp_path_factory):
+    """Keeps fixtures that outlive a test out of the user's own cache."""
+    homes = tmp_path_factory.mktemp("homes")
+    os.environ |= {"MODELYARD_CACHE": str(homes / "cache"), "MODELYARD_KEYS": str(homes / "keys")}
+    # Killed children leave temporary files. The path must be short, since sockets go there too.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as os.environ["TMPDIR"]:
+        yield homes
+
+
 @pytest.fixture(autouse=True)
-def _private_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("MODELYARD_CACHE", str(tmp_path_factory.mktemp("cache")))
-    monkeypatch.setenv("MODELYARD_KEYS", str(tmp_path_factory.mktemp("keys")))
+def _private_cache(_homes, monkeypatch):
+    # Not `mktemp`, which lists all earlier folders to number the next.
+    monkeypatch.setenv("MODELYARD_CACHE", tempfile.mkdtemp(prefix="cache", dir=_homes))
+    monkeypatch.setenv("MODELYARD_KEYS", tempfile.mkdtemp(prefix="keys", dir=_homes))
 
 
 @pytest.fixture(autouse=True)

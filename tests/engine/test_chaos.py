@@ -1,10 +1,14 @@
-import subprocess
-import sys
+import random
+import runpy
 from pathlib import Path
 
+import pytest
+from runs_helpers import photos
 
-def test_random_kills_on_one_rank_and_two_change_nothing():
-    script = Path(__file__).parents[2] / "benchmarks/chaos.py"
-    ended = subprocess.run([sys.executable, script, "--kills=4"], capture_output=True, text=True)
-    assert ended.returncode == 0, ended.stderr
-    assert ended.stdout.count("'kills': 4") == 2
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_random_kills_change_nothing(ranks, here):
+    chaos = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/chaos.py"))["chaos"]
+    photos(here / "data", 90)
+    tally = chaos(4, ranks, random.Random(0))
+    assert tally["kills"] == 4 and tally["identical runs"]

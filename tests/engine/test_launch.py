@@ -6,10 +6,11 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
-from children import DIE, STEP, before, fail, run, send
+from children import DIE, STEP, Command, before, fail, run, send, torchrun_on
 from runs_helpers import assert_close, info, lines, toy
 
 import modelyard
@@ -34,8 +35,12 @@ def start(monkeypatch):
         process.wait()
 
 
+def has_steps(run_folder):
+    return Path(run_folder, "metrics.jsonl").exists() and len(lines(run_folder)) > 1
+
+
 def await_steps(run_folder, process):
-    while not (Path(run_folder, "metrics.jsonl").exists() and len(lines(run_folder)) > 1):
+    while not has_steps(run_folder):
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.1)
 
@@ -110,20 +115,20 @@ def hosts():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
-def torchrun(start, hosts, *arguments):
-    return [
+def node(number):
+    return ["--nnodes=2", f"--node-rank={number}", "--master-addr=10.77.0.1"]
+
+
+def test_two_hosts_train_as_one_process_does(start, hosts, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "wire")
+    config = toy(optimizer="sgd", runtime={"parallel": "fsdp"})
+    launchers = [
         start(
-            *("ip", "netns", "exec", host, "env", "GLOO_SOCKET_IFNAME=wire", sys.executable),
-            *("-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={number}"),
-            *("--master-addr=10.77.0.1", "-m", "modelyard", "train", *arguments),
+            *("ip", "netns", "exec", host, sys.executable, "-m", "torch.distributed.run"),
+            *(*node(number), "-m", "modelyard", "train", config, "--out", "run"),
         )
         for number, host in enumerate(hosts)
     ]
-
-
-def test_two_hosts_train_as_one_process_does(start, hosts):
-    config = toy(optimizer="sgd", runtime={"parallel": "fsdp"})
-    launchers = torchrun(start, hosts, config, "--out", "run")
     modelyard.train(config, "one")
     for launcher in launchers:
         errors = launcher.communicate(timeout=180)[1]
@@ -131,15 +136,22 @@ def test_two_hosts_train_as_one_process_does(start, hosts):
     assert_close("run", "one")
 
 
-def test_a_cut_cable_ends_both_hosts_with_the_cause(start, hosts):
-    launchers = torchrun(
-        start, hosts, toy(), *ENDLESS, "runtime.parallel.timeout=4", "--out", "run"
-    )
-    await_steps("run", launchers[0])
+def test_a_cut_cable_ends_both_hosts_with_the_cause(hosts, monkeypatch, request):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "wire")
+    command = ["train", toy(), *ENDLESS, "runtime.parallel.timeout=4", "--out", "run"]
+    launchers = []
+    for number, host in enumerate(hosts):
+        launchers.append(Command(hooks=[partial(torchrun_on, host, node(number), command)]))
+        request.addfinalizer(launchers[-1].kill)
+    while not has_steps("run"):
+        for launcher in launchers:
+            assert launcher.children[0].is_alive(), launcher.wait().err
+        time.sleep(0.1)
     ip("-n", hosts[1], "link", "set", "wire", "down")
     for launcher in launchers:
-        assert "has been silent for 4 s" in launcher.communicate(timeout=120)[1]
-        assert launcher.returncode != 0
+        ended = launcher.wait(120)
+        assert "has been silent for 4 s" in ended.err
+        assert ended.status != 0
 
 
 def test_an_error_in_a_loader_worker_ends_the_process(start):
