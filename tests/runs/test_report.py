@@ -1,12 +1,17 @@
 import math
+import subprocess
+import sys
 from html.parser import HTMLParser
 from xml.etree.ElementTree import TreeBuilder
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from report_helpers import SPEED, stored_run
 
+from modelyard.errors import InputError
 from modelyard.runs.report import RunView, render
+from modelyard.runs.view import write_report
 
 
 class Parser(HTMLParser):
@@ -16,7 +21,7 @@ class Parser(HTMLParser):
 
     def handle_starttag(self, tag, attrs):
         self.tree.start(tag, dict(attrs))
-        if tag in ("img", "meta"):
+        if tag in ("img", "input", "meta"):
             self.tree.end(tag)
 
     def handle_endtag(self, tag):
@@ -28,13 +33,22 @@ class Parser(HTMLParser):
 
 def run(name="run", **fields):
     empty = {"facts": {}, "results": {}, "metrics": [], "panels": [], "config": {}}
-    return RunView(name=name, **empty | fields)
+    return RunView(name=name, status="finished", **empty | fields)
+
+
+def parsed(markup):
+    parser = Parser()
+    parser.feed(markup.encode().decode().strip())
+    return parser.tree.close()
 
 
 def page(*runs):
-    parser = Parser()
-    parser.feed(render(runs).encode().decode().strip())
-    return parser.tree.close()
+    return parsed(render(runs))
+
+
+def written(to, *folders):
+    write_report(folders, to)
+    return parsed(to.read_text())
 
 
 def text(element):
@@ -79,15 +93,15 @@ def test_shows_facts_plain_results_events_and_unrounded_config():
     root = page(
         run(
             "flowers",
-            facts={"status": "finished"},
+            facts={"task": "classify"},
             results={"val": {"count": 2500, "accuracy": 0.9, "per_class": {"rose": 1.0}}},
             metrics=[{"step": 31, "event": "resumed"}],
             config={"optimizer.lr": 0.00123456, "train.steps": None},
         )
     )
     assert texts(root, ".//h1") == ["flowers"]
-    assert texts(root, "body/dl/div/*") == ["status", "finished"]
-    assert texts(card(root, "val"), "dl/div/*") == ["count", "2,500", "accuracy", "0.9000"]
+    assert texts(root, "body/dl/div/*") == ["task", "classify"]
+    assert texts(card(root, "val 2,500 samples"), "dl/div/*") == ["accuracy", "0.9000"]
     assert rows(card(root, "Events"))[1:] == [["31", "resumed"]]
     assert rows(root.find(".//details"))[1:] == [
         ["optimizer.lr", "0.00123456"],
@@ -101,14 +115,36 @@ def test_a_run_with_nothing_logged_has_no_empty_sections():
     assert "No results yet." in text(root)
 
 
-def test_one_chart_per_metric_name():
-    metrics = [
-        {"step": 10, "train/lr": 0.001, "train/loss": 1.2},
-        {"step": 25, "val/accuracy": 0.9, "val/loss": 0.3, "val/count": 250, "val/by_class": {}},
-    ]
-    root = page(run(metrics=metrics))
-    assert texts(root, ".//h3") == ["loss", "accuracy", "lr"]
-    assert texts(card(root, "loss"), "ul/li") == ["train", "val"]
+def test_one_chart_for_each_metric_that_moves():
+    def lines(n):
+        train = {"train/lr": 0.1 / n, "train/loss": 1 / n, "train/a/loss": n, "train/level": 1}
+        val = {"val/recall": n / 4, "val/recall_mean": 0.3, "val/loss": 0.3, "val/count": n}
+        return [{"step": n, **train}, {"step": n, **val, "val/by_class": {}, "a/loss": n}]
+
+    root = page(run(metrics=[*lines(1), *lines(2), {"step": 2, "test/once": 1}]))
+    assert {title: texts(card(root, title), "ul/li") for title in texts(root, ".//h3")} == {
+        "loss": ["train", "val"],
+        "a/loss": ["train", "held out"],
+        "recall": ["val", "recall_mean"],
+        "lr": ["train"],
+    }
+    assert texts(root, ".//h3")[-2:] == ["recall", "lr"]
+
+
+def test_time_is_divided_and_a_run_whose_work_was_not_clocked_shows_none():
+    shown = card(page(run(speed=SPEED)), "Time and memory last launch, without start-up")
+    assert texts(shown, ".//dd") == ["3.3 min", "12.5", "900.0 MB"]
+    assert texts(shown, "ul/li")[:2] == ["steps 2.5 min (75%)", "waiting for data 30.0 s (15%)"]
+    solved = SPEED | {"seconds": {"step": 0, "saving": 0.1}}
+    assert "Time and memory" not in text(page(run(speed=solved)))
+
+
+def test_a_gallery_that_repeats_a_preview_is_merged_with_it():
+    a, b, c = ({"jpeg": name, "caption": [name, "same"], "wide": True} for name in "abc")
+    gallery = {"type": "gallery", "title": "masks", "items": [b, c]}
+    root = page(run(panels=[gallery], previews={1: [a], 2: [b]}))
+    assert [image.get("src")[-1] for image in root.iter("img")] == ["a", "b", "c"]
+    assert texts(card(root, "masks"), ".//p") == ["Step 1", "Step 2", "same"]
 
 
 def test_points_lie_at_their_ticks():
@@ -135,7 +171,7 @@ def assert_sound(chart):
     "values", [[0.5], [0], [0.0] * 3, [-7, -7], [1, 1 + 1e-7], [5e-324, 0], [1e-199, 1, 9e299]]
 )
 def test_degenerate_curves_are_drawn(values):
-    assert_sound(loss_chart(values))
+    assert_sound(card(page(run(panels=[curve({"a": list(enumerate(values))})])), "curve"))
 
 
 NUMBERS = st.floats(-9e299, 9e299) | st.integers()
@@ -161,7 +197,7 @@ def test_a_long_curve_is_thinned_and_keeps_its_spike():
     top = float(chart.findall(".//text[@class='y']")[-1].get("y"))
     assert len(points(chart.find("svg/g/polyline"))) <= 250
     assert min(y for _, y in points(chart.find("svg/g/polygon"))) == top
-    assert "averaged" in text(chart)
+    assert "Averaged" in text(chart)
 
 
 def test_a_solved_run_shows_its_sweep_on_a_log_axis_and_no_one_point_charts():
@@ -229,20 +265,66 @@ def test_comparison():
         config={"seed": 0, "lr": 0.2},
     )
     root = page(first, second)
-    assert rows(card(root, "val")) == [
-        ["run", "accuracy", "top5"],
+    assert rows(root.find(".//table")) == [
+        ["run", "val accuracy", "val top5"],
         ["a", "0.5000", "\N{EN DASH}"],
         ["b", "0.7500", "1.0000"],
     ]
-    assert texts(card(root, "loss"), "ul/li") == ["a (train)", "b (train)"]
-    assert len({line.get("class") for line in card(root, "loss").findall("svg/g")}) == 2
+    assert texts(card(root, "train/loss"), "ul/li") == ["a", "b"]
+    assert len({line.get("class") for line in card(root, "train/loss").findall("svg/g")}) == 2
     assert rows(card(root, "Keys that differ"))[1:] == [
         ["lr", "0.1", "0.2"],
         ["ema", "null", "\N{EN DASH}"],
     ]
     twice = page(first, first)
     assert "The configs are the same." in text(twice)
-    assert len(card(twice, "loss").findall("svg/g")) == 2
+    assert len(card(twice, "train/loss").findall("svg/g")) == 2
+
+
+def test_runs_of_one_name_and_of_different_tasks_are_kept_apart(tmp_path):
+    first = stored_run(tmp_path / "a/run", 0.5, settings={"size": 1, "ours": 0})
+    second = stored_run(tmp_path / "b/run", 0.7, settings={"size": 2, "ours": 0})
+    other = stored_run(tmp_path / "c/other", 9.0, settings={"theirs": 0}, task="game")
+    root = written(tmp_path / "report.html", first, second, other, first)
+    assert [row[0] for row in rows(card(root, "toy"))[1:]] == ["a/run", "b/run"]
+    assert rows(card(root, "game"))[1:] == [["other", "9.0000", "4"]]
+    assert texts(card(root, "train/loss (toy)"), "ul/li") == ["a/run", "b/run"]
+    assert [row[0] for row in rows(card(root, "Keys that differ"))[1:]] == ["task.type", "size"]
+
+
+HOLD = """import fcntl, sys
+file = open(sys.argv[1], "w")
+fcntl.lockf(file, fcntl.LOCK_EX)
+print(flush=True)
+input()"""
+
+
+def test_a_run_is_live_only_while_a_process_holds_it(tmp_path):
+    folder = stored_run(tmp_path / "run", 0.9)
+    folder.update(status="running")
+
+    def state(to):
+        root = written(to, folder)
+        assert texts(card(root, "val 4 samples"), ".//dd") == ["0.5000"]
+        return text(root.find("body/header/span")), root.find(".//*[@id='live']") is not None
+
+    command = [sys.executable, "-S", "-c", HOLD, folder.path / ".lock"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        assert state(folder.report) == ("running", True)
+        assert state(tmp_path / "copy.html") == ("running", False)
+        owner.kill()
+    assert state(folder.report) == ("interrupted", False)
+
+
+def test_damaged_files_are_named(tmp_path):
+    folder = stored_run(tmp_path / "run", 0.9)
+    with folder.metrics.path.open("a") as file:
+        file.write("\0\0\n")
+    assert "line 5 of metrics.jsonl is damaged" in text(written(folder.report, folder))
+    folder.config.write_text("{")
+    with pytest.raises(InputError, match=r"config\.yaml cannot be read"):
+        write_report([folder], folder.report)
 
 
 @pytest.mark.parametrize("copies", [1, 2])
@@ -252,7 +334,8 @@ def test_names_stay_text(copies):
             name,
             facts={name: name},
             results={name: {name: 1}},
-            metrics=[{"step": 1, f"{name}/{name}": 1.0, "event": name}],
+            metrics=[{"step": n, f"{name}/{name}": n, "event": name} for n in (1, 2)],
+            error=name,
             config={name: [name]},
             panels=[
                 {"type": name},
@@ -277,7 +360,7 @@ def test_the_page_is_self_contained():
     root = page(run(panels=[gallery]))
     policy = root.find("head/meta[@http-equiv='Content-Security-Policy']").get("content")
     assert "default-src 'none'" in policy
-    assert "script" not in policy
+    assert "script-src 'sha256-" in policy
     assert [e.get("src") for e in root.findall(".//*[@src]")] == ["data:image/jpeg;base64,/9j/"]
     assert root.findall(".//*[@href]") == []
     assert "prefers-color-scheme: dark" in root.find("head/style").text

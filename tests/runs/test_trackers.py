@@ -1,8 +1,12 @@
 """Trackers, each against its own reader, and the run's account of its time."""
 
+import contextlib
 import json
+import sys
+import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import toys
@@ -39,33 +43,81 @@ def test_tensorboard_reads_each_step_once(monkeypatch):
     assert (picture.height, picture.width) == (7, 4)
 
 
-def test_mlflow_keeps_one_run_over_a_resume(here, monkeypatch):
+@pytest.mark.parametrize("lost", [None, 2])
+def test_mlflow_gets_each_step_once_even_if_it_failed_before(here, monkeypatch, lost):
     import mlflow
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (here / "mlruns").as_uri())
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    log = trackers._MLflow.log
+    monkeypatch.setattr(trackers._MLflow, "log", lambda *a: 1 / 0 if a[1] == lost else log(*a))
     train_with_a_crash(toy(tracking={"to": ["mlflow"], "project": "toys"}), monkeypatch)
     client = mlflow.MlflowClient()
     (found,) = client.search_runs([client.get_experiment_by_name("toys").experiment_id])
     assert (found.info.status, found.data.params["train.steps"]) == ("FINISHED", "6")
     history = client.get_metric_history(found.info.run_id, "train/loss")
-    assert {metric.step: metric.value for metric in history} == series("run", "train/loss")
+    logged = sorted((metric.step, metric.value) for metric in history)
+    assert logged == list(series("run", "train/loss").items())
 
 
-def test_weights_and_biases_offline(here, monkeypatch):
+def test_weights_and_biases_offline_gets_each_step_once(here, monkeypatch):
+    import wandb
+
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(here / "home"))
-    modelyard.train(toy(tracking="wandb"), "run")
-    (stored,) = Path("run/wandb").glob(f"offline-*/run-{info('run')['wandb_run']}.wandb")
-    assert repr(series("run", "train/loss")[6]).encode() in stored.read_bytes()
+    train_with_a_crash(toy(tracking="wandb"), monkeypatch)
+    wandb.teardown()
+    files = list(Path("run/wandb").glob(f"offline-*/run-{info('run')['wandb_run']}.wandb"))
+    assert len(files) == 2
+    for loss in series("run", "train/loss").values():
+        assert sum(repr(loss).encode() in file.read_bytes() for file in files) == 1
 
 
-def test_a_failing_tracker_changes_nothing(monkeypatch, caplog):
-    modelyard.train(toy(), "plain")
-    monkeypatch.setattr(trackers._TensorBoard, "log", lambda *_: 1 / 0)
-    modelyard.train(toy(tracking="tensorboard"), "run")
+@pytest.fixture(scope="module")
+def untracked(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("untracked")):
+        modelyard.train(toy(), "run")
+        return Path("run").resolve()
+
+
+@pytest.mark.parametrize("fault", ["raises", "exits", "hangs"])
+@pytest.mark.parametrize("moment", ["open", "log", "draw", "close"])
+def test_a_faulty_tracker_changes_nothing(untracked, monkeypatch, caplog, moment, fault):
+    release = threading.Event()
+
+    def reach(now):
+        if now == moment:
+            {"raises": lambda: 1 / 0, "exits": sys.exit, "hangs": release.wait}[fault]()
+
+    def open_tracker(*_):
+        reach("open")
+        calls = {name: lambda *_, name=name: reach(name) for name in ("log", "draw", "close")}
+        return SimpleNamespace(id=None, **calls)
+
+    monkeypatch.setitem(trackers._KINDS, "tensorboard", open_tracker)
+    monkeypatch.setattr(trackers, "_PATIENCE", 0.1 if fault == "hangs" else 60)
+    modelyard.train(toy(tracking={"to": "tensorboard", "weight_images": True}), "run")
+    release.set()
     assert caplog.text.count("going on without the tracker tensorboard") == 1
-    assert_identical("plain", "run")
+    assert_identical(untracked, "run")
+
+
+def test_a_run_keeps_its_report_fresh_and_leaves_it_still(monkeypatch):
+    step, report = Learner.step, Path("run/report.html")
+
+    def slow(*arguments):
+        deadline = time.monotonic() + 60
+        while arguments[1] == 4 and not (report.exists() and "4 of 6" in report.read_text()):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        return step(*arguments)
+
+    monkeypatch.setattr(Learner, "step", slow)
+    monkeypatch.setattr("modelyard.runs.view.REFRESH_SECONDS", 0.05)
+    monkeypatch.setattr("modelyard.runs.live._CPU_SHARE", 1)
+    modelyard.train(toy(), "run")
+    assert "report" not in [thread.name for thread in threading.enumerate()]
+    assert 'id="live"' not in report.read_text()
 
 
 def test_a_starved_run_says_so_and_can_be_profiled(monkeypatch, caplog):

@@ -9,12 +9,11 @@ from typing import Any
 
 from modelyard.runs.markup import Html, card, is_number, note, tag
 
-_WIDTH, _HEIGHT = 340, 210
-_RIGHT, _TOP, _BOTTOM = 322, 10, 172
+_WIDTH, _HEIGHT = 280, 190
+_RIGHT, _TOP, _BOTTOM = 268, 10, 152
 _MAX_POINTS = 250  # about one a pixel
 _MAX_DOTS = 30
 _COLORS = 8  # as many as report.css defines
-_DASHES = (None, "5 3", "1 3")
 
 _Point = tuple[float, float]
 
@@ -26,7 +25,7 @@ class Series:
     name: str
     points: Sequence[Sequence[Any]]
     color: int
-    dash: int = 0
+    dashed: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ def line_chart(title: object, x_name: object, series: Sequence[Series]) -> Html:
     if not any(lines):
         return card(title, *(notes or [note("No values.")]))
     if any(len(line) > _MAX_POINTS for line in lines):
-        notes.append(note("Long curves are averaged; the band is their range."))
+        notes.append(note("Averaged; the band is the range."))
 
     x_axis = _axis([x for line in lines for x, _ in line], widen=False)
     y_axis = _axis([y for line in lines for _, y in line], widen=True)
@@ -78,6 +77,11 @@ def line_chart(title: object, x_name: object, series: Sequence[Series]) -> Html:
 
     plot = tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
     return card(title, plot, tag("ul", *map(_legend_entry, series), class_="legend"), *notes)
+
+
+def swatch(color: int) -> Html:
+    """A dot in the colour of a series."""
+    return tag("span", class_=f"swatch color-{color % _COLORS}")
 
 
 def _finite(value: object) -> bool:
@@ -134,19 +138,19 @@ def _draw(series: Series, points: Sequence[_Point]) -> Html:
         parts.append(tag("polygon", points=_coordinates(band)))
         points = [(fmean(xs), fmean(ys)) for xs, ys in groups]
     parts.append(_stroke(series, points))
-    if len(points) <= _MAX_DOTS:
+    if len(points) <= (1 if series.dashed else _MAX_DOTS):
         parts += [tag("circle", cx=x, cy=y, r=2.4) for x, y in points]
     return tag("g", *parts, class_=f"color-{series.color % _COLORS}")
 
 
 def _legend_entry(series: Series) -> Html:
     sample = _stroke(series, [(1, 4), (21, 4)])
-    swatch = tag("svg", sample, viewBox="0 0 22 8", class_=f"color-{series.color % _COLORS}")
-    return tag("li", swatch, series.name)
+    key = tag("svg", sample, viewBox="0 0 22 8", class_=f"color-{series.color % _COLORS}")
+    return tag("li", key, series.name)
 
 
 def _stroke(series: Series, points: Sequence[_Point]) -> Html:
-    dash = _DASHES[series.dash % len(_DASHES)]
+    dash = "5 4" if series.dashed else None
     return tag("polyline", points=_coordinates(points), stroke_dasharray=dash)
 
 

@@ -3,10 +3,12 @@
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
 
 from modelyard.errors import InputError
 from modelyard.runs.checkpoints import Checkpoints
@@ -32,6 +34,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.previews = Previews(path / "previews")
         self._info = path / "run.json"
+        self._lock = path / ".lock"
 
     def exists(self) -> bool:
         return self._info.is_file()
@@ -46,6 +49,16 @@ class RunFolder:
         info = read_json(self._info)
         require_version(info.get("format"), FORMAT, self._info)
         return info
+
+    def settings(self) -> dict[str, Any]:
+        """The contents of config.yaml, by dotted key."""
+        try:
+            stored = YAML(typ="safe", pure=True).load(self.config)
+        except (OSError, YAMLError) as error:
+            raise InputError(f"{self.config} cannot be read: {error}") from error
+        if not isinstance(stored, Mapping):
+            raise InputError(f"{self.config} cannot be read: it holds no keys")
+        return _flat(stored)
 
     def start(self, **info: Any) -> None:
         write_json(self._info, {"format": FORMAT, **info})
@@ -65,8 +78,7 @@ class RunFolder:
         if key in _locked_here:  # a process never conflicts with its own lockf
             raise busy
         # lockf, not flock: forked loader workers must not keep it after their parent is killed.
-        lock = self.path / ".lock"
-        with lock.open("w") as file:
+        with self._lock.open("w") as file:
             try:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
@@ -82,9 +94,30 @@ class RunFolder:
                 _locked_here.remove(key)
                 if not self.exists():  # refused before it began, so leave nothing behind
                     with suppress(OSError):
-                        lock.unlink()
+                        self._lock.unlink()
                         for folder in made:
                             folder.rmdir()
 
+    def is_owned(self) -> bool:
+        """Whether some process is training it right now."""
+        if self.path.resolve() in _locked_here:  # closing the file would release our own lock
+            return True
+        try:
+            with self._lock.open() as file:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            return isinstance(error, BlockingIOError | PermissionError)
+        return False
+
     def _is_empty(self) -> bool:
         return self.path.is_dir() and all(p.name.startswith(".") for p in self.path.iterdir())
+
+
+def _flat(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in mapping.items():
+        if isinstance(value, Mapping) and value:
+            flat |= _flat(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

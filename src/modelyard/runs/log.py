@@ -46,4 +46,10 @@ class MetricLog:
     def read(self) -> list[dict[str, Any]]:
         """The whole lines: a live run may be in the middle of the last."""
         text = self.path.read_bytes() if self.path.exists() else b""
-        return [json.loads(line) for line in text.split(b"\n")[:-1]]
+        lines = []
+        for number, line in enumerate(text.split(b"\n")[:-1], 1):
+            try:
+                lines.append(dict(json.loads(line)))
+            except (TypeError, ValueError):
+                lines.append({"event": f"line {number:,} of {self.path.name} is damaged"})
+        return lines

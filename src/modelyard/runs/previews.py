@@ -29,13 +29,13 @@ class Previews:
             if later > step:
                 path.unlink()
 
-    def panels(self) -> list[dict[str, Any]]:
-        """Galleries for a few steps, spread evenly from the first to the last."""
+    def spread(self) -> dict[int, list[dict[str, Any]]]:
+        """The items of a few steps, spread evenly from the first to the last."""
         files = list(self._files().items())
         places = {round(n * (len(files) - 1) / (_SHOWN_STEPS - 1)) for n in range(_SHOWN_STEPS)}
-        panels = []
+        items = {}
         for step, path in (files[place] for place in sorted(places) if files):
             stored = read_json(path)
             require_version(stored.get("format"), FORMAT, path)
-            panels.append({"type": "gallery", "title": f"Step {step:,}", "items": stored["items"]})
-        return panels
+            items[step] = stored["items"]
+        return items

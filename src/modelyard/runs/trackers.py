@@ -1,8 +1,14 @@
-"""Copies of the metrics in TensorBoard, MLflow and Weights & Biases."""
+"""Copies of the metrics in TensorBoard, MLflow and Weights & Biases.
+
+Each tracker works in a thread of its own, so one that is slow or hangs holds up no step.
+"""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import queue
+import threading
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,27 +17,50 @@ from torch import Tensor
 from modelyard.console import log
 from modelyard.errors import import_extra
 from modelyard.runs.config import TrackingConfig
+from modelyard.runs.files import read_json, require_version, write_json
 from modelyard.runs.folder import RunFolder
-from modelyard.runs.view import flat_config
+from modelyard.runs.markup import is_number
 
 _PICTURE_SIDE = 256
+_PATIENCE = 60  # seconds for a tracker to open, and again to close
+_BACKLOG = 100_000  # calls
 
 
-class _TensorBoard:
+class _Tracker:
+    """Takes each metric's step once, although a resume or a recovery repeats steps."""
+
+    id: str | None = None
+    """Kept in run.json, so that a resume continues the same tracked run."""
+
+    def __init__(self) -> None:
+        self.sent: dict[str, int] = {}  # the last step of each metric
+
+    def unsent(self, step: int, values: Mapping[str, Any]) -> dict[str, float]:
+        new = {
+            name: value
+            for name, value in values.items()
+            if "/" in name and is_number(value) and math.isfinite(value)
+            if step > self.sent.get(name, -1)
+        }
+        self.sent |= dict.fromkeys(new, step)
+        return new
+
+
+class _TensorBoard(_Tracker):
     def __init__(self, run: RunFolder, config: TrackingConfig, step: int) -> None:
+        super().__init__()
         import_extra("tensorboard", "tensorboard", "TensorBoard")
         from torch.utils.tensorboard import SummaryWriter
 
         # What an earlier launch wrote after the checkpoint is hidden from readers.
         self.writer = SummaryWriter(run.path / "tensorboard", purge_step=step and step + 1)
 
-    def log(self, step: int, values: Mapping[str, float]) -> None:
-        for name, value in values.items():
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        for name, value in self.unsent(step, values).items():
             self.writer.add_scalar(name, value, step)
         self.writer.flush()
 
-    def draw(self, step: int, name: str, weight: Tensor) -> None:
-        rows = weight.detach().flatten(1)[:_PICTURE_SIDE, :_PICTURE_SIDE].float().cpu()
+    def draw(self, step: int, name: str, rows: Tensor) -> None:
         grey = 0.5 + rows / (2 * rows.abs().max()).clamp_min(torch.finfo().tiny)
         self.writer.add_image(f"weights/{name}", grey, step, dataformats="HW")
 
@@ -39,45 +68,71 @@ class _TensorBoard:
         self.writer.close()
 
 
-class _MLflow:
+class _MLflow(_Tracker):
     def __init__(self, run: RunFolder, config: TrackingConfig, step: int) -> None:
+        super().__init__()
         mlflow = import_extra("mlflow", "mlflow", "MLflow")
         self.client, self.entities = mlflow.MlflowClient(), mlflow.entities
         self.id = run.info().get("mlflow_run")
-        if not self.id:
+        if self.id:
+            self.client.update_run(self.id, status="RUNNING")
+            for name in self.client.get_run(self.id).data.metrics:
+                self.sent[name] = max(m.step for m in self.client.get_metric_history(self.id, name))
+        else:
             experiment = mlflow.set_experiment(config.project).experiment_id
             self.id = self.client.create_run(experiment, run_name=run.path.name).info.run_id
-            run.update(mlflow_run=self.id)
-            settings = [self.entities.Param(k, str(v)[:500]) for k, v in flat_config(run).items()]
+            settings = [self.entities.Param(k, str(v)[:500]) for k, v in run.settings().items()]
             self.client.log_batch(self.id, params=settings)
+        # What a kill, or a server that was down, kept from it.
+        lines = run.metrics.read()
+        self.missed = [m for line in lines for m in self._metrics(line.get("step", 0), line)]
 
-    def log(self, step: int, values: Mapping[str, float]) -> None:
-        for name, value in values.items():
-            self.client.log_metric(self.id, name, value, step=step, synchronous=False)
+    def _metrics(self, step: int, values: Mapping[str, Any]) -> list[Any]:
+        now = int(time.time() * 1000)
+        return [self.entities.Metric(k, v, now, step) for k, v in self.unsent(step, values).items()]
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        metrics, self.missed = self.missed + self._metrics(step, values), []
+        if metrics:
+            self.client.log_batch(self.id, metrics, synchronous=True)
 
     def close(self, finished: bool) -> None:
-        self.client._tracking_client.store.flush_async_logging()
+        self.log(0, {})
         self.client.set_terminated(self.id, "FINISHED" if finished else "KILLED")
 
 
-class _WandB:
+class _WandB(_Tracker):
+    _FORMAT = 1
+
     def __init__(self, run: RunFolder, config: TrackingConfig, step: int) -> None:
+        super().__init__()
         wandb = import_extra("wandb", "wandb", "Weights & Biases")
+        settings = {"console": "off", "quiet": True, "finish_timeout": _PATIENCE}
         self.run = wandb.init(
             project=config.project,
             name=run.path.name,
             id=run.info().get("wandb_run"),
             resume="allow",
             dir=run.path,
-            config=flat_config(run),
-            settings=wandb.Settings(console="off", quiet=True),
+            config=run.settings(),
+            # Older releases have no finish_timeout.
+            settings={k: v for k, v in settings.items() if k in wandb.Settings.model_fields},
         )
-        run.update(wandb_run=self.run.id)
-        # Its own step may never go back, which ours does on a resume.
+        self.id = self.run.id
+        # Its own step counts calls, and a step of ours takes several.
         self.run.define_metric("*", step_metric="step")
+        # Offline, there is no server to ask what it has. What its client still buffered at a
+        # kill counts as sent, and so stays missing.
+        self.record = run.path / "wandb" / f"sent-{self.id}.json"
+        if self.record.exists():
+            stored = read_json(self.record)
+            require_version(stored.get("format"), self._FORMAT, self.record)
+            self.sent = stored["steps"]
 
-    def log(self, step: int, values: Mapping[str, float]) -> None:
-        self.run.log({"step": step, **values})
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        if new := self.unsent(step, values):
+            self.run.log({"step": step, **new})
+            write_json(self.record, {"format": self._FORMAT, "steps": self.sent})
 
     def close(self, finished: bool) -> None:
         self.run.finish(0 if finished else 1)
@@ -86,38 +141,73 @@ class _WandB:
 _KINDS = {"tensorboard": _TensorBoard, "mlflow": _MLflow, "wandb": _WandB}
 
 
+class _Worker:
+    """Opens one tracker and makes its calls in order. The first fault ends it, with a warning."""
+
+    def __init__(self, name: str, open_tracker: Callable[[], _Tracker]) -> None:
+        self.name, self.dropped = name, False
+        self.tracker: _Tracker | None = None
+        self.opened, self.ended = threading.Event(), threading.Event()
+        self._calls: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
+        # A daemon, unlike an executor's thread, does not keep the process from ending.
+        threading.Thread(target=self._work, args=[open_tracker], name=name, daemon=True).start()
+
+    def _work(self, open_tracker: Callable[[], _Tracker]) -> None:
+        try:
+            self.tracker, method = open_tracker(), ""
+            self.opened.set()
+            while method != "close":
+                method, arguments = self._calls.get()
+                getattr(self.tracker, method)(*arguments)
+        except (Exception, SystemExit) as error:
+            self._drop(error)
+        finally:
+            self.opened.set()
+            self.ended.set()
+
+    def call(self, method: str, *arguments: Any) -> None:
+        if self._calls.qsize() >= _BACKLOG:
+            self._drop("it has fallen too far behind")
+        if not self.dropped:
+            self._calls.put((method, arguments))
+
+    def wait(self, event: threading.Event, deadline: float) -> None:
+        if not self.dropped and not event.wait(deadline - time.monotonic()):
+            self._drop(f"it kept the run waiting for {_PATIENCE:g} s")
+
+    def _drop(self, reason: object) -> None:
+        if not self.dropped:
+            log.warning(f"going on without the tracker {self.name}: {reason}")
+        self.dropped = True
+
+
 class Trackers:
-    """One that fails is dropped with a warning: metrics.jsonl has everything."""
+    """One that fails or hangs is dropped with a warning: metrics.jsonl has everything."""
 
     def __init__(self) -> None:
-        self._open: dict[str, Any] = {}
+        self._workers: dict[str, _Worker] = {}
 
     def start(self, run: RunFolder, config: TrackingConfig, step: int) -> None:
+        # One at a time, and before training: an import must not be under way when workers fork.
         for name in dict.fromkeys(config.to):
-            with self._guarded(name):
-                self._open[name] = _KINDS[name](run, config, step)
-
-    @contextmanager
-    def _guarded(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._open.pop(name, None)
-            log.warning(f"going on without the tracker {name}: {error}")
+            worker = self._workers[name] = _Worker(name, partial(_KINDS[name], run, config, step))
+            worker.wait(worker.opened, time.monotonic() + _PATIENCE)
+            if worker.tracker and worker.tracker.id:
+                run.update(**{f"{name}_run": worker.tracker.id})
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
-        numbers = {k: v for k, v in values.items() if not isinstance(v, str) and math.isfinite(v)}
-        for name, tracker in list(self._open.items()):
-            with self._guarded(name):
-                tracker.log(step, numbers)
+        for worker in self._workers.values():
+            worker.call("log", step, dict(values))
 
     def draw(self, step: int, name: str, weight: Tensor) -> None:
-        if tracker := self._open.get("tensorboard"):
-            with self._guarded("tensorboard"):
-                tracker.draw(step, name, weight)
+        if worker := self._workers.get("tensorboard"):
+            rows = weight.detach().flatten(1)[:_PICTURE_SIDE, :_PICTURE_SIDE]
+            worker.call("draw", step, name, rows.to("cpu", torch.float32, copy=True))
 
     def close(self, finished: bool) -> None:
-        while self._open:
-            name, tracker = self._open.popitem()
-            with self._guarded(name):
-                tracker.close(finished)
+        workers, self._workers = self._workers.values(), {}
+        deadline = time.monotonic() + _PATIENCE
+        for worker in workers:
+            worker.call("close", finished)
+        for worker in workers:
+            worker.wait(worker.ended, deadline)

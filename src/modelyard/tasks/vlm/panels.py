@@ -19,6 +19,7 @@ from modelyard.tasks.vlm.templates import PLACEHOLDER
 from modelyard.tasks.vlm.tokens import Example
 
 _SHOWN = 24
+_COLUMNS = ("question", "before", "after", "truth")
 
 
 def marked(example: Example, tokenizer: Any) -> str:
@@ -78,11 +79,10 @@ def panels(result: Mapping[str, Any], records: Records, pictures: Pictures) -> l
             cells[name] = f"{_short(text)} ({'right' if is_near(text, truth) else 'wrong'})"
         cells["truth"] = _short(truth)
         if not record.images and not record.videos:
-            rows.append([cells.get(name, "") for name in ("question", "before", "after", "truth")])
+            rows += [[cells.get(name, "") for name in _COLUMNS]] if len(rows) < _SHOWN else []
         elif len(items) < _SHOWN:
             caption = [cells.pop("question"), *(f"{name}: {text}" for name, text in cells.items())]
             items.append({"jpeg": _picture(record, pictures), "caption": caption})
-    gallery = {"type": "gallery", "title": "Answers about pictures", "items": items}
-    table = {"type": "table", "title": "Answers to text", "rows": rows[:_SHOWN]}
-    table["columns"] = ["question", "before", "after", "truth"]
-    return [panel for panel, filled in ((gallery, items), (table, rows)) if filled]  # type: ignore[misc]
+    gallery = {"type": "gallery", "title": "Answers about pictures", "items": items, "large": True}
+    table = {"type": "table", "title": "Answers to text", "columns": _COLUMNS, "rows": rows}
+    return [*([gallery] if items else []), *([table] if rows else [])]
