@@ -6,24 +6,24 @@ That goes for the rest of a picture too, since it may show someone who was misse
 import heapq
 import os
 from collections.abc import Iterable, Sequence
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from modelyard.runs.markup import Html, card, note, table, tag
+from modelyard.runs.markup import Html, card, figure, note, page, pairs, section, table, tag
 from modelyard.runs.pictures import thumbnail
+from modelyard.tasks.anonymize.cover.config import AnonymizeJob
 from modelyard.tasks.anonymize.cover.destination import Record
 from modelyard.tasks.anonymize.cover.methods import Covered, blur
 from modelyard.tasks.anonymize.cover.regions import DOUBTFUL
 
-_SIZE = (320, 240)
+_SIZE = (640, 480)
 _MAX_CARDS = 500
 _CARDS_A_VIDEO = 8
 _SLOT_SECONDS = 2  # a video's cards are from different stretches of this length
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; base-uri 'none'"
 
 
 def add_card(
@@ -70,11 +70,13 @@ def _outlined(pixels: np.ndarray, covered: Covered, hide: bool) -> Image.Image:
     for region in sorted(covered.regions, key=lambda each: -each.detection.score):
         colour = "#ff8c00" if region.detection.score < DOUBTFUL else "#1cd09a"
         box = [edge * zoom for edge in region.window]
-        ImageDraw.Draw(image).rectangle(box, outline=colour, width=2)
+        ImageDraw.Draw(image).rectangle(box, outline=colour, width=3)
     return image
 
 
-def render(records: Iterable[Record], failures: Sequence[str], left_out: Sequence[str]) -> str:
+def render(
+    job: AnonymizeJob, records: Iterable[Record], failures: Sequence[str], left_out: Sequence[str]
+) -> str:
     cards: list[tuple[float, str, Html]] = []
     nobody: list[tuple[str, Html]] = []
     videos, written, too_small = [], 0, 0
@@ -88,57 +90,54 @@ def render(records: Iterable[Record], failures: Sequence[str], left_out: Sequenc
             continue
         cards += [(each["score"], record.name, _card(record.name, each)) for each in record.cards]
         cards = heapq.nsmallest(_MAX_CARDS, cards) if len(cards) > _MAX_CARDS else cards
-    facts = {
+    counts = {
         "written": written,
         "with nobody found": len(nobody),
         "not written": len(failures),
-        "too small to generate, masked": too_small,
+        "too small to generate, masked": too_small or None,
     }
-    pairs = (tag("div", tag("dt", key), tag("dd", f"{n:,}")) for key, n in facts.items())
     columns = ["file", "frames", "tracks", "frames bridged", "nothing covered (s)"]
-    body = [
-        tag("header", note("modelyard anonymize"), tag("h1", "Review")),
-        tag("dl", *pairs, class_="facts results"),
+    return page(
+        "anonymize",
+        "Review",
+        pairs(_settings(job), "facts"),
+        pairs(counts, "facts results"),
         tag("p", "A detector can miss people. Look at the outputs before you share them."),
-        *_section("Not written", failures, table(["error"], zip(failures))),
-        *_section(
+        _section("Not written", failures, table(["error"], zip(failures))),
+        _section(
             "Covered, most doubtful first",
             cards,
-            _gallery(figure for *_, figure in sorted(cards)),
+            tag("div", *(each for *_, each in sorted(cards)), class_="gallery large"),
             note(
                 f"Orange marks scores under {DOUBTFUL}. At most {_MAX_CARDS} pictures are shown, "
                 "and what lies outside the covers only with --review-originals."
             ),
         ),
-        *_section(
+        _section(
             "Nobody found",
             nobody,
-            _gallery(figure for _, figure in sorted(nobody)),
+            tag("div", *(each for _, each in sorted(nobody)), class_="gallery large"),
             note("Nothing is covered in these files. Anyone who is in them is plain to see."),
         ),
-        *_section("Videos", videos, table(columns, sorted(videos))),
-        *_section(
+        _section("Videos", videos, table(columns, sorted(videos))),
+        _section(
             "Left out", left_out, table(["hidden, or not an image or a video"], zip(left_out))
         ),
-    ]
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", "Review \N{MIDDLE DOT} modelyard"),
-        tag("style", Html(files("modelyard.runs").joinpath("report.css").read_text("utf-8"))),
-        tag("style", "a { color: var(--c0); }"),
     )
-    return f"<!doctype html>\n{tag('html', head, tag('body', *body), lang='en')}\n"
 
 
-def _section(title: str, entries: Sequence[object], *content: Html) -> list[Html]:
-    return [tag("h2", title), card(f"{len(entries):,} listed", *content)] if entries else []
+def _settings(job: AnonymizeJob) -> dict[str, str]:
+    """The latest command's. The folder may hold outputs of earlier ones too."""
+    settings = {}
+    for subject, search in job.searches.items():
+        found = f"found by {search.detector} at a score of {search.threshold:g} or more"
+        source = f"listed in {Path(job.detections).name}" if job.detections else found
+        settings[f"{subject}, in the latest command"] = f"{job.method_for(subject)}; {source}"
+    return settings
 
 
-def _gallery(figures: Iterable[Html]) -> Html:
-    return tag("div", *figures, class_="gallery")
+def _section(title: str, entries: Sequence[object], *content: Html) -> Html:
+    return section(title, [card(f"{len(entries):,} listed", *content)] if entries else [])
 
 
 def _link(name: str) -> Html:
@@ -146,9 +145,7 @@ def _link(name: str) -> Html:
 
 
 def _figure(name: str, pictures: Sequence[str], *lines: str) -> Html:
-    images = (tag("img", src=f"data:image/jpeg;base64,{each}", alt="") for each in pictures)
-    caption = (tag("div", line) for line in [_link(name), *lines])
-    return tag("figure", *images, tag("figcaption", *caption))
+    return figure(pictures, [_link(name), *lines])
 
 
 def _card(name: str, stored: dict[str, Any]) -> Html:
