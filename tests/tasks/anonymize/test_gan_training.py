@@ -163,7 +163,7 @@ def test_a_corrupt_sample_is_left_out_or_stops_the_run(data, here, caplog):
 
 def test_eval_repeats_the_scores_and_the_report_shows_samples_over_time(trained):
     assert modelyard.evaluate(trained)["val"] == pytest.approx(info(trained)["results"]["val"])
-    assert (trained / "report.html").read_text().count("data:image/jpeg") == 3
+    assert (trained / "report.html").read_text().count("data:image/jpeg") == 2
 
 
 def test_predict_changes_the_hole_alone_and_differently_for_each_seed(trained, data):

@@ -1,4 +1,4 @@
-"""Processor settings and adapters from elsewhere, which must fit the model or be refused."""
+"""Bases, processor settings and adapters from elsewhere, which must fit or be refused."""
 
 import peft
 import pytest
@@ -48,3 +48,9 @@ def test_an_adapter_that_also_changes_its_base_is_refused(more):
 def test_an_adapter_that_replaces_weights_of_its_base_is_reported(change, caplog):
     built("qwen2", [chat("a", "b")], lora=adapter(change))
     assert ("replaces weights of the base" in caplog.text) == change
+
+
+def test_workers_can_find_cached_pictures_after_a_first_batch_of_text_alone():
+    vlm = built("idefics3", [chat("a", "b")])
+    losses(vlm)
+    assert vlm.supply.tower

@@ -51,7 +51,7 @@ def run(job: AnonymizeJob) -> None:
             advance(1)
         destination.export()
         records = (record for record, _ in destination.records())
-        write_text(destination.review, review.render(records, failures, destination.left_out))
+        write_text(destination.review, review.render(job, records, failures, destination.left_out))
     _summarise(destination)
     if failures:
         raise InputError(f"these inputs have no output:{listing(failures, None)}")
