@@ -4,14 +4,14 @@ UV := $(BIN)/uv
 # Modules are compiled as they are first imported, which is quicker than compiling all at install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint wheel pytest docs extras lowest bench gpu
+.PHONY: demo test lint bytecode wheel pytest docs extras lowest bench gpu
 
 demo: .venv/.demo
 	$(BIN)/modelyard demo
 
-# mypy and the wheel's check each keep one core busy, so they run side by side.
+# The first three each keep one core busy, so they run side by side.
 test: .venv/.dev
-	$(MAKE) --no-print-directory --jobs 2 lint wheel pytest
+	$(MAKE) --no-print-directory --jobs 2 lint bytecode wheel pytest
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -19,11 +19,15 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
+# Both of pytest's workers would compile the same modules. This does it once.
+bytecode: .venv/.dev
+	$(BIN)/pytest --collect-only -qqq
+
 wheel: .venv/.dev
 	.ci/installed core
 
-pytest: .venv/.dev
-	$(BIN)/pytest -n 2 -q
+pytest: bytecode
+	$(BIN)/pytest -n 2 --dist worksteal -q
 
 docs: .venv/.dev
 	$(BIN)/mkdocs build --strict

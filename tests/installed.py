@@ -5,6 +5,7 @@ Helpers are imported by the job that needs them, since each imports its task's l
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -29,14 +30,14 @@ def command(*arguments):
     return subprocess.run([Path(sys.prefix, "bin/modelyard"), *arguments]).returncode
 
 
-def cli(*arguments, status=0):
+def cli(*arguments):
     """The command in this process, which imports torch only once."""
     from modelyard.cli.main import main
 
     try:
         main([*map(str, arguments)])
     except SystemExit as ended:
-        assert ended.code == status, arguments
+        assert ended.code == 0, arguments
 
 
 def train(*overrides, data="photos"):
@@ -73,7 +74,12 @@ def core():
     assert modelyard.evaluate("run")["val"]["count"] > 0
     cli("export", "run", "--to", "export")
     cli("predict", "export", PHOTO)
-    cli("export", "run", "--to", "onnx", "--format", "onnx", status=2)
+    try:
+        modelyard.export("run", "onnx", "onnx")
+    except modelyard.InputError as error:
+        assert re.search(r"pip install( '[\w-]+>=[\d.]+'){3}$", str(error)), error
+    else:
+        raise AssertionError("onnx is not installed")
 
 
 def git():
