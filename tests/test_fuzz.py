@@ -31,7 +31,7 @@ from modelyard.tasks.operator import tree
 
 LONGER = int(os.environ.get("FUZZ_EXAMPLES", "0"))
 fuzz = settings(
-    max_examples=LONGER or 60, derandomize=not LONGER, suppress_health_check=list(HealthCheck)
+    max_examples=LONGER or 80, derandomize=not LONGER, suppress_health_check=list(HealthCheck)
 )
 HUGE = "9" * 5000
 
@@ -111,7 +111,7 @@ def loads_back_or_names_its_place(content, *overrides):
     try:
         config = load(content, *overrides)
     except InputError as error:
-        assert "a.yaml:" in str(error) or "override " in str(error)
+        assert any(place in str(error) for place in ("a.yaml:", "override ", "option: --"))
     else:
         assert load(to_yaml(config)) == config
 
@@ -127,8 +127,26 @@ def test_documents(content):
 @fuzz
 @given(st.lists(st.tuples(st.sampled_from(KEYS) | YAML, VALUES).map("=".join), max_size=4))
 @example(["init_from=caf\udce9"])
+@example(["task.data=,"])
+@example(["task.data=cats, dogs"])
 def test_overrides_and_references(overrides):
     loads_back_or_names_its_place(BASE, *overrides)
+
+
+def test_patterns_under_a_folder_with_a_comma_load_back(monkeypatch):
+    Path("a,b").mkdir()
+    monkeypatch.chdir("a,b")
+    config = load(BASE, "task.data=x*, y*")
+    assert config.task.data.train == f"{Path.cwd()}/x*,{Path.cwd()}/y*"
+    assert load(to_yaml(config)) == config
+
+
+@pytest.mark.parametrize(
+    ("line", "message"), [("logging_steps: .inf", "too large"), ('dataset_dir: "\\0"', "null")]
+)
+def test_a_dialect_refuses_what_it_cannot_compute_with(line, message):
+    with pytest.raises(InputError, match=rf"a\.yaml.*{message}"):
+        load(f"model_name_or_path: org/model\ndataset: a\n{line}")
 
 
 def test_json_may_escape_an_emoji():

@@ -13,6 +13,7 @@ from modelyard.config.section import Section
 MAX_CLASSES = 1_000_000
 SYNTHETIC = "synthetic"
 
+_PATTERN = re.compile(r"[*?\d]")
 _location = TypeAdapter(Location).validate_python
 
 
@@ -33,12 +34,21 @@ def _locate_all(value: Any) -> Any:
         return whole
     if value == SYNTHETIC:
         return SYNTHETIC
-    if "," not in value or "://" in value or "{" in value or not re.search(r"[*?\d]", value):
-        return whole
-    if glob.glob(whole):  # noqa: PTH207 (the comma is in a folder's name)
-        return whole
-    parts = filter(None, map(str.strip, value.split(",")))
-    return ",".join(_location(Written(part, folder)) for part in parts)
+    if "," not in value or "://" in value or "{" in value or glob.glob(whole):  # noqa: PTH207
+        return whole  # Any comma is in a folder's name.
+    if not (parts := list(filter(None, map(str.strip, value.split(","))))):
+        raise ValueError(f"expected a path, got {value!r}.")
+    paths = [_location(Written(part, folder)) for part in parts]
+    if value.startswith("/"):  # A saved config must load as it was saved, even without its data.
+        several = all(
+            part.startswith("/") or (_PATTERN.search(part) and glob.glob(path))  # noqa: PTH207
+            for part, path in zip(parts, paths, strict=True)
+        )
+    else:
+        several = len(parts) == 1 or bool(_PATTERN.search(value))
+    return (
+        ",".join(paths) if several else _location(Written(re.sub(r"(,\s*)+$", "", value), folder))
+    )
 
 
 Images = Annotated[str, BeforeValidator(_locate_all, json_schema_input_type=str | list[str])]

@@ -15,8 +15,8 @@ from modelyard.data.config import DataConfig
 from modelyard.data.faults import refuse_too_many
 from modelyard.data.images import decode
 from modelyard.data.manifest import MANIFEST, Manifest
+from modelyard.data.opening import open_sources
 from modelyard.data.source import Source
-from modelyard.data.splits import open_sources
 from modelyard.data.threads import thread_pool
 from modelyard.data.walk import require_empty
 from modelyard.errors import InputError, ModelyardError, SampleError, listing

@@ -8,14 +8,13 @@ from pathlib import Path
 
 from modelyard.data.config import DataConfig
 from modelyard.data.images import SUFFIXES
-from modelyard.data.source import Source
+from modelyard.data.source import SPLITS, Source
 from modelyard.data.storage import Disk, File, is_url
 from modelyard.data.tfrecord import Layout, RecordSource
 from modelyard.errors import InputError
 
 _NAME = re.compile(r"\.tfrec(ords?)?(\.gz)?$|\.tfrecords?-\d+(-of-\d+)?$|-\d+-of-\d+$", re.I)
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)(\.tfrec(?:ords?)?)?")
-_SPLITS = ("train", "val", "test")
 _OTHER_DATA = SUFFIXES | {".tar", ".tgz", ".csv", ".tsv", ".json", ".txt", ".idx", ".index"}
 
 
@@ -48,7 +47,7 @@ def _in_folder(folder: str) -> dict[str, list[File]]:
     files = sorted(file for file in found if _is_records(file, named=False))
     splits = {
         split: named
-        for split in _SPLITS
+        for split in SPLITS
         if (named := [file for file in files if file.name.lower().startswith(split)])
     }
     for named in splits.values():
@@ -81,7 +80,7 @@ def _is_records(file: File, named: bool) -> bool:
         return True
     if suffix in _OTHER_DATA or ".tar." in file.name:
         return False
-    return named or (file.name.startswith(_SPLITS) and not suffix and _starts_well(file))
+    return named or (file.name.startswith(SPLITS) and not suffix and _starts_well(file))
 
 
 def _starts_well(file: File) -> bool:

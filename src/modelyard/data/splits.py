@@ -5,30 +5,22 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from modelyard.console import log
 from modelyard.data.cache import Cache
-from modelyard.data.config import SYNTHETIC, DataConfig
+from modelyard.data.config import DataConfig
 from modelyard.data.faults import refuse_too_many
 from modelyard.data.files import FileSource
-from modelyard.data.folders import open_folder
 from modelyard.data.holdout import hold_out
 from modelyard.data.imageset import ImageSet
-from modelyard.data.records import find_records
+from modelyard.data.opening import check_declared, evaluation_sources, open_sources
 from modelyard.data.scan import scan
-from modelyard.data.shards import find_shards
-from modelyard.data.source import Source
-from modelyard.data.synthetic import open_synthetic
-from modelyard.data.table import open_table
-from modelyard.data.tfds import find_tfds
-from modelyard.data.tfrecord import RecordSource
+from modelyard.data.source import SPLITS, Source
 from modelyard.errors import InputError, listing
 
-_SPLITS = ("train", "val", "test")
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # Its multiples spread evenly over 64 bits.
 
 
@@ -61,16 +53,11 @@ class Splits:
                 }
 
 
-def open_sources(config: DataConfig) -> dict[str, Source]:
-    """The splits as they are stored. "train" is always among them."""
-    return _in_order(_found(config) | _given(config, _SPLITS))
-
-
 def open_splits(
     config: DataConfig,
     side: int | None,
     classes: Sequence[str] | None = None,
-    only: Collection[str] = _SPLITS,
+    only: Collection[str] = SPLITS,
     *,
     stratify: bool = True,
     private: bool = False,
@@ -83,10 +70,10 @@ def open_splits(
     """
     if classes is None:
         sources = open_sources(config)
-        _check_declared(sources, config)
+        check_declared(sources, config)
         classes = _training_classes(sources["train"], config)
     else:
-        sources = _evaluation_sources(config, only)
+        sources = evaluation_sources(config, only)
     return check_sources(sources, classes, config, side, only, stratify=stratify, private=private)
 
 
@@ -95,7 +82,7 @@ def check_sources(
     classes: Sequence[str],
     config: DataConfig,
     side: int | None,
-    only: Collection[str] = _SPLITS,
+    only: Collection[str] = SPLITS,
     *,
     stratify: bool = True,
     private: bool = False,
@@ -126,85 +113,8 @@ def check_sources(
             _report_overlap(sets)
         if make:
             sets |= _split(sets["train"], config.val_fraction, stratify, private)
-    kept = {split: sets[split] for split in _SPLITS if split in sets and split in only}
+    kept = {split: sets[split] for split in SPLITS if split in sets and split in only}
     return Splits(tuple(classes), kept, made=make and "val" in sets)
-
-
-def _open(location: str, config: DataConfig, wanted: Collection[str]) -> dict[str, Source]:
-    if location == SYNTHETIC:
-        return open_synthetic(config)
-    for find in (find_tfds, find_records):
-        if (records := find(location, config, wanted)) is not None:
-            return records
-    if (shards := find_shards(location)) is not None:
-        return shards
-    path = Path(location)
-    if path.is_dir():
-        return open_folder(path)
-    if path.is_file():
-        return open_table(path, config)
-    raise InputError(f"There is no folder, CSV or shard at {location}. Check the path.")
-
-
-def _found(config: DataConfig) -> dict[str, Source]:
-    wanted = [split for split in _SPLITS if split == "train" or getattr(config, split) is None]
-    sources = _open(config.train, config, wanted)
-    if "train" not in sources:
-        raise InputError(
-            f"{config.train} has no train split. Point task.data.train at training data."
-        )
-    return sources
-
-
-def _given(config: DataConfig, only: Collection[str]) -> dict[str, Source]:
-    sources = {}
-    for split, location in (("val", config.val), ("test", config.test)):
-        if location is not None and split in only:
-            found = _open(location, config, [split])
-            if split not in found and len(found) != 1:
-                raise InputError(
-                    f"{location} has no {split} split. Point task.data.{split} at one."
-                )
-            sources[split] = found[split] if split in found else next(iter(found.values()))
-    return sources
-
-
-def _evaluation_sources(config: DataConfig, only: Collection[str]) -> dict[str, Source]:
-    sources = _given(config, only)
-    if set(only) - set(sources):
-        try:
-            sources = _found(config) | sources
-        except InputError as error:
-            if not sources:
-                raise
-            log.warning(f"Going on without the splits under task.data.train. {error}")
-    return _in_order(sources)
-
-
-def _in_order(sources: dict[str, Source]) -> dict[str, Source]:
-    return {split: sources[split] for split in _SPLITS if split in sources}
-
-
-def _check_declared(sources: dict[str, Source], config: DataConfig) -> None:
-    """Hold the data to what the config says of it."""
-    for split, count in (("train", config.train_count), ("val", config.val_count)):
-        stored = len(sources.get(split, ()))
-        if count is not None and count != stored:
-            raise InputError(
-                f"task.data.{split}_count is {count:,}, but there are {stored:,} {split} examples "
-                f"in {getattr(config, split) or config.train}. Correct or remove the key."
-            )
-    found = len(sources["train"].classes)
-    if config.num_classes not in (None, found):
-        raise InputError(
-            f"task.data.num_classes is {config.num_classes:,}, but {config.train} has {found:,} "
-            "classes. Correct or remove the key."
-        )
-    layouts = [source.layout for source in sources.values() if isinstance(source, RecordSource)]
-    if config.label_offset is not None and not layouts and config.train != SYNTHETIC:
-        raise InputError("task.data.label_offset is for TFRecords. Remove it.")
-    if (config.train_split or config.val_split) and not any(each.tfds for each in layouts):
-        raise InputError("task.data.train_split and val_split are for TFDS folders. Remove them.")
 
 
 def _training_classes(source: Source, config: DataConfig) -> tuple[str, ...]:

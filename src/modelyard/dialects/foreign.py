@@ -101,6 +101,11 @@ class Foreign:
         if node is None or node.value is None:
             return default
         value = node.text if kind is str and node.text is not None else node.plain()
+        if (
+            isinstance(value, str) and "\0" in value
+        ):  # Functions on paths raise at the sight of one.
+            self.error(key, f"expected text without a null character, got {value!r:.80}.")
+            return default
         try:
             return TypeAdapter(kind).validate_python(value)
         except ValidationError as error:

@@ -79,7 +79,11 @@ def refuse_flags(flags: Mapping[str, str]) -> None:
 
 
 def _translate(dialect: str, file: Foreign) -> Reading:
-    translation = _module(dialect).translate(file)
+    try:
+        translation = _module(dialect).translate(file)
+    except OverflowError as error:
+        where = file.path or dialect
+        raise InputError(f"{where}: a number is infinite or far too large. Correct it.") from error
     states = file.settle()
     if file.problems:
         raise file.problems.report()
