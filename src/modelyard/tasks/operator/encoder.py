@@ -117,7 +117,6 @@ class Encoder:
         """All that shapes a picture's embedding, but the picture."""
         return f"{self._shaping} {_arithmetic(device, _dtype(device), torch.get_num_threads())}"
 
-    @torch.compiler.disable  # It reads the cache, and runs a frozen tower.
     def pictures(
         self, pictures: Sequence[np.ndarray], device: torch.device, keep: Sequence[bool] = ()
     ) -> Tensor:
@@ -157,7 +156,7 @@ class Encoder:
         output = self._tower("image", device)(**{k: v.to(device) for k, v in inputs.items()})
         return (output.image_embeds if self.family == "clip" else output.pooler_output).float()
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # It reads the cache.
     def text(self, text: str, device: torch.device) -> tuple[Tensor, Tensor]:
         """The last layer's states of the text's own tokens, and its projected embedding."""
         arithmetic = _arithmetic(device, _dtype(device), torch.get_num_threads())

@@ -33,7 +33,7 @@ class Known:
             if picture in self.rows:
                 embeddings[slot] = self.table[self.rows[picture]]
             elif picture:
-                pixels[slot] = np.asarray(picture.render())
+                pixels[slot] = np.array(picture.render())  # torch.compile refuses a view of bytes
                 recurs[slot] = recur or not picture.varies
         return {
             "embeddings": embeddings,

@@ -117,6 +117,7 @@ class Operator(Task):
         weights = {"loss": 1.0, "text_loss": self.config.task.text_weight}
         return [Update("main", [Term("train", self._loss, weights)])]
 
+    @torch.compiler.disable  # The encoder reads the cache.
     def _embedded(self, batch: Batch) -> Tensor:
         """(B, inputs + 1, D), with the pictures that came as pixels filled in."""
         embeddings = batch["embeddings"]
