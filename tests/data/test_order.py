@@ -2,7 +2,7 @@ import random
 
 import numpy as np
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
@@ -11,7 +11,10 @@ from modelyard.data.order import Order, chunks
 from modelyard.data.stream import Stream
 
 
-@given(st.integers(0, 2**40), st.integers(1, 300) | st.just(9000), st.integers(0, 10**6))
+@example(0, 9000, 0)  # several blocks
+@example(2**40, 4097, 10**6)
+@example(7, 8192, 1)
+@given(st.integers(0, 2**40), st.integers(1, 300), st.integers(0, 10**6))
 def test_every_epoch_has_each_sample_once(seed, size, epoch):
     order = Order(seed, size, 1)
     assert sorted(order.slot(epoch * size + n).sample for n in range(size)) == list(range(size))

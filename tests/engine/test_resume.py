@@ -248,3 +248,9 @@ def test_a_run_outlives_the_weights_it_started_from(source, here):
     shutil.move("first", "moved")
     modelyard.train("data", "run", [*options, f"init_from={source}"])
     assert_identical("run", "unbroken")
+
+
+def test_a_run_of_another_task_is_named_as_such():
+    modelyard.train(toy(), "run")
+    with pytest.raises(modelyard.InputError, match="holds a run of the task sequences"):
+        modelyard.train(toy("gan"), "run")

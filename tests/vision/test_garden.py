@@ -46,7 +46,11 @@ def test_parameter_counts_and_other_sizes(name, count):
 
 
 @pytest.mark.parametrize("variant", [*(f"b{number}" for number in range(2, 9)), "l2"])
-def test_larger_efficientnets_have_as_many_parameters_as_the_published_ones(variant):
+def test_larger_efficientnets_have_the_shapes_of_the_published_ones(variant, monkeypatch):
+    # Only shapes are compared, and drawing weights is slow even on the meta device.
+    monkeypatch.setattr(torch.Tensor, "normal_", lambda self, *args, **options: self)
+    for name in ("normal_", "kaiming_uniform_", "trunc_normal_"):
+        monkeypatch.setattr(torch.nn.init, name, lambda tensor, *args, **options: tensor)
     with torch.device("meta"):
         ours, _ = backbone.build(spec(f"efficientnet-{variant}"), None)
         theirs = timm.create_model(f"tf_efficientnet_{variant}", num_classes=0)
