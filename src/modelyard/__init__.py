@@ -6,7 +6,7 @@ The names in `__all__` are the public Python interface. Every submodule is priva
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from modelyard.api import compose, evaluate, export, load, load_config, train
@@ -43,6 +43,7 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         for home in _HOMES:
             if value := getattr(import_module(f"modelyard.{home}"), name, None):
+                globals()[name] = value  # so that the next access does not come here
                 return value
     raise AttributeError(f"module 'modelyard' has no attribute {name!r}")
 

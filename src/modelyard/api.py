@@ -16,6 +16,7 @@ from modelyard.config.dump import changes, outside
 from modelyard.config.job import JobConfig
 from modelyard.config.references import escape, escape_all
 from modelyard.console import log
+from modelyard.data.walk import require_empty
 from modelyard.dialects.reading import Reading, read, refuse_flags
 from modelyard.engine.config import Config
 from modelyard.errors import InputError
@@ -110,11 +111,11 @@ def train(
     return jobs.train(registry.task_class(config.task.type), config, Path(out))
 
 
-def check(config: Config[Any]) -> Config[Any]:
-    """Check the data and try one batch. Returns the config with each `auto` of the recipe set."""
+def check(config: Config[Any], out: StrPath = ".") -> Config[Any]:
+    """Check the data and the space at `out`, and try one batch. Returns it with `auto` settled."""
     from modelyard.engine import jobs
 
-    return jobs.check(registry.task_class(config.task.type), config)
+    return jobs.check(registry.task_class(config.task.type), config, Path(out))
 
 
 def evaluate(
@@ -247,8 +248,7 @@ def export(
     to = Path(to)
     if format not in FORMATS:
         raise InputError(f"there is no format {format!r}. Choose from {', '.join(FORMATS)}.")
-    if to.exists() and (not to.is_dir() or any(to.iterdir())):
-        raise InputError(f"{to} exists and is not an empty folder. Choose another, or remove it.")
+    require_empty(to)
     if other_format(Path(run)):
         raise InputError(f"{run} is in another library's format. Export from its run instead.")
     trained = read_weights(Path(run), checkpoint, weights)

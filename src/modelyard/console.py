@@ -82,11 +82,12 @@ def progress(
         if now - shown < (0.1 if update else _LINE_SECONDS):
             return
         shown, rate = now, (done - first) / (now - began)
+        speed = f"{rate:,.1f}/s" if rate >= 1 or not rate else f"{1 / rate:,.1f} s each"
         if total is None:
-            status = f"{done:,} {unit}, {rate:,.1f}/s"
+            status = f"{done:,} {unit}, {speed}"
         else:
             left = timedelta(seconds=round((total - done) / rate)) if rate else "?"
-            status = f"{done:,}/{total:,} {unit}, {rate:,.1f}/s, {left} left"
+            status = f"{done:,}/{total:,} {unit}, {speed}, {left} left"
         status += note and f", {note}"
         if update:
             update(completed=done, status=status)

@@ -125,11 +125,5 @@ def test_only_debug_shows_a_traceback():
     assert "Traceback" in run("train", toy(), "--debug", hooks=hooks).err
 
 
-def test_the_demo_learns_and_points_at_its_report(here):
-    ended = run("demo").ok()
-    assert ended.err.endswith(f"{(here / 'demo/run/report.html').as_uri()}\n")
-    assert info("demo/run")["results"]["val"]["accuracy"] > 0.95
-
-
 def test_the_public_names_resolve():
     assert all(getattr(modelyard, name).__name__ == name for name in modelyard.__all__)

@@ -5,21 +5,28 @@ from contextlib import suppress
 from pathlib import Path
 
 from click import Context
-from click.shell_completion import BashComplete, CompletionItem, add_completion_class
+from click.shell_completion import BashComplete, CompletionItem, ZshComplete, add_completion_class
 
 from modelyard.cli.output import silence
 from modelyard.errors import InputError
 from modelyard.tasks import registry
 
-_OFFER = "COMPREPLY+=($value)"
-
 
 @add_completion_class
 class _Bash(BashComplete):
-    """Puts no space after `train.` or `train.epochs=`."""
+    """Puts no space after `train.` or `train.epochs=`, as fish does by itself."""
 
     source_template = BashComplete.source_template.replace(
-        _OFFER, f"{_OFFER}; [[ $value == *[.=] ]] && compopt -o nospace"
+        "COMPREPLY+=($value)", "COMPREPLY+=($value); [[ $value == *[.=] ]] && compopt -o nospace"
+    )
+
+
+@add_completion_class
+class _Zsh(ZshComplete):
+    """The same."""
+
+    source_template = ZshComplete.source_template.replace(
+        "compadd -U", 'compadd -S "$([[ $completions[1] == *[.=] ]] || echo " ")" -U'
     )
 
 
@@ -67,9 +74,8 @@ def _task_in(source: Path) -> str:
     # A Python config is code, and a plugin's task would import torch.
     if source.suffix.lower() in (".yaml", ".yml", ".json"):
         with suppress(InputError), silence(True):
-            if (task := str(read([source], (), {}, None).document.peek("task.type"))) in (
-                registry.BUILT_IN
-            ):
+            task = str(read([source], (), {}, None).document.peek("task.type"))
+            if task in registry.BUILT_IN:
                 return task
     return "classify"
 

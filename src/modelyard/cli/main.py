@@ -1,5 +1,7 @@
 """The entry point: turns failures into a few lines and an exit status."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -30,6 +32,10 @@ def _stop(number: int, _frame: object) -> NoReturn:
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
+    # torch and its kin make a million lasting objects, which the collector would walk again and
+    # again as they are imported, and twice more at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     # Outside the training loop there is nothing to save, but temporary files must go.
     signal.signal(signal.SIGTERM, _stop)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -60,7 +60,7 @@ from modelyard.tasks.registry import FORMATS
 @click.option("--ip-adapter", metavar="MODEL", help="operator: the decoder's IP-Adapter weights.")
 @click.option(
     "--truncation",
-    type=click.FloatRange(0, 1),
+    type=click.FloatRange(0, 2),
     help="anonymize: 0 is the mean look, 1 the full variety.",
 )
 @click.option(

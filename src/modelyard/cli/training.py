@@ -87,17 +87,21 @@ def train(
 
 @command(foreign_flags=True)
 @config_arguments
+@out_option
 @click.option("--no-data", is_flag=True, help="Check the config alone: no data, model or network.")
 @dialect_option
 @trust_option
 @as_json
-def check(arguments: tuple[str, ...], no_data: bool, dialect: str | None, as_json: bool) -> None:
-    """Check the config and the data, and try one batch."""
+def check(
+    arguments: tuple[str, ...], out: Path | None, no_data: bool, dialect: str | None, as_json: bool
+) -> None:
+    """Check the config and the data, and try one batch. Free space is measured at --out."""
     from modelyard import api
     from modelyard.config.job import JobConfig
 
+    sources, overrides = split_arguments(arguments)
     with output.notes() as notes:
-        config, reading = api.open_config(*split_arguments(arguments), dialect)
+        config, reading = api.open_config(sources, overrides, dialect)
         if reading.honoured:
             log.info(f"honoured from this {reading.dialect} config: {', '.join(reading.honoured)}")
         if no_data:
@@ -105,7 +109,7 @@ def check(arguments: tuple[str, ...], no_data: bool, dialect: str | None, as_jso
         elif isinstance(config, JobConfig):
             config.check()
         else:
-            config = api.check(config)
+            config = api.check(config, out or _usual_folder(sources, reading.translation.out))
     if as_json:
         result = {"dialect": reading.dialect, "config": config.model_dump(mode="json")}
         click.echo(json.dumps(result | {"notes": notes}))

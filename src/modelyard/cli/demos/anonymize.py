@@ -22,12 +22,12 @@ task:
   data: crops
   generator: {width: 8, max_multiplier: 4, z_size: 32, w_size: 32}
   discriminator: {width: 8, max_multiplier: 4}
-  loss: {r1: 0.3, reconstruction: 4}   # the usual loss alone needs millions of images
+  loss: {r1: 0.3, reconstruction: 8}   # the usual loss alone needs millions of images
   metrics: {during: []}                # hole_error alone, which needs no download
-train: {steps: 400, batch_size: 4, log_every: 20}
+train: {steps: 600, batch_size: 4, log_every: 20}
 optimizer: {lr: 0.008}
 schedule: {type: linear, warmup: 0, floor: 0.25}
-evaluation: {every: 80}
+evaluation: {every: 100}
 """
 
 
@@ -99,5 +99,6 @@ def show(out: Path, overrides: Sequence[str]) -> tuple[Path, Path]:
     street, covered = out / "street-0.png", out / "covered"
     # The outlines are known here. In photos a detector finds the people.
     call("anonymize", street, "--to", covered, "--run", run, "--detections", outlines)
+    log.info("hole_error levels off, as hidden colours cannot be guessed. The report has pictures.")
     log.info(f"Compare {street} with {covered / street.name}: the generator saw only the holes.")
     return config, run

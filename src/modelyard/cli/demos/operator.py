@@ -16,11 +16,11 @@ task:
   type: operator
   data: {{train: pictures/{0}-train.csv, val: pictures/{0}-val.csv}}
   encoder: google/siglip-base-patch16-224
-  model: {{name: new, layers: 2, width: 64, shortcut: false}}
+  model: {{name: new, width: 64}}   # a solved linear map, and a transformer that corrects it
   views: 1
   sampling: {{steps: 1}}   # the mean result
 train: {{steps: 200, batch_size: 16, log_every: 10}}
-optimizer: {{lr: 2e-3}}
+optimizer: {{lr: 3e-4}}
 evaluation: {{every: 50}}
 """
 
@@ -68,5 +68,6 @@ def show(out: Path, overrides: Sequence[str]) -> tuple[Path, Path]:
         *("--operator", f"paint={out / 'paint'}", "--operator", f"place={out / 'place'}"),
         *("--gallery", pictures / "gallery", "--to", out / "composed"),
     )
-    log.info("Neither operator has seen a yellow star. The sheet shows the nearest of 64 pictures.")
+    log.info("Neither operator has seen a yellow star. The result is an embedding.")
+    log.info(f"The sheet in {out / 'composed'} shows which of 64 pictures are nearest to it.")
     return out / "place.yaml", out / "place"
