@@ -8,14 +8,14 @@ import threading
 import warnings
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from modelyard.data.order import Request, Slot
-from modelyard.data.stream import LEFT_OUT, Batch, Stream, TensorStream
+from modelyard.data.stream import LEFT_OUT, Batch, Stream, TensorStream, is_plain
 from modelyard.errors import InputError, ModelyardError, SampleError
 
 _STAND_IN_TRIES = 100
@@ -98,15 +98,6 @@ def _rows(stream: TensorStream, request: Request) -> Loaded:
     return Loaded(batch, request.last)
 
 
-def _is_plain(stream: Stream) -> TypeGuard[TensorStream]:
-    kind = type(stream)
-    return (
-        isinstance(stream, TensorStream)
-        and (kind.load, kind.collate) == (TensorStream.load, Stream.collate)
-        and all(isinstance(column, torch.Tensor) for column in stream.columns.values())
-    )
-
-
 def _live_with_parent(_worker: int) -> None:
     # Terminals and schedulers signal every process; the parent needs its workers until it saves.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -129,7 +120,7 @@ def load(
     stream: Stream, requests: Iterable[Request], workers: int = 0, pin: bool = False
 ) -> Generator[Loaded, None, None]:
     """The requested micro-batches, in order. Closing the generator ends its workers."""
-    if _is_plain(stream):
+    if is_plain(stream):
         yield from (_rows(stream, request) for request in requests)
         return
     with warnings.catch_warnings():  # other trainers' files ask for more workers than cores

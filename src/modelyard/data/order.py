@@ -93,11 +93,14 @@ class Order:
     group: int = 1
     rank: int = 0
     ranks: int = 1
+    seeded: bool = True
+    """Whether loading a sample may draw random numbers."""
 
     def slot(self, position: int) -> Slot:
         epoch, place = divmod(position, self.size)
         block = _permuted_block(self.seed, epoch, self.size, place // _BLOCK)
-        return Slot(block[place % _BLOCK], derive_seed(self.seed, "sample", position))
+        seed = derive_seed(self.seed, "sample", position) if self.seeded else 0
+        return Slot(block[place % _BLOCK], seed)
 
     def slots(self, draw: int) -> Sequence[Slot]:
         """The global batch."""

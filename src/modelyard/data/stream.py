@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeGuard
 
 from torch import Tensor
 from torch.utils.data import default_collate
@@ -70,3 +71,16 @@ class TensorStream(Stream):
 
     def load(self, index: int, draw: int) -> Mapping[str, Any]:
         return {name: column[index] for name, column in self.columns.items()}
+
+    def arrange(self, order: Order) -> Order:
+        return replace(order, seeded=not is_plain(self))
+
+
+def is_plain(stream: Stream) -> TypeGuard[TensorStream]:
+    """Whether a batch is just some rows of tensors, which need no seeds and no loop."""
+    kind = type(stream)
+    return (
+        isinstance(stream, TensorStream)
+        and (kind.load, kind.collate) == (TensorStream.load, Stream.collate)
+        and all(isinstance(column, Tensor) for column in stream.columns.values())
+    )

@@ -106,6 +106,8 @@ class Passes:
         cache = Cache()
         weights = module and digest(self.placed.model.get_submodule(module), self.hardware.device)
         setting = f"{weights} {self.hardware.describe()} {torch.__version__}"
+        if self.hardware.device.type == "cuda":
+            setting += torch.backends.cuda.matmul.fp32_precision
 
         def entry(chunk: range) -> str:
             return "\n".join(["encoded 1", setting, *map(key, chunk)])

@@ -41,7 +41,8 @@ def environment(config: Config[Any], hardware: Hardware, world: World) -> dict[s
             "compile": config.runtime.compile is True,
             "deterministic": config.runtime.deterministic,
             "parallel": parallel,
-        },
+        }
+        | ({"tf32": True} if config.runtime.tf32 and hardware.device.type == "cuda" else {}),
     }
 
 

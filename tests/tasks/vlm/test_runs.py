@@ -241,3 +241,9 @@ def test_only_a_long_record_makes_layers_return_memory(monkeypatch):
     assert not calls
     losses(built("llama", [chat("U", "a" * 100)]))
     assert len(calls) == 2  # layers
+
+
+def test_tf32_and_a_found_micro_batch_go_with_a_frozen_tower():
+    file = config("idefics3", mixed("idefics3"), train={"steps": 1, "batch_size": 4})
+    modelyard.train(file, "run", ["runtime.tf32=true", "train.micro_batch_size=auto"])
+    assert info("run")["execution"]["micro_batch_size"] == 4

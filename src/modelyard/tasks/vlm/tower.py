@@ -78,7 +78,7 @@ class Tower:
         ]
         rounding += [torch.cuda.get_device_name(device) if kind == "cuda" else kind]
         rounding += [torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
-        rounding += [torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32]
+        rounding += [torch.backends.cuda.matmul.fp32_precision]
         vision = self._model.config.vision_config
         self._setting = (
             f"{rounding} {torch.__version__} {transformers.__version__} {self._projects} "
