@@ -19,9 +19,9 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-# Both of pytest's workers would compile the same modules. This does it once.
+# Both of pytest's workers would compile the same modules. This does it once; errors show later.
 bytecode: .venv/.dev
-	$(BIN)/pytest --collect-only -qqq
+	-$(BIN)/pytest --collect-only -qq > /dev/null
 
 wheel: .venv/.dev
 	.ci/installed core
