@@ -21,6 +21,8 @@ SMOKE = os.environ.get("BENCH_SMOKE") == "1"
 PEERS = Path(os.environ.get("BENCH_PEERS", HERE.parent / ".venv/peers/bin/python"))
 MODELYARD = [sys.executable, "-m", "modelyard"]
 PROBE = [sys.executable, str(HERE / "probe.py")]
+# The allocator setting that modelyard gives itself, and so the peers get too.
+KEEP_MEMORY = ["MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**31 - 1}"]
 
 
 @dataclass
@@ -124,15 +126,21 @@ def rates(
 @cache
 def hardware() -> dict[str, Any]:
     """What modelyard would take here. In another process, so that this one holds no GPU."""
-    code = "from modelyard.engine import config, hardware as h; import json; "
-    code += "print(json.dumps(h.choose(config.RuntimeConfig(), h.choose_device(), 1).describe()))"
+    code = "import json; from modelyard.engine import config, setup\n"
+    code += "with setup.machine(config.Config(task={'type': ''})) as (_, found):\n"
+    code += "    print(json.dumps(found.describe()))"
     return measure(sys.executable, "-c", code).result
 
 
+def results_folder() -> Path:
+    """Where results go. Those of a smoke test, and of each kind of device, stay apart."""
+    path = HERE / "results" / ("smoke" if SMOKE else hardware()["device"])
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
 def peer(script: str) -> list[object]:
-    """With the allocator setting that modelyard gives itself, and bf16 left to the caller."""
-    keep_memory = ["MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**31 - 1}"]
-    return ["env", *keep_memory, PEERS, HERE / "peers" / script]
+    return ["env", *KEEP_MEMORY, PEERS, HERE / "peers" / script]
 
 
 def main(*functions: Callable[[Path], None]) -> None:
@@ -142,5 +150,6 @@ def main(*functions: Callable[[Path], None]) -> None:
     for name in sys.argv[2:] or parts:
         title = str(parts[name].__doc__)
         print(f"{script}.{name}: {title}", flush=True)
+        (path := results_folder() / f"{script}.{name}.json").unlink(missing_ok=True)
         parts[name](Path(sys.argv[1]).resolve())
-        results.save(f"{script}.{name}", title, hardware(), PEERS)
+        results.save(path, title, hardware(), PEERS)

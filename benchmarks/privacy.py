@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import main, step_by_step
+from harness import KEEP_MEMORY, main, step_by_step
 from results import ratio, record
 
 MODEL, SIZE, BATCH, CLASSES, COUNT = "resnet18", 128, 32, 5, 3200
@@ -115,7 +115,7 @@ def steps(_: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         logs = {side: Path(scratch, str(number)) for number, side in enumerate(SIDES)}
         keys = f"MODELYARD_KEYS={scratch}"
-        script = ["env", keys, sys.executable, Path(__file__).resolve(), "--side"]
+        script = ["env", keys, *KEEP_MEMORY, sys.executable, Path(__file__).resolve(), "--side"]
         seconds = step_by_step({side: [*script, side, log] for side, log in logs.items()}, 2, 8)
         took = {side: record(side, "s a step", *seconds[side]) for side in SIDES}
         for side, log in logs.items():

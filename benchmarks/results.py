@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-FOLDER = Path(os.environ.get("BENCH_RESULTS", Path(__file__).parent / "results"))
 _PACKAGES = (
     *("modelyard", "torch", "timm", "pillow", "transformers", "peft", "diffusers", "opacus"),
     *("lightning", "fastai", "webdataset", "deface"),
@@ -46,13 +45,12 @@ def _versions(python: object) -> str:
     return ", ".join(f"{name} {found[name]}" for name in _PACKAGES if name in found)
 
 
-def save(name: str, title: str, hardware: dict[str, Any], peers: Path) -> None:
+def save(path: Path, title: str, hardware: dict[str, Any], peers: Path) -> None:
     setting = [f"{platform.platform()}, {os.cpu_count()} cores", str(hardware)]
     setting += [f"ours: {_versions(sys.executable)}"]
     setting += [f"peers: {_versions(peers)}"] if peers.exists() else []
-    FOLDER.mkdir(exist_ok=True)
     found = {"version": 1, "title": title, "setting": setting, "rows": _rows}
-    (FOLDER / f"{name}.json").write_text(json.dumps(found, indent=1))
+    path.write_text(json.dumps(found, indent=1))
     _rows.clear()
 
 

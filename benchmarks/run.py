@@ -7,9 +7,10 @@ docs/speed.md says what DATA holds. BENCH_SMOKE=1 only shows that each part runs
 
 import subprocess
 import sys
+from pathlib import Path
 
 import results
-from harness import HERE, PEERS, SMOKE
+from harness import HERE, PEERS, results_folder
 
 USUAL = ["engine", "classify", "scale", "multitask", "privacy", "vlm", "gan_step"]
 USUAL += ["gan", "anonymize", "operators"]
@@ -23,19 +24,19 @@ def run(data: str, *chosen: str) -> list[str]:
         script, *part = name.split(".")
         if subprocess.run([sys.executable, HERE / f"{script}.py", data, *part]).returncode:
             failed.append(name)
-    results.FOLDER.mkdir(exist_ok=True)
-    table = results.FOLDER / "table.md"
-    table.write_text(results.table(sorted(results.FOLDER.glob("*.json"))))
+    folder = results_folder()
+    table = folder / "table.md"
+    table.write_text(results.table(sorted(folder.glob("*.json"))))
     print(f"wrote {table}")
-    if (curves := results.FOLDER / "classify.quality.json").exists():
-        chart = (results.FOLDER if SMOKE else HERE.parent / "docs") / "speed.svg"
+    if (curves := folder / "classify.quality.json").exists():
+        chart = (HERE.parent / "docs" if folder.name == "cpu" else folder) / "speed.svg"
         subprocess.run([PEERS, HERE / "chart.py", curves, chart], check=True)
         print(f"wrote {chart}")
     return failed
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
+    if len(sys.argv) < 2 or not Path(sys.argv[1]).is_dir():
         sys.exit(__doc__)
     if failed := run(*sys.argv[1:]):
         sys.exit(f"these failed: {', '.join(failed)}")

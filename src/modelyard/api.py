@@ -249,7 +249,7 @@ def export(
     if format not in FORMATS:
         raise InputError(f"there is no format {format!r}. Choose from {', '.join(FORMATS)}.")
     require_empty(to)
-    if other_format(Path(run)):
+    if other_format(Path(run)) and not RunFolder(Path(run)).exists():
         raise InputError(f"{run} is in another library's format. Export from its run instead.")
     trained = read_weights(Path(run), checkpoint, weights)
     task = registry.task_class(_task_of(trained.card, Path(run)))

@@ -279,16 +279,20 @@ def test_paths_are_relative_to_where_they_were_written(tmp_path):
     ],
 )
 def test_one_item_or_a_list_is_relative_to_its_file(task, tmp_path):
-    write("a.x", ""), write("own/a.x", "")
+    write("own/a.x", "")
     config = modelyard.load_config(write("own/c.yaml", f"task: {task}"))
     assert str(tmp_path / "own/a.x") in to_yaml(config)
 
 
-def test_a_lone_item_that_lies_only_in_the_working_directory_is_still_found(tmp_path, caplog):
-    write("a.jsonl", "")
+def test_a_lone_item_that_lies_in_the_working_directory_is_still_taken_from_there(tmp_path, caplog):
+    write("a.jsonl", ""), write("own/a.jsonl", ""), write("t-0.tar", "")
+    config = modelyard.load_config(
+        write("own/c.yaml", "task: {data: {train: ['t-{0..1}.tar']}}"), ["task.type=classify"]
+    )
+    assert str(tmp_path / "t-{0..1}.tar") in to_yaml(config)
     config = modelyard.load_config(write("own/c.yaml", "task: {type: vlm, data: a.jsonl}"))
     assert config.task.data.train[0].path == str(tmp_path / "a.jsonl")
-    assert "relative to the config file" in caplog.text
+    assert "from the working directory" in caplog.text
     with pytest.raises(InputError, match=r"c.yaml:2: task.data.train.pth: .* Did you mean"):
         modelyard.load_config(write("c.yaml", "task: {type: vlm, data: {train: {\npth: a}}}"))
 

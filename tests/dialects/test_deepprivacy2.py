@@ -176,3 +176,16 @@ def test_the_full_body_config_trains_and_then_anonymises(monkeypatch):
         assert ended.exit_code == 0, ended.exception
         changed = (np.array(Image.open(f"{name}/photo.png")) != pixels).any(2)
         assert changed[20:100, 20:60].mean() > 0.99 and not changed[:, 75:].any()
+
+
+def test_a_yaml_that_names_a_python_config_needs_trust(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "g.py").write_text("open('ran', 'w').close()")
+    (tmp_path / "y.yaml").write_text(
+        "_deepprivacy2_: true\n"
+        "anonymizer: {_target_: dp2.anonymizer.Anonymizer, face_G_cfg: g.py, detector: "
+        "{_target_: dp2.detection.face_detector.FaceDetector}}"
+    )
+    with pytest.raises(InputError, match="--trust-code"):
+        api.open_config(["y.yaml"], [], None)
+    assert not (tmp_path / "ran").exists()

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from runs_helpers import info, toy
+from runs_helpers import assert_identical, info, toy
 from torch import nn
 
 import modelyard
@@ -70,6 +70,20 @@ def test_few_or_tiny_pictures_are_left_to_torch(shape, transforms):
     x = torch.randn(shape)
     assert_near([fast(x)], [plain(x.double())])
     assert not transforms
+
+
+def test_torchs_layout_and_function_transforms_hold():
+    fast, plain = pair(torch.contiguous_format)
+    x = torch.randn(2, 4, 64, 16, 16)
+    assert fast(x[0]).is_contiguous()
+    assert_near([torch.vmap(fast)(x)], [torch.vmap(plain)(x.double())])
+
+
+def test_a_callers_autocast_does_not_reach_an_fp32_run(here):
+    modelyard.train(toy(), "plain")
+    with torch.autocast("cpu"):
+        modelyard.train(toy(), "inside")
+    assert_identical("plain", "inside")
 
 
 def test_the_choice_is_saved_with_the_run_and_refused_where_it_cannot_hold(here):

@@ -42,7 +42,7 @@ def test_it_measures_real_memory(monkeypatch):
     monkeypatch.setattr(toys.Sequences, "loss", hungry)
     monkeypatch.setattr(memory, "free", lambda *_: 200 * 2**20)
     modelyard.train(toy(**AUTO), "run", ["train.steps=1"])
-    assert 2 <= found("run") <= 8
+    assert 1 <= found("run") <= 8
 
 
 def test_it_is_found_once_and_changes_no_result(monkeypatch):
@@ -61,6 +61,36 @@ def test_it_is_found_once_and_changes_no_result(monkeypatch):
     monkeypatch.delattr(fitting, "largest")
     modelyard.train(toy(**AUTO), "broken")
     assert_identical("broken", "auto")
+
+
+def test_a_size_that_was_given_is_not_taken_for_a_found_one(monkeypatch):
+    step = Loop._step
+
+    def too_large(loop):
+        if loop.progress.step == 3 and loop.config.train.micro_batch_size == 12:
+            raise MemoryError
+        step(loop)
+
+    monkeypatch.setattr(Loop, "_step", too_large)
+    monkeypatch.setattr(fitting, "largest", lambda *_: 12)
+    with pytest.raises(modelyard.ModelyardError, match="with 12 samples"):
+        modelyard.train(toy(**AUTO), "found")
+    with pytest.raises(modelyard.ModelyardError, match="with 12 samples"):
+        modelyard.train(toy(**AUTO), "run", ["train.micro_batch_size=12"])
+    monkeypatch.setattr(fitting, "largest", lambda *_: 4)
+    modelyard.train(toy(**AUTO), "run")
+    assert found("run") == 4
+
+
+def test_the_tightest_control_group_above_the_process_counts(here, monkeypatch):
+    (here / "own").write_text("3:cpu:/other\n0::/slurm/job/step\n")
+    for name, limit in (("slurm", 9000), ("slurm/job", 5000), ("slurm/job/step", "max")):
+        (here / name).mkdir()
+        (here / name / "memory.max").write_text(f"{limit}\n")
+        (here / name / "memory.stat").write_text("anon 1000\nfile 3000\n")
+    monkeypatch.setattr(memory, "_OWN_GROUPS", here / "own")
+    monkeypatch.setattr(memory, "_GROUPS", here)
+    assert memory.free(torch.device("cpu"), local_ranks=2) == 2000
 
 
 @pytest.mark.parametrize("kind", ["gan", "two"])

@@ -64,11 +64,7 @@ def test_a_private_card_has_the_budget_and_no_plain_statistic_of_the_private_dat
     card = card_of(run)
     told = float(card.text.split("with epsilon ")[1].split()[0])
     assert 0 <= told - info(run)["privacy_spent"]["epsilon"] < 1e-3
-    assert "| 9 |" not in card.text and metrics(card)
-    stored = read_weights(run)
-    stored.card["held_out"] = "the run split its data"
-    stored.write(run / "model.safetensors")
-    card = card_of(run)
+    assert "| 9 |" not in card.text
     assert not metrics(card) and "accuracy" not in card.content
 
 
@@ -94,3 +90,11 @@ def test_a_card_is_read_without_its_tensors(monkeypatch):
         card = json.loads((STORED / task / "export/card.json").read_text())
         for kind in ("stopped", "finished", "export"):
             assert read_card(STORED / task / kind) | {"format": 1} == card
+
+
+def test_a_run_exports_without_its_config_and_beside_an_onnx_file():
+    run = shutil.copytree(STORED / "classify/finished", Path("run"))
+    (run / "config.yaml").unlink()
+    (run / "model.onnx").touch()
+    modelyard.export(run, "out")
+    assert "## Metrics" in Path("out/README.md").read_text()

@@ -47,3 +47,17 @@ def test_both_spellings_are_saved_alike(config, common, own):
 def test_spellings_that_disagree_are_refused(config, keys):
     with pytest.raises(InputError, match="say different things"):
         modelyard.load_config(config, keys.split())
+
+
+@pytest.mark.parametrize(
+    ("config", "written", "common", "own"),
+    [
+        (VLM, {"lora": {"rank": 4, "alpha": 2}}, "task.tune=full", "task.lora=null"),
+        (VLM, {"lora": {"rank": 4, "alpha": 2}}, "task.tune=lora:16", "task.lora.rank=16"),
+        (VLM, {"lora": None}, "task.tune=lora:16", "task.lora.rank=16"),
+        (GAN, {"data": {"train": "c", "hflip": 1}}, "task.augment=null", "task.data.hflip=0"),
+    ],
+)
+def test_an_override_beats_the_files_other_spelling(config, written, common, own):
+    config = {"task": config["task"] | written}
+    assert read(config, common).model_dump() == read(config, own).model_dump()

@@ -96,4 +96,7 @@ def anonymize(
     for subject in ("bodies", "faces"):  # a file's methods by subject would outrank these
         if (method or "method" in keys) and not keys & {subject, f"{subject}.method"}:
             flags[subject] = getattr(job, subject).replace(method=None)
-    job.replace(**{key: value for key, value in flags.items() if value}, **given(looks)).run()
+    job = job.replace(**{key: value for key, value in flags.items() if value}, **given(looks))
+    if given(looks).keys() - {"seed"} and "generate" not in map(job.method_for, job.searches):
+        raise click.UsageError("--truncation and --multi-modal belong to --method generate")
+    job.run()

@@ -9,7 +9,7 @@ from modelyard.tasks import registry
 
 
 def config_of(task: str) -> type[Section]:
-    return Config[registry.config_class(task)]  # type: ignore[misc]
+    return Config[registry.config_class(task)]  # type: ignore[misc, return-value]
 
 
 def keys_of(annotation: Any, prefix: str = "") -> Iterator[str]:

@@ -61,7 +61,7 @@ from modelyard.tasks.registry import FORMATS
 @click.option(
     "--truncation",
     type=click.FloatRange(0, 2),
-    help="anonymize: 0 is the mean look, 1 the full variety.",
+    help="anonymize: 0 is the mean look, 1 the full variety.  [default: 1]",
 )
 @click.option(
     "--multi-modal",

@@ -99,6 +99,8 @@ def check(
     from modelyard import api
     from modelyard.config.job import JobConfig
 
+    if out and no_data:
+        raise click.UsageError("--no-data measures no free space, so it takes no --out")
     sources, overrides = split_arguments(arguments)
     with output.notes() as notes:
         config, reading = api.open_config(sources, overrides, dialect)

@@ -57,7 +57,9 @@ class Document:
         problems = Problems(self._problems)
         places: Places = {}
         try:
-            config = model.model_validate(bind(self._root, model, (), places))
+            data = bind(self._root, model, (), places)
+            overridden = [key for key, (node, _) in places.items() if node.origin.is_override]
+            config = model.model_validate(data, context=overridden)
         except ValidationError as error:
             explain(error, places, problems)
             raise problems.report() from error

@@ -18,7 +18,7 @@ class Written(str):
 
     folder: Path | None
     or_from_here = False
-    """Whether a path that exists only under the working directory is taken from there."""
+    """Whether a path that exists under the working directory is taken from there."""
 
     def __new__(cls, text: str, folder: Path | None = None) -> Self:
         self = super().__new__(cls, text)
@@ -35,18 +35,19 @@ def _locate(value: Any) -> Any:
     folder = getattr(value, "folder", None) or Path.cwd()
     # Path.expanduser raises on a name such as ~draft that is no user's home.
     path = os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111
-    if (
-        getattr(value, "or_from_here", False)
-        and not _found(path)
-        and _found(here := _locate(str(text)))
-    ):
-        log.warning(f"There is no {path}, so {here} is used. Write it relative to the config file.")
+    here = _locate(str(text)) if getattr(value, "or_from_here", False) else path
+    if os.path.realpath(here) != os.path.realpath(path) and _found(here):
+        log.warning(
+            f"{here} is used, from the working directory, and not {path}. "
+            "To leave no doubt, write an absolute path."
+        )
         return here
     return path
 
 
 def _found(pattern: str) -> bool:
-    return os.path.exists(pattern) or any(glob.iglob(pattern))  # noqa: PTH110, PTH207
+    wild = re.sub(r"\{[^{}]*\}", "*", pattern)
+    return os.path.exists(pattern) or any(glob.iglob(wild))  # noqa: PTH110, PTH207
 
 
 def _locate_unless_name(value: Any) -> Any:

@@ -73,7 +73,7 @@ class TensorStream(Stream):
         return {name: column[index] for name, column in self.columns.items()}
 
     def arrange(self, order: Order) -> Order:
-        return replace(order, seeded=not is_plain(self))
+        return super().arrange(replace(order, seeded=not is_plain(self)))
 
 
 def is_plain(stream: Stream) -> TypeGuard[TensorStream]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.grad import conv2d_weight
 
 # Below these, the transforms of the pictures or of the weights cost more than is saved.
 _MIN_CHANNELS, _MIN_PIXELS, _MAX_PADDING = 64, 1024, 1.5
@@ -105,7 +106,7 @@ class _Winograd(torch.autograd.Function):
             turned = weight.transpose(0, 1).flip(2, 3)
             return (
                 _Winograd.apply(dy.view_as(dy), turned) if wants_x else None,
-                nn.grad.conv2d_weight(x, weight.shape, dy, padding=1) if wants_weight else None,
+                conv2d_weight(x, weight.shape, dy, padding=1) if wants_weight else None,
             )
         # Both gradients are convolutions of dy, with the taps reversed, and share its transform.
         backwards = _FROM_WEIGHTS.flip(1)
@@ -132,6 +133,7 @@ def _pays(x: Tensor, weight: Tensor) -> bool:
         and padded <= _MAX_PADDING * height * width
         and x.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
+        and not torch._C._are_functorch_transforms_active()
     )
 
 
@@ -140,6 +142,8 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, padding: int =
     if padding != 1 or not _pays(x, weight):
         return functional.conv2d(x, weight, bias, padding=padding)
     y = _Winograd.apply(x.view_as(x), weight.view_as(weight))  # the engine answers for no leaf
+    if x.is_contiguous() and weight.is_contiguous():  # as torch does, and `view` relies on
+        y = y.contiguous()
     return y if bias is None else y.add_(bias[:, None, None])
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from modelyard.console import log
 from modelyard.engine import memory
 from modelyard.engine.feed import Feed, streams_of
+from modelyard.engine.layers import batch_norms
 from modelyard.engine.learner import Learner
 from modelyard.engine.task import Task
 from modelyard.runs.files import megabytes
@@ -45,19 +46,29 @@ def micro_batch_size(task: Task, learner: Learner, feed: Feed, steps: int) -> in
     # A trial makes neither the optimiser's state nor, on a CPU, the copy that is being saved.
     later = checkpoint - model + checkpoint * (device.type == "cpu")
     later //= world.size if learner.placed.sharded else 1
+    gradients = sum(p.nbytes for p in task.model.parameters() if p.requires_grad)
     before = memory.start_afresh(device)
-    room = max(1, int(memory.free(device, world.local_size) * (1 - _SPARED)) - later)
+    room = max(1, int(memory.free(device, world.local_size) * (1 - _SPARED)) - later - gradients)
+    costs: dict[int, float] = {}
 
     def cost(size: int) -> float:
         for step in kinds.values():
             plan = task.plan(step)
             # The last draw, since pictures may grow during a run.
-            learner.trial(plan, feed.largest(streams_of(plan), size, last))
-        return max(world.gather((memory.peak(device) - before) / room))
+            batches = feed.largest(streams_of(plan), size, last)
+            # Twice, since from the second micro-batch on, all gradients are held too.
+            learner.trial(plan, {name: parts * 2 for name, parts in batches.items()})
+        taken = memory.peak(device) - before
+        # Gradients do not grow with the size. A step may make only some of them.
+        costs[size] = max(world.gather(max(taken - gradients, taken / 4) / room))
+        return costs[size]
 
     wanted = max(-(-order.batch_size // world.size) for order in feed.orders.values())
     group = max(stream.group for stream in feed.streams.values())
     wanted = -(-wanted // group) * group
-    size = largest(cost, max(2, group), wanted) // group * group  # BatchNorm needs two
-    log.info(f"train.micro_batch_size: {size} of {wanted} samples fit in {megabytes(room)}")
+    smallest = max(group, 2 if batch_norms(task.model) else 1)
+    size = largest(cost, smallest, wanted) // group * group
+    log.info(f"train.micro_batch_size: {size} of {wanted} samples, with {megabytes(room)} of room")
+    if costs.get(smallest, 0) > 1:
+        log.warning("even that may run out of memory. runtime.parallel.recompute=true saves some.")
     return size

@@ -28,13 +28,9 @@ class Hardware:
     winograd: bool = False
 
     def autocast(self) -> AbstractContextManager[Any]:
-        kind = self.device.type
-        if self.precision != "fp32":
-            return torch.autocast(kind, DTYPES[self.precision])
-        # The caller of `train` may have turned it on.
-        return (
-            torch.autocast(kind, None, False) if torch.is_autocast_enabled(kind) else nullcontext()
-        )
+        if self.precision == "fp32":
+            return nullcontext()
+        return torch.autocast(self.device.type, DTYPES[self.precision])
 
     def describe(self) -> dict[str, Any]:
         """All that can change how a result is rounded."""
@@ -154,7 +150,8 @@ def tuned(hardware: Hardware, deterministic: bool, tf32: bool = False) -> Iterat
     if hardware.device.type == "cpu":
         _keep_freed_memory()
     try:
-        yield
+        with torch.autocast(hardware.device.type, enabled=False):  # the caller may have it on
+            yield
     finally:
         torch.set_num_threads(threads)
         if tf32:

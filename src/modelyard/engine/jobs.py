@@ -13,6 +13,7 @@ from torch import nn
 from modelyard.config.dump import to_yaml
 from modelyard.console import log
 from modelyard.engine import resume
+from modelyard.engine.advice import advised
 from modelyard.engine.config import Config
 from modelyard.engine.hardware import Hardware
 from modelyard.engine.held_out import HeldOut
@@ -37,15 +38,17 @@ Scores = dict[str, dict[str, float]]
 def train(kind: type[Task], config: Config[Any], out: Path) -> Scores:
     """Start the run, resume it, or do nothing if it is finished. Returns its final scores."""
     run = RunFolder(out)
-    with machine(config) as (world, hardware), ExitStack() as lock:
-        world.on_main(lambda: lock.enter_context(run.owned()))
+    with machine(config) as (world, hardware), ExitStack() as stack:
+        world.on_main(lambda: stack.enter_context(run.owned()))
         task = open_task(kind, resume.without_source(run, config), world)
+        stack.enter_context(advised(task, world))
         if not world.on_main(lambda: _is_finished(run, task)):
             start = world.on_main(run.checkpoints.resume_point, patient=True)
+            searched = task.config.train.micro_batch_size == "auto"
             if size := world.on_main(lambda: resume.found_size(run, task.config, hardware, world)):
                 task.config = task.config.with_micro_batch_size(size)
             setup = Setup(task, world, hardware, fresh=start is None)
-            _record_launch(run, setup, hardware, start)
+            _record_launch(run, setup, start, searched)
             with setup.signals.deferred():
                 _run(run, setup, start)
         return world.on_main(lambda: run.info()["results"])
@@ -61,8 +64,8 @@ def _is_finished(run: RunFolder, task: Task) -> bool:
     return finished
 
 
-def _record_launch(run: RunFolder, setup: Setup, hardware: Hardware, start: int | None) -> None:
-    world, task = setup.world, setup.task
+def _record_launch(run: RunFolder, setup: Setup, start: int | None, searched: bool) -> None:
+    world, task, hardware = setup.world, setup.task, setup.feed.hardware
 
     def record() -> tuple[str, bool]:
         _require_space(run.path, setup)
@@ -72,6 +75,7 @@ def _record_launch(run: RunFolder, setup: Setup, hardware: Hardware, start: int 
         exact = not resume.has_work(run) or resume.report_changes(run, facts)
         exact &= hardware.device.type == "cpu" or setup.config.runtime.deterministic
         facts |= {"status": "running", "launch": uuid.uuid4().hex, "workers": hardware.workers}
+        facts["micro_batch_size_found"] = searched
         if resume.has_work(run):
             run.update(**facts, error=None)
         else:
@@ -203,7 +207,9 @@ def _finish(run: RunFolder, setup: Setup, loop: Loop, live: LiveReport) -> None:
 def check(kind: type[Task], config: Config[Any], out: Path = Path()) -> Config[Any]:
     """All that training does before its first step. Returns the config with `auto` settled."""
     with machine(config) as (world, hardware):
-        setup = Setup(open_task(kind, config, world), world, hardware, fresh=True)
+        task = open_task(kind, config, world)
+        with advised(task, world):
+            setup = Setup(task, world, hardware, fresh=True)
         _require_space(out, setup)
         if description := setup.task.describe():
             log.info(description)
@@ -214,8 +220,9 @@ def check(kind: type[Task], config: Config[Any], out: Path = Path()) -> Config[A
 def evaluate(kind: type[Task], config: Config[Any], weights: Weights, test: bool) -> Scores:
     if config.train.micro_batch_size == "auto":
         raise InputError("train.micro_batch_size: auto is found by training. Give eval a number.")
-    with machine(config) as (world, hardware):
+    with machine(config) as (world, hardware), ExitStack() as stack:
         task = open_task(kind, config, world, weights.card)
+        stack.enter_context(advised(task, world))
 
         def build() -> nn.Module:
             model = task.build(load=False)

@@ -2,12 +2,17 @@
 
 import os
 import resource
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from modelyard.engine.hardware import return_freed_memory
+
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By controller, for versions 2 and 1: the limit's file, and the use without the file cache.
+_GROUP_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 
 
 def _kernel_figure(file: str, key: str) -> int | None:
@@ -57,9 +62,19 @@ def free(device: torch.device, local_ranks: int) -> int:
         return torch.mps.recommended_max_memory() - _held(device)
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     available = _kernel_figure("/proc/meminfo", "MemAvailable") or installed // 2
-    share = available // local_ranks
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):  # of a container; "max" is none
-        with suppress(OSError, ValueError):
-            allowed = int(Path("/sys/fs/cgroup", limit).read_text())
-            share = min(share, allowed // local_ranks - _held(device))
-    return share
+    return min([available, *_group_headroom()]) // local_ranks
+
+
+def _group_headroom() -> Iterator[int]:
+    """What each control group around this process has left: a container's, or a Slurm job's."""
+    with suppress(OSError):
+        for line in _OWN_GROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers not in _GROUP_FILES:
+                continue
+            limit, used = _GROUP_FILES[controllers]
+            for group in (Path(path), *Path(path).parents):
+                folder = _GROUPS / controllers / group.relative_to("/")
+                with suppress(OSError, ValueError):  # "max" is no limit
+                    lines = (folder / "memory.stat").read_text().splitlines()
+                    yield int((folder / limit).read_text()) - int(dict(map(str.split, lines))[used])

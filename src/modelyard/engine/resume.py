@@ -71,7 +71,7 @@ def found_size(run: RunFolder, config: Config[Any], hardware: Hardware, world: W
     if config.train.micro_batch_size != "auto" or not has_work(run):
         return None
     then, now = run.info(), environment(config, hardware, world)
-    same = then["hardware"] == now["hardware"]
+    same = then.get("micro_batch_size_found", False) and then["hardware"] == now["hardware"]
     same &= then["execution"]["parallel"] == now["execution"]["parallel"]
     return then["execution"]["micro_batch_size"] if same else None
 

@@ -27,16 +27,14 @@ from modelyard.engine.ranking import Ranking
 from modelyard.engine.signals import Signals
 from modelyard.engine.task import Evaluation, Task
 from modelyard.engine.world import World, joined
-from modelyard.errors import InputError, ModelyardError, import_extra, listing
+from modelyard.errors import InputError, import_extra, listing
 from modelyard.optim.schedule import Schedule
 from modelyard.runs.weights import read_weights
-
-_WRONG_SIZE = ("Kernel size can't be greater", "Output size is too small", "Input height (")
 
 
 @contextmanager
 def machine(config: Config[Any]) -> Iterator[tuple[World, Hardware]]:
-    """Join the other ranks and agree on the hardware. Well-known failures get a clear message."""
+    """Join the other ranks and agree on the hardware."""
     runtime = config.runtime
     device = hardware_module.choose_device(runtime.device)
     with joined(device, runtime.parallel.timeout) as world:
@@ -49,38 +47,8 @@ def machine(config: Config[Any]) -> Iterator[tuple[World, Hardware]]:
         # Clipping by sample knows only torch's own convolution.
         winograd = not config.privacy and hardware_module.takes_winograd(runtime, hardware)
         hardware = replace(hardware, winograd=all(world.gather(winograd)))
-        try:
-            with hardware_module.tuned(hardware, runtime.deterministic, runtime.tf32):
-                yield world, hardware
-        except (RuntimeError, MemoryError, ValueError, AssertionError) as error:
-            if advice := _advice(error, config, world):
-                raise advice from error
-            raise
-
-
-def _advice(error: Exception, config: Config[Any], world: World) -> ModelyardError | None:
-    text = str(error)
-    size = config.train.micro_limit or -(-config.train.batch_size // world.size)
-    if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
-        return ModelyardError(
-            f"out of memory with {size} samples on a device. Lower train.micro_batch_size, say "
-            f"to {max(1, size // 2)}: the batch stays the same and is accumulated. "
-            "runtime.parallel.recompute=true saves memory too."
-        )
-    if text.startswith("DataLoader worker"):
-        return ModelyardError(
-            f"a loader process died: {text.strip()}\n"
-            "If memory or /dev/shm ran out, lower runtime.workers. The same command resumes."
-        )
-    if "more than 1 value per channel" in text:
-        return InputError(
-            "BatchNorm got a single value. Raise train.batch_size or train.micro_batch_size, "
-            "so that every device has at least two samples at a time."
-        )
-    if any(sign in text for sign in _WRONG_SIZE):
-        key = " Change task.image_size." if "image_size" in type(config.task).model_fields else ""
-        return InputError(f"the model cannot take this size.{key}\n{text}")
-    return None
+        with hardware_module.tuned(hardware, runtime.deterministic, runtime.tf32):
+            yield world, hardware
 
 
 def open_task(

@@ -52,13 +52,16 @@ class RunFolder:
 
     def settings(self) -> dict[str, Any]:
         """The contents of config.yaml, by dotted key."""
+        return _flat(self.stored_config())
+
+    def stored_config(self) -> Mapping[str, Any]:
         try:
             stored = YAML(typ="safe", pure=True).load(self.config)
         except (OSError, YAMLError) as error:
             raise InputError(f"{self.config} cannot be read: {error}") from error
         if not isinstance(stored, Mapping):
             raise InputError(f"{self.config} cannot be read: it holds no keys")
-        return _flat(stored)
+        return stored
 
     def start(self, **info: Any) -> None:
         write_json(self._info, {"format": FORMAT, **info})

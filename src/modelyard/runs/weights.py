@@ -102,7 +102,7 @@ def read_weights(path: Path, checkpoint: Checkpoint = None, variant: Variant = N
 
 def read_card(path: Path) -> dict[str, Any]:
     """The card of a run or of any export. No tensor is loaded."""
-    if other := other_format(path):
+    if not RunFolder(path).exists() and (other := other_format(path)):
         file = other / CARD_FILE
         return _versioned(read_json(file), file) if other.is_dir() else _onnx_card(other)
     if final := _final_file(path):

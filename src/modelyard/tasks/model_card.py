@@ -8,9 +8,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
-from ruamel.yaml import YAML
 
 from modelyard import __version__
+from modelyard.console import log
+from modelyard.errors import InputError
 from modelyard.runs.files import write_text
 from modelyard.runs.folder import RunFolder
 from modelyard.runs.log import headline
@@ -44,7 +45,11 @@ def write_model_card(
 ) -> None:
     """`folder` holds the export of `trained`. `run` may be an earlier export, with no records."""
     card, task = trained.card, trained.card["task"]
-    config = YAML(typ="safe", pure=True).load(run.config) if run.exists() else {}
+    config: Mapping[str, Any] = {}
+    try:
+        config = run.stored_config() if run.exists() else {}
+    except InputError as error:  # the weights matter more than their description
+        log.warning(f"the model card will say less, since {error}")
     base, revision = _base(card, config)
     scores, remark = _scores(run, trained, config)
     library, snippet = snippets.loading(folder, name, card, base and _public(base), predicts)
@@ -70,7 +75,7 @@ def write_model_card(
         "Data": _data(run, config, private="privacy" in card),
         "Metrics": "\n\n".join(filter(None, [remark, _metrics(scores)])),
         "Preprocessing": _preprocessing(card),
-        "Privacy": _privacy(card, config),
+        "Privacy": _privacy(card),
     }
     body = "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items() if text)
     write_text(folder / "README.md", f"---\n{front.to_yaml()}\n---\n\n# {_plain(name)}\n{body}")
@@ -120,9 +125,8 @@ def _scores(run: RunFolder, trained: Weights, config: Mapping[str, Any]) -> tupl
     """What the run measured on these very weights, and a remark on it."""
     if not run.exists():
         return {}, "Not known: this was exported from another export, not from its run."
-    private = "privacy" in trained.card
-    if private and any(each.get("held_out") for each in [trained.card, *_routines(trained.card)]):
-        return {}, "Left out: they were scored without noise, on a part of the private data."
+    if "privacy" in trained.card:
+        return {}, "Left out: they were scored without noise, on data that may be private too."
     info, results = run.info(), {}
     if trained.raw and _at(config, "train.ema"):
         return {}, "None: the run scored its averaged weights, and these are the raw ones."
@@ -135,7 +139,6 @@ def _scores(run: RunFolder, trained: Weights, config: Mapping[str, Any]) -> tupl
     if not results:
         return {}, "None: the run did not score these weights."
     remark = "Scored by the run on held-out data, with the weights that are exported here."
-    remark += " The privacy budget does not cover that data." * private
     return {name: headline(values) for name, values in results.items()}, remark
 
 
@@ -153,7 +156,7 @@ def _data(run: RunFolder, config: Mapping[str, Any], private: bool) -> str:
     if not run.exists():
         return "Not known."
     names: dict[str, list[str]] = {}
-    for keys, value in _leaves(config["task"]):
+    for keys, value in _leaves(config.get("task")):
         if "data" in keys and isinstance(value, str) and (_is_place(value) or value == "synthetic"):
             # Both data.train and data.train[0].path name the set `train`.
             at = keys.index("data")
@@ -195,7 +198,7 @@ def _preprocessing(card: Mapping[str, Any]) -> str:
     return f"{text}\n\n{_table(('Key', 'Value'), rows)}"
 
 
-def _privacy(card: Mapping[str, Any], config: Mapping[str, Any]) -> str:
+def _privacy(card: Mapping[str, Any]) -> str:
     if not (spent := card.get("privacy")):
         return ""
     epsilon = math.ceil(spent["epsilon"] * 1000) / 1000  # a bound must not be rounded down

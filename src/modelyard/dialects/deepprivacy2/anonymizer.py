@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from modelyard.config.trust import is_trusted
 from modelyard.dialects.deepprivacy2.calls import DUMMIES, made, run_folder
 from modelyard.dialects.deepprivacy2.stand_ins import name_of
 from modelyard.dialects.foreign import Foreign, Translation
@@ -73,6 +74,9 @@ def _method(file: Foreign, subject: str, root: str, job: dict[str, Any]) -> str:
     path = next((f / named for f in (Path(), *above) if (f / named).is_file()), None)
     if path is None:
         file.error(key, f"there is no file {named}, from here or from above the config.")
+        return "mask"
+    if not (is_trusted() or (file.path and file.path.suffix.lower() == ".py")):
+        file.error(key, f"{named} is code, and this config is not. To run it, add --trust-code.")
         return "mask"
     generator = read_python(path).plain().get("generator")
     if name_of(generator) in DUMMIES:

@@ -10,6 +10,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     model_validator,
 )
 
@@ -229,9 +230,11 @@ class AnonymizeConfig(TaskConfig):
     metrics: MetricsConfig = MetricsConfig()
 
     @model_validator(mode="after")
-    def _flips_are_the_data_s(self) -> Self:
+    def _flips_are_the_data_s(self, info: ValidationInfo) -> Self:
         if self.augment:
-            respell(self, "augment", {"data.hflip": self.augment.hflip})
+            respell(self, "augment", {"data.hflip": self.augment.hflip}, info)
+        elif "augment" in self.model_fields_set:  # null, which in the other tasks is none
+            respell(self, "augment", {"data.hflip": 0}, info)
         return self
 
     def usual(self, config: Config[Any]) -> Mapping[str, Any]:

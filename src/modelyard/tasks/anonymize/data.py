@@ -49,6 +49,8 @@ class CropData:
 
     def _split(self, crops: Crops, trained: bool) -> dict[str, Crops]:
         data = self.task.data
+        if data.val_keypoints:
+            raise InputError("task.data.val_keypoints needs a validation split, not val_fraction")
         draws = np.array([derive_seed("val", index) for index in range(len(crops))])
         held = hold_out(np.zeros(len(crops), int), draws, data.val_fraction)
         if not held.any():

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from modelyard.tasks.anonymize.norm import instance_norm
+
 SLOPE = 0.2
 _TAPS = (1 / 8, 3 / 8, 3 / 8, 1 / 8)
 _kernels: dict[tuple[Any, ...], Tensor] = {}
@@ -101,10 +103,8 @@ class Conv(nn.Module):
             x = torch.addcmul(self.shift(w)[..., None, None], x, self.scale(w)[..., None, None])
         bias = None if self.bias is None else self.bias * self.gain
         if self.norm:
-            x = self._convolve(x, 1, None)
-            # One group a channel is instance norm, which here keeps the channels-last layout.
-            gain = self.weight.new_full(x.shape[1:2], self.gain)
-            x = functional.group_norm(x, x.shape[1], gain, bias).to(x.dtype)
+            assert bias is not None
+            x = instance_norm(self._convolve(x, 1, None), self.gain, bias)
         else:
             x = self._convolve(x, self.gain, bias)
         if self.active:

@@ -122,7 +122,7 @@ class CropStream(Stream):
 
     def crop(self, index: int) -> Crop:
         """The sample at the model's size. Only those that had to be resized are worth caching."""
-        key = f"crop 1 {DECODER} {self.needs} {self.crops.identity(index)}"
+        key = f"crop 2 {DECODER} {self.needs} {self.crops.identity(index)}"
         if self.keypoints is None and (kept := self._cache.get(key)) is not None:
             return safetensors.numpy.load(bytes(kept))
         name, crop = self.crops.read(index, self.needs.extras)

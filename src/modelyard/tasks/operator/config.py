@@ -8,6 +8,7 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
+    ValidationInfo,
     model_validator,
 )
 
@@ -284,9 +285,9 @@ class ComposeJob(JobConfig):
     """The folder for embeddings, pictures and sheets."""
 
     @model_validator(mode="after")
-    def _seed_is_listed(self) -> Self:
+    def _seed_is_listed(self, info: ValidationInfo) -> Self:
         if self.seed is not None:
-            respell(self, "seed", {"seeds": (self.seed,)})
+            respell(self, "seed", {"seeds": (self.seed,)}, info)
         return self
 
     def check(self) -> None:

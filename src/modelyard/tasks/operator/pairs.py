@@ -259,7 +259,7 @@ def _read(path: Path) -> Image.Image:
 def _alpha(mask: Path) -> Image.Image:
     """A matte as it is. In a mask of class numbers or colours, all but black is opaque."""
     shown = _read(mask).convert("L")
-    if np.max(shown) >= _OPAQUE:
+    if np.asarray(shown).max() >= _OPAQUE:
         return shown
     values, _ = stored_values(read_file(mask), mask, formats=None)
     return Image.fromarray(values.any(2) * np.uint8(255))

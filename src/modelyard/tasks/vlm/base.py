@@ -101,7 +101,7 @@ class Base:
             # Some processors pass defaults of their own, which would beat the setting.
             if key in (defaults := getattr(self.processor, "images_kwargs", None) or {}):
                 self.processor.images_kwargs = {**defaults, key: value}
-        if "max_image_size" in options and self.tiled:
+        if images and "max_image_size" in options and self.tiled:
             # The processor stores its tokens for each tile, and does not derive them from the size.
             patches = images.max_image_size["longest_edge"] // self.config.vision_config.patch_size
             self.processor.image_seq_len = (patches // self.config.scale_factor) ** 2
@@ -114,12 +114,12 @@ class Base:
 
     def model(self, weights: bool, dtype: torch.dtype, attention: str | None) -> Any:
         """The model, with its published weights or random ones."""
-        options = {"dtype": dtype, "attn_implementation": attention, **self._trust}
+        options: dict[str, Any] = {"dtype": dtype, "attn_implementation": attention, **self._trust}
         config = type(self.config).from_dict(self.config.to_dict())  # a model changes its own
         with loading("task.model", self.name):
             if weights:
-                source = {"revision": self.revision, "config": config, "use_safetensors": True}
-                model = pretrained.load(self._auto_class(), self.name, **source, **options)
+                options |= {"revision": self.revision, "config": config, "use_safetensors": True}
+                model = pretrained.load(self._auto_class(), self.name, **options)
             else:
                 model = self._auto_class().from_config(config, **options)
         if self.tiled:

@@ -8,6 +8,7 @@ from pydantic import (
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     model_validator,
 )
 
@@ -176,12 +177,12 @@ class VlmConfig(TaskConfig):
     """Generated answers, scored against the records' last replies. A number alone is `limit`."""
 
     @model_validator(mode="after")
-    def _tune_is_spelled_out(self) -> Self:
+    def _tune_is_spelled_out(self, info: ValidationInfo) -> Self:
         if self.tune:
             kind, _, number = self.tune.partition(":")
             layers = {"last": int(number or 0), "first": -int(number or 0)}.get(kind)
             whole = {"lora": None, "freeze.train_layers": layers}
-            respell(self, "tune", {"lora.rank": int(number)} if kind == "lora" else whole)
+            respell(self, "tune", {"lora.rank": int(number)} if kind == "lora" else whole, info)
         return self
 
     @model_validator(mode="after")

@@ -111,7 +111,7 @@ class Vlm(Task):
         own_units = sharded and bool(runtime.parallel.units)
         model = self.tuned.build(load, device, precision, sharded, own_units=own_units)
         if load and self.tuned.adapter:
-            require_lora_alone(self.tuned.adapter)
+            require_lora_alone(self.tuned.adapter, model)
         sizes = [(each.numel(), each.requires_grad) for each in model.parameters()]
         if not (trained := sum(size for size, free in sizes if free)):
             raise InputError("task.freeze leaves nothing to train")

@@ -16,7 +16,7 @@ from modelyard.tasks.vlm.config import FreezeConfig, LoraConfig
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 REWARD_HEAD = "reward_head"
-_BEYOND_LORA = ("bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens")
+_BEYOND_LORA = ("trainable_token_indices", "layer_replication", "alora_invocation_tokens")
 _MERGE_FIRST = "Merge it with peft first, and name the result in task.model."
 
 
@@ -123,11 +123,13 @@ def read_adapter(name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return adapter | {"inference_mode": False}, tensors
 
 
-def require_lora_alone(adapter: Mapping[str, Any]) -> None:
+def require_lora_alone(adapter: Mapping[str, Any], model: Any) -> None:
     """A run saves adapters and nothing of its base, so whatever else it trained would be lost."""
-    if more := [key for key in _BEYOND_LORA if adapter.get(key) not in (None, "none")]:
+    more = [key for key in _BEYOND_LORA if adapter.get(key) is not None]
+    more += [name for name, p in model.named_parameters() if p.requires_grad and not is_added(name)]
+    if more:
         raise InputError(
-            f"task.lora.adapter holds more than LoRA ({', '.join(more)}). {_MERGE_FIRST}"
+            f"task.lora.adapter holds more than LoRA ({', '.join(more[:3])}). {_MERGE_FIRST}"
         )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, ValidationInfo, model_validator
 
 from modelyard.config.job import JobConfig
 from modelyard.config.paths import Location, NameOrPath
@@ -108,9 +108,9 @@ class AnonymizeJob(JobConfig):
     """Show the uncovered pictures on the review page too."""
 
     @model_validator(mode="after")
-    def _to_is_output(self) -> Self:
+    def _to_is_output(self, info: ValidationInfo) -> Self:
         if self.to:
-            respell(self, "to", {"output": self.to})
+            respell(self, "to", {"output": self.to}, info)
         return self
 
     @property
