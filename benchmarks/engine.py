@@ -1,25 +1,23 @@
 """What the engine adds to a step, against a bare PyTorch loop on the same model and tensors."""
 
 import itertools
-import logging
 import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import timm
 import torch
-from harness import SMOKE, alternate, main
-from results import ratio
-from torch import nn
+from harness import SMOKE, main
+from results import record
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
 import modelyard
 from modelyard.tasks import registry
 
-BATCH, ROWS, WARM_UP = 32, 4096, 10
+BATCH, ROWS, TURNS = 32, 4096, 1 if SMOKE else 25
 
 
 def perceptron() -> nn.Module:
@@ -32,28 +30,30 @@ def resnet() -> nn.Module:
     return timm.create_model("test_resnet", num_classes=10).to(memory_format=torch.channels_last)
 
 
-def bare(build: Callable[[], nn.Module], x, y, steps: int, loader: bool) -> float:
+def bare(model: nn.Module, x: Tensor, y: Tensor, loader: bool) -> Iterator[None]:
     """Fused AdamW and no schedule, log or checkpoint. Without `loader`, tensors are indexed."""
-    model = build()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-
-    def epoch():
-        if loader:
-            return DataLoader(TensorDataset(x, y), BATCH, shuffle=True)
-        return ((x[rows], y[rows]) for rows in torch.randperm(len(x)).split(BATCH))
-
-    batches, starts = itertools.chain.from_iterable(iter(epoch, None)), []
-    for inputs, labels in itertools.islice(batches, WARM_UP + steps + 1):
-        starts.append(time.perf_counter())
-        cross_entropy(model(inputs), labels).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return 1e3 * (starts[-1] - starts[WARM_UP]) / steps
+    while True:
+        batches = ((x[rows], y[rows]) for rows in torch.randperm(len(x)).split(BATCH))
+        for inputs, labels in DataLoader(TensorDataset(x, y), BATCH, True) if loader else batches:
+            cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield
 
 
-def ours(build: Callable[[], nn.Module], x, y, steps: int) -> float:
-    """A whole run with its defaults, timed from one step to another."""
-    starts = {}
+def race(
+    build: Callable[[], nn.Module], x: Tensor, y: Tensor, steps: int
+) -> dict[str, list[float]]:
+    """A run with its defaults, which lets the bare loops have a turn after so many steps."""
+    loops = {"bare, DataLoader": bare(build(), x, y, True), "bare": bare(build(), x, y, False)}
+    took: dict[str, list[float]] = {name: [] for name in ("modelyard", *loops)}
+    began = 0.0
+
+    def lap(name: str) -> None:
+        nonlocal began
+        took[name].append(1e3 * (time.perf_counter() - began) / steps)
+        began = time.perf_counter()
 
     class Plain(modelyard.Task):
         def build(self, load):
@@ -63,7 +63,11 @@ def ours(build: Callable[[], nn.Module], x, y, steps: int) -> float:
             return {"train": modelyard.TensorStream(x=x, y=y)}
 
         def plan(self, step):
-            starts[step] = time.perf_counter()
+            if step and step % steps == 0:
+                lap("modelyard")
+                for name, loop in loops.items():
+                    list(itertools.islice(loop, steps))
+                    lap(name)
             return [modelyard.Update("main", [modelyard.Term("train", self.loss)])]
 
         def loss(self, batch):
@@ -71,28 +75,25 @@ def ours(build: Callable[[], nn.Module], x, y, steps: int) -> float:
             return {"loss": (losses @ batch["weight"], batch["weight"].sum())}
 
     registry.task_class = lambda name: Plain
-    config = {"task": {"type": "plain"}, "train": {"steps": WARM_UP + steps + 1}}
+    config = {"task": {"type": "plain"}, "train": {"steps": (TURNS + 1) * steps + 1}}
     config["runtime"] = {"device": "cpu", "precision": "fp32", "convolution": "direct"}
     with tempfile.TemporaryDirectory() as run:
         modelyard.train(config, run)
-    return 1e3 * (starts[WARM_UP + steps] - starts[WARM_UP]) / steps
+    return {name: laps[1:] for name, laps in took.items()}
 
 
 def step(_: Path) -> None:
-    """the engine's cost on tiny models, at batch 32"""
-    logging.getLogger("modelyard").setLevel(logging.WARNING)
-    for build, shape, steps in ((resnet, (3, 32, 32), 60), (perceptron, (64,), 600)):
+    """the engine's cost on tiny models, at batch 32, in turns"""
+    for build, shape, steps in ((resnet, (3, 32, 32), 10), (perceptron, (64,), 100)):
         size = sum(parameter.numel() for parameter in build().parameters())
-        work = build, torch.randn(ROWS, *shape), torch.randint(10, (ROWS,)), 2 if SMOKE else steps
         what = f"a {build.__name__} of {size:,} parameters"
-        contestants = {
-            "modelyard": partial(ours, *work),
-            "bare loop, DataLoader": partial(bare, *work, loader=True),
-            "bare loop, indexing": partial(bare, *work, loader=False),
-        }
-        took = alternate(what, "ms a step", contestants, 9)
-        for name in list(took)[1:]:
-            ratio(f"{what}, time over the {name}", took["modelyard"] / took[name], "under 1.15")
+        took = race(build, torch.randn(ROWS, *shape), torch.randint(10, (ROWS,)), steps)
+        for name, laps in took.items():
+            record(f"{what}: {name}", "ms a step", *laps)
+        ours = took.pop("modelyard")
+        for name, laps in took.items():
+            shares = (a / b for a, b in zip(ours, laps, strict=True))
+            record(f"{what}: time over {name}", "times", *shares, target="under 1.15")
 
 
 if __name__ == "__main__":

@@ -133,6 +133,8 @@ def evaluate(
 
     folder = RunFolder(Path(run))
     finished = folder.info()["status"] == "finished"
+    if paths := [each for each in overrides if "=" not in each and Path(each).exists()]:
+        raise InputError(f"To score other data, write task.data.val={paths[0]}")
     saved, config = load_config(folder.config), load_config(folder.config, overrides)
     changed = changes(saved, config)
     allowed = _eval_keys(config)
@@ -143,7 +145,7 @@ def evaluate(
 
     trained = read_weights(folder.path, checkpoint, weights)
     final = finished and checkpoint is None and weights is None
-    return jobs.evaluate(registry.task_class(config.task.type), config, trained, test=final)
+    return jobs.evaluate(registry.task_class(config.task.type), config, folder, trained, test=final)
 
 
 def _eval_keys(config: Config[Any]) -> list[str]:

@@ -386,3 +386,8 @@ JSON = st.recursive(
 def test_saved_config_reloads_equal(name, extra):
     config = Config[Task](name=name, extra=extra, task=Task(classes=(name,), weights={name: 1e-5}))
     assert load(to_yaml(config)) == config
+
+
+def test_a_key_inside_a_list_of_sections_is_suggested():
+    with pytest.raises(InputError, match=r"Did you mean task\.data\.\w+\.media_dir"):
+        modelyard.load_config({"task": {"type": "vlm", "data": {"train": "a", "media_dir": "b"}}})

@@ -42,7 +42,7 @@ def init(task: str, to: Path | None) -> None:
         log.info(f"wrote {to} and {schema}")
     else:
         log.info(f"wrote {to}, and kept {schema}. To renew it: modelyard schema {task} > {schema}")
-    log.info(f"Put in where your data is, then run: modelyard train {shlex.quote(str(to))}")
+    log.info(f"Put in where your data is, then run: modelyard check {shlex.quote(str(to))}")
 
 
 def _create(path: Path, text: str) -> bool:

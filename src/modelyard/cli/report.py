@@ -23,6 +23,7 @@ def report(runs: tuple[Path, ...], to: Path | None) -> None:
 
     folders = [RunFolder(run) for run in runs]
     to = to or (folders[0].report if len(folders) == 1 else Path("report.html"))
+    to = to / "report.html" if to.is_dir() else to
     for folder in folders:
         folder.info()  # refuses what is not a run before anything is made
     to.parent.mkdir(parents=True, exist_ok=True)

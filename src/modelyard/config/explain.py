@@ -4,6 +4,7 @@ import re
 import reprlib
 from collections.abc import Iterator
 from difflib import SequenceMatcher, get_close_matches
+from typing import get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -94,7 +95,10 @@ def _keys(section: type[Section] | None, key: Key, above: tuple[type, ...]) -> I
     if section and section not in above:
         for name, field in section.model_fields.items():
             yield (*key, name)
-            yield from _keys(section_in(field.annotation), (*key, name), (*above, section))
+            # One item may stand for a list of sections, and its keys are then written directly.
+            listed = get_args(field.annotation)[:1] if get_origin(field.annotation) is tuple else ()
+            inner = section_in(listed[0] if listed else field.annotation)
+            yield from _keys(inner, (*key, name), (*above, section))
 
 
 def _likeness(written: str, valid: str) -> float:

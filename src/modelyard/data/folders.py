@@ -10,6 +10,8 @@ from modelyard.data.source import Source
 from modelyard.data.walk import children, walk
 from modelyard.errors import InputError, listing
 
+_COCO = " To cut people out of COCO photos, use modelyard pack --crops."
+
 
 def open_folder(root: Path) -> dict[str, Source]:
     """The splits in a folder. Class folders alone are "train"."""
@@ -37,6 +39,11 @@ def open_folder(root: Path) -> dict[str, Source]:
             raise InputError(
                 f"{folder} has no class folders with images. Put each class's images in a "
                 f"folder named after it, such as {folder / 'cat' / '1.jpg'}."
+                + (
+                    _COCO
+                    if any((f / "annotations").is_dir() for f in (folder, folder.parent))
+                    else ""
+                )
             )
         else:
             log.warning(f"Left out {folder}, which has no class folders with images.")

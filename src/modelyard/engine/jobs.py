@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import time
 import uuid
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -28,7 +29,7 @@ from modelyard.runs.files import megabytes, write_json, write_text
 from modelyard.runs.folder import RunFolder
 from modelyard.runs.live import LiveReport
 from modelyard.runs.log import listed
-from modelyard.runs.table import write_csv
+from modelyard.runs.table import read_csv, write_csv
 from modelyard.runs.view import write_report
 from modelyard.runs.weights import Weights, load_strictly, read_checkpoint
 
@@ -37,7 +38,7 @@ Scores = dict[str, dict[str, float]]
 
 def train(kind: type[Task], config: Config[Any], out: Path) -> Scores:
     """Start the run, resume it, or do nothing if it is finished. Returns its final scores."""
-    run = RunFolder(out)
+    run, began = RunFolder(out), time.perf_counter()
     with machine(config) as (world, hardware), ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(run.owned()))
         task = open_task(kind, resume.without_source(run, config), world)
@@ -50,7 +51,7 @@ def train(kind: type[Task], config: Config[Any], out: Path) -> Scores:
             setup = Setup(task, world, hardware, fresh=start is None)
             _record_launch(run, setup, start, searched)
             with setup.signals.deferred():
-                _run(run, setup, start)
+                _run(run, setup, start, began)
         return world.on_main(lambda: run.info()["results"])
 
 
@@ -123,8 +124,9 @@ def _require_space(folder: Path, setup: Setup) -> None:
         )
 
 
-def _run(run: RunFolder, setup: Setup, start: int | None) -> None:
+def _run(run: RunFolder, setup: Setup, start: int | None, began: float) -> None:
     loop = Loop(setup, run)
+    loop.clock.seconds["preparation"] = time.perf_counter() - began
     live = LiveReport(run, loop.clock.summary)
     try:
         loop.go_to(start)
@@ -217,12 +219,15 @@ def check(kind: type[Task], config: Config[Any], out: Path = Path()) -> Config[A
         return setup.config
 
 
-def evaluate(kind: type[Task], config: Config[Any], weights: Weights, test: bool) -> Scores:
+def evaluate(
+    kind: type[Task], config: Config[Any], run: RunFolder, weights: Weights, test: bool
+) -> Scores:
     if config.train.micro_batch_size == "auto":
         raise InputError("train.micro_batch_size: auto is found by training. Give eval a number.")
     with machine(config) as (world, hardware), ExitStack() as stack:
         task = open_task(kind, config, world, weights.card)
         stack.enter_context(advised(task, world))
+        _warn_of_overlap(run, task)
 
         def build() -> nn.Module:
             model = task.build(load=False)
@@ -235,3 +240,12 @@ def evaluate(kind: type[Task], config: Config[Any], weights: Weights, test: bool
         if not wanted:
             raise InputError("the run has no validation data. Name some, as in task.data.val=DIR.")
         return {name: passes.evaluate(name, each)["values"] for name, each in wanted.items()}
+
+
+def _warn_of_overlap(run: RunFolder, task: Task) -> None:
+    """For tasks whose records have a `split` and a `digest`."""
+    rows = read_csv(run.samples) if run.samples.exists() else ()
+    trained = {row.get("digest") for row in rows if row.get("split") == "train"} - {None}
+    scored = (row for row in task.records() if row.get("split") != "train") if trained else ()
+    if count := sum(row.get("digest") in trained for row in scored):
+        log.warning(f"the run trained on {count:,} of these samples, so the scores are too good")

@@ -86,8 +86,9 @@ def require_same_run(run: RunFolder, task: Task) -> None:
     if saved.init_from and config.init_from and not Path(saved.init_from).exists():
         harmless.append("init_from")  # it has moved
     way_on = (
-        f"\nTo go on from its weights in a new run, add: init_from={run.path} --out NEW_FOLDER"
         "\nTo start afresh, choose another --out."
+        f"\nTo go on from its weights with the same model, add: "
+        f"init_from={run.path} --out NEW_FOLDER"
     )
     if keys := outside(changed, harmless):
         lines = _lines({key: changed[key] for key in keys})

@@ -31,6 +31,8 @@ from modelyard.errors import InputError, import_extra, listing
 from modelyard.optim.schedule import Schedule
 from modelyard.runs.weights import read_weights
 
+_FEW = 5
+
 
 @contextmanager
 def machine(config: Config[Any]) -> Iterator[tuple[World, Hardware]]:
@@ -108,12 +110,19 @@ class Setup:
         if self.steps:
             plan = task.plan(0)
             self.learner.trial(plan, self.feed.sample(streams_of(plan)))
+        sets = self.held_out.all()
         trial = {
             name: self._try_out(name, evaluation)
-            for name, evaluation in self.held_out.all().items()
+            for name, evaluation in sets.items()
             if not evaluation.test
         }
-        self.ranking = Ranking.choose(config.evaluation, trial)
+        self.ranking = ranking = Ranking.choose(config.evaluation, trial)
+        picks = ranking and self.steps and config.evaluation.final == "best"
+        if ranking and picks and (count := len(sets[ranking.dataset].stream)) < _FEW:
+            log.warning(
+                f"{ranking.dataset} has only {count} of the {_FEW} samples that choosing the best "
+                "step needs at the least. Hold out more, or set evaluation.final=last."
+            )
 
     def _try_out(self, name: str, evaluation: Evaluation) -> dict[str, Any]:
         """Score as few samples as it takes to learn the names of the metrics."""

@@ -45,6 +45,8 @@ class Optimizer:
 
     def _clip(self, measure: bool) -> Tensor | None:
         config = self.config
+        if not (measure or config.clip_norm or config.clip_value or config.clip_tensor_norm):
+            return None
         parameters = [p for p in self.parameters.values() if p.grad is not None]
         grads = [p.grad for p in parameters if p.grad is not None]
         if config.clip_value:

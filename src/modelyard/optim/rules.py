@@ -1,8 +1,8 @@
 """Builds the update rule that a config names."""
 
+from functools import partial
 from typing import Any
 
-import timm.optim
 import torch
 from torch.distributed.tensor import DTensor
 
@@ -42,15 +42,21 @@ def _adamw_8bit(groups: list[dict[str, Any]], **settings: Any) -> Any:
     return import_extra("bitsandbytes", "8bit", purpose).optim.AdamW8bit(groups, **settings)
 
 
+def _of_timm(name: str, groups: list[dict[str, Any]], **settings: Any) -> Any:
+    import timm.optim  # seconds, which tasks without a backbone are spared
+
+    return getattr(timm.optim, name)(groups, **settings)
+
+
 _RULES: dict[str, Any] = {
     "adamw": torch.optim.AdamW,
     "adam": torch.optim.Adam,
     "sgd": torch.optim.SGD,
     "rmsprop": torch.optim.RMSprop,
     "adagrad": torch.optim.Adagrad,
-    "lamb": timm.optim.Lamb,
-    "lars": timm.optim.Lars,
-    "lion": timm.optim.Lion,
+    "lamb": partial(_of_timm, "Lamb"),
+    "lars": partial(_of_timm, "Lars"),
+    "lion": partial(_of_timm, "Lion"),
     "muon": Muon,
     "adamw_8bit": _adamw_8bit,
     "keras_sgd": keras.Sgd,

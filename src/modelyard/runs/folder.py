@@ -43,7 +43,8 @@ class RunFolder:
         """The contents of run.json."""
         if not self.exists():
             raise InputError(
-                f"{self.path} is not a run: it has no run.json. "
+                f"{self.path} is not a run: it "
+                f"{'has no run.json' if self.path.exists() else 'does not exist'}. "
                 "Give the folder that `modelyard train --out` wrote."
             )
         info = read_json(self._info)

@@ -101,11 +101,14 @@ def _facts(
     revision: str | None,
 ) -> list[tuple[str, Any]]:
     averaged = _at(config, "train.ema") and not trained.raw
-    weights = "final" if trained.step is None else f"checkpoint of step {trained.step:,}"
+    weights = (
+        "the run's chosen ones" if trained.step is None else f"checkpoint of step {trained.step:,}"
+    )
     outputs = {f"Outputs of {each['name']}": each["labels"] for each in _routines(card)}
     facts = {
         "Task": card["task"],
         "Architecture": _at(card, "backbone.architecture"),
+        "Encoder": _at(card, "encoder.config.name"),
         "Base model": base,
         "Revision": revision or ("not recorded" if base and _is_hub_id(base) else None),
         "Started from": config.get("init_from"),

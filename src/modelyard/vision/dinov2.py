@@ -9,7 +9,7 @@ from torch import nn
 ARCHITECTURES = {
     f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")
 }
-# Not the 518 px of their last training phase: see "The default backbone" in docs/speed.md.
+# Not the 518 px of their last training phase: docs/classify.md has what other sizes score.
 IMAGE_SIZE = 168
 
 _RENAMES = {

@@ -276,7 +276,8 @@ def open_crops(location: str) -> dict[str, Crops]:
         if not any(path.glob("*.tar")):
             raise InputError(
                 f"{path} holds no crops: no .tar shards, no FDF boxes, and no folders images and "
-                "masks. To cut crops from photos with COCO JSON, use modelyard pack --crops."
+                "masks. To cut crops from photos with COCO JSON, use modelyard pack --crops. "
+                "To repaint the people in photos, use modelyard anonymize --run."
             )
         splits = shards.in_folder(storage, str(path.absolute()))
     elif location.lower().endswith(".tar") or set(location) & set("*?{"):

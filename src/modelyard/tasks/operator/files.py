@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 from torch import Tensor
 
 from modelyard.errors import InputError, SampleError, import_extra, listing
@@ -157,7 +157,10 @@ def checked_embedding(embedding: object, width: int, name: object) -> Tensor:
 def write_embedding(path: Path, embedding: Tensor, encoder: str) -> None:
     about = json.dumps({"format": _FORMAT, "encoder": encoder})
     with replacing(path) as partial:
-        save_file({"image_embeds": embedding[None].cpu().contiguous()}, partial, {_KEY: about})
+        # Not `save_file`, whose files only their owner may read.
+        partial.write_bytes(
+            save({"image_embeds": embedding[None].cpu().contiguous()}, {_KEY: about})
+        )
 
 
 def write_pops_embedding(path: Path, embedding: Tensor, negative: Tensor) -> None:

@@ -20,6 +20,8 @@ Row = tuple[int, dict[str, Any]]
 
 def read_table(reader: Reader, path: Path) -> tuple[tuple[str, ...], list[Item]]:
     """The names of the operator's slots, and the rows."""
+    if not path.exists() and not path.suffix:
+        raise InputError(f"{path} does not exist. modelyard pairs makes such a folder.")
     if not path.is_file():
         raise InputError(
             f"{path} is no table. Give a CSV or JSONL file, or a folder with train.csv in it; "

@@ -96,7 +96,10 @@ class Attachments:
         for path in places:
             if os.path.isfile(path):  # noqa: PTH113 (Path's raises on a name that is too long)
                 return path
-        raise SampleError(f"missing media: there is no file {places[0]:.300}")
+        raise SampleError(
+            f"missing media: there is no file {places[0]:.300}. If it lies elsewhere, give the "
+            "set a folder, as in task.data.train.media_dir=DIR"
+        )
 
     def check(self, turns: list[Message], replies: list[Message]) -> None:
         """Each placeholder needs its image or video, and the other way round."""
