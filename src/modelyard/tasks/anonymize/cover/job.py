@@ -59,9 +59,8 @@ def run(job: AnonymizeJob) -> None:
 
 def _destination(job: AnonymizeJob) -> Destination:
     if not job.input or not job.output:
-        raise InputError(
-            f"The {'output' if job.input else 'input'} is missing: modelyard anonymize INPUT --to OUT"
-        )
+        missing = "output" if job.input else "input"
+        raise InputError(f"The {missing} is missing: modelyard anonymize INPUT --to OUT")
     given = [Path(job.detections)] if job.detections else []
     return Destination(Path(job.input), Path(job.output), given)
 
