@@ -46,7 +46,9 @@ def quality(data: Path) -> None:
     flowers = data / "flowers"
 
     def theirs(name: str, *flags: str) -> list[list[float]]:
-        return measure(*best(name, flowers, *flags)).result["curve"]
+        curve = measure(*best(name, flowers, *flags)).result["curve"]
+        print(f"  {name} {' '.join(flags)}: {curve}", flush=True)
+        return curve
 
     def ours(*options: str) -> list[list[float]]:
         run = measure(*MODELYARD, "train", flowers, *options)

@@ -79,10 +79,12 @@ def test_torchs_layout_and_function_transforms_hold():
     assert_near([torch.vmap(fast)(x)], [torch.vmap(plain)(x.double())])
 
 
-def test_a_callers_autocast_does_not_reach_an_fp32_run(here):
-    modelyard.train(toy(), "plain")
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_callers_autocast_does_not_reach_a_run(precision, here):
+    config = toy(runtime={"precision": precision})
+    modelyard.train(config, "plain")
     with torch.autocast("cpu"):
-        modelyard.train(toy(), "inside")
+        modelyard.train(config, "inside")
     assert_identical("plain", "inside")
 
 

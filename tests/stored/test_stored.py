@@ -80,9 +80,10 @@ def test_it_resumes_and_exports(name, caplog):
     modelyard.export(finished, "out", uses.FORMATS[name].replace("onnx", "safetensors"))
     assert_same(uses.predict(name, "out"), expected(name)["finished"], "exported")
     card = ModelCard.load("out/README.md")
-    for each in card.data.eval_results:
+    published = card.data.eval_results or []
+    for each in published:
         assert each.metric_value == results[each.dataset_name][each.metric_type]
-    assert {each.dataset_name for each in card.data.eval_results} == results.keys()
+    assert {each.dataset_name for each in published} == set(() if name == "private" else results)
     assert str(Path.cwd()) not in card.content
     if name in ("vlm", "operator"):
         (snapshot,) = Path("hub").glob(f"*{card.data.base_model.replace('/', '--')}/snapshots/*")

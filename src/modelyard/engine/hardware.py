@@ -30,6 +30,8 @@ class Hardware:
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "fp32":
             return nullcontext()
+        # Inside a caller's autocast, torch would keep its casts of old weights.
+        torch.clear_autocast_cache()
         return torch.autocast(self.device.type, DTYPES[self.precision])
 
     def describe(self) -> dict[str, Any]:
@@ -149,10 +151,12 @@ def tuned(hardware: Hardware, deterministic: bool, tf32: bool = False) -> Iterat
         torch.use_deterministic_algorithms(True)
     if hardware.device.type == "cpu":
         _keep_freed_memory()
+    casting = torch.is_autocast_enabled(hardware.device.type)  # the caller may have it on
+    torch.set_autocast_enabled(hardware.device.type, False)
     try:
-        with torch.autocast(hardware.device.type, enabled=False):  # the caller may have it on
-            yield
+        yield
     finally:
+        torch.set_autocast_enabled(hardware.device.type, casting)
         torch.set_num_threads(threads)
         if tf32:
             torch.backends.cuda.matmul.fp32_precision = products

@@ -101,9 +101,7 @@ def _facts(
     revision: str | None,
 ) -> list[tuple[str, Any]]:
     averaged = _at(config, "train.ema") and not trained.raw
-    weights = (
-        "the run's chosen ones" if trained.step is None else f"checkpoint of step {trained.step:,}"
-    )
+    weights = "final" if trained.step is None else f"checkpoint of step {trained.step:,}"
     outputs = {f"Outputs of {each['name']}": each["labels"] for each in _routines(card)}
     facts = {
         "Task": card["task"],

@@ -291,10 +291,10 @@ def test_a_head_solved_in_bf16_is_fine_tuned_and_predicts_in_fp32():
 
 
 def test_eval_says_when_it_scores_training_images_or_gets_a_bare_path(caplog):
-    modelyard.train(photos(Path("data"), 15), "run", [*TINY, "train.steps=1"])
+    modelyard.train(photos(Path("own"), 15), "run", [*TINY, "train.steps=1"])
     modelyard.evaluate("run")
     assert "too good" not in caplog.text
-    modelyard.evaluate("run", ["task.data.val=data"])
+    modelyard.evaluate("run", ["task.data.val=own"])
     assert "the run trained on 12 of these samples" in caplog.text
-    with pytest.raises(modelyard.InputError, match=r"write task\.data\.val=data"):
-        modelyard.evaluate("run", ["data"])
+    with pytest.raises(modelyard.InputError, match=r"write task\.data\.val=own"):
+        modelyard.evaluate("run", ["own"])
