@@ -362,6 +362,7 @@ def export(
         raise InputError(f"{run} is in another library's format. Export from its run instead.")
     trained = read_weights(run, checkpoint, weights)
     task = registry.task_class(_task_of(trained.card, run))
+    trained = task._exported(trained, format)
     with _with_backbone(trained.card, backbone), new_folder(to) as folder:
         if format == "safetensors":
             _taken(trained.write, options, trained.card)

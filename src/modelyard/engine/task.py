@@ -22,6 +22,7 @@ from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo
 from modelyard.runs.folder import WEIGHTS
 from modelyard.runs.schema import GalleryItem, Panel, Results
+from modelyard.runs.weights import Weights
 
 T = TypeVar("T")
 CardT = TypeVar("CardT", bound=Mapping[str, Any])
@@ -110,6 +111,9 @@ class Workbench(Protocol):
 
     def assign(self, tensors: Mapping[str, Tensor]) -> None:
         """Overwrite some of the model's weights, by name, with rank 0's values."""
+
+    def _write_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Keep rank 0's rows in the run's folder, as NAME.csv."""
 
 
 class Predictor(ABC):
@@ -213,6 +217,9 @@ class Task(ABC, Generic[CardT]):
     def prepare(self, bench: Workbench, fresh: bool) -> None:
         """Work with the model before the loop. If `fresh` is false, a checkpoint is loaded."""
 
+    def _restore(self, card: Mapping[str, Any]) -> None:
+        """A checkpoint with this card is about to be loaded. Redo what `prepare` did to shapes."""
+
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """The part of `init_from`'s weights that applies here."""
         return tensors
@@ -283,6 +290,11 @@ class Task(ABC, Generic[CardT]):
     def export(cls, card: CardT, tensors: dict[str, Tensor], folder: Path, format: str) -> None:
         """Write the model in a format other than plain safetensors. It too may add options."""
         raise InputError(f"the task {card['task']} can be exported as safetensors only")
+
+    @classmethod
+    def _exported(cls, trained: Weights, format: str) -> Weights:
+        """The part of a trained model that a format can hold."""
+        return trained
 
     @classmethod
     def _model_info(cls, card: CardT, name: str, folder: Path, format: str) -> ModelInfo:

@@ -96,7 +96,7 @@ class Trainer:
             self.schedule = Schedule(self.config.schedule, self.steps, self.pace)
 
             model = DistributedModel(task, self._build_model, self.config.runtime, hardware, world)
-            self._card = {**task.card(), "task": self.config.task.type}
+            self._card = task.card()
             self.learner = self.privacy.make_learner(task, model, self.loaders.samplers, self.steps)
             if self.config.train.micro_batch_size == "auto":
                 # The one value that is measured on the model, and so cannot be resolved sooner.
@@ -177,6 +177,7 @@ class Trainer:
     def _load_checkpoint(self, step: int) -> dict[str, Any]:
         """Put a checkpoint's tensors in place, and return the rest of its state."""
         saved = self.world.on_main(lambda: self.run.checkpoints.state(step))
+        self.task._restore(saved["card"])
         self.learner.restore(self.run.checkpoints.folder(step), saved["optimizers"])
         return saved
 
@@ -184,7 +185,8 @@ class Trainer:
         """The task's work before step 1, such as fitting a linear probe on frozen features."""
         seed_host(derive_seed(self.config.seed, "prepare"))
         with self.timer.spending("preparation"):
-            self.task.prepare(EngineWorkbench(self.inference, self.timer), fresh)
+            self.task.prepare(EngineWorkbench(self.inference, self.timer, self.run.path), fresh)
+        self._card = self.task.card()  # which now says what the task has chosen
         # The task may now serve other streams, such as cached features.
         self.loaders = TrainLoaders(
             self.config, self.task.streams(), self.launch.hardware, self.world, self.privacy.sampler
@@ -321,7 +323,8 @@ class Trainer:
     def card(self) -> dict[str, Any]:
         """The card to save with the weights at this step."""
         statement = self.privacy.statement(self.state.step)
-        return self._card | {"privacy": statement} if statement else self._card
+        card = {**self._card, "task": self.config.task.type}
+        return card | {"privacy": statement} if statement else card
 
     def _recover(self, diverged: Diverged) -> None:
         recovery = self.config.train.recovery

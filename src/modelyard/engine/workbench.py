@@ -1,8 +1,9 @@
 """What the engine does for `Task.prepare`: cached features, and long work on rank 0."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from modelyard.engine.device.hardware import numerics
 from modelyard.engine.device.timer import Timer
 from modelyard.engine.features import FeatureCache, Features, digest
 from modelyard.engine.inference import Inference
+from modelyard.runs.table import write_csv
 
 T = TypeVar("T")
 
@@ -21,9 +23,9 @@ _MAX_CPU_BATCH, _MAX_GPU_BATCH = 32, 256
 class EngineWorkbench:
     """Implements `Workbench`, which describes each method."""
 
-    def __init__(self, inference: Inference, timer: Timer) -> None:
+    def __init__(self, inference: Inference, timer: Timer, folder: Path) -> None:
         self._inference, self._distributed = inference, inference.distributed
-        self.device, self._timer = inference.device, timer
+        self.device, self._timer, self._folder = inference.device, timer, folder
 
     @property
     def arithmetic(self) -> str:
@@ -35,6 +37,9 @@ class EngineWorkbench:
 
     def assign(self, tensors: Mapping[str, Tensor]) -> None:
         self._distributed.assign(tensors)
+
+    def _write_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        self.on_main(lambda _: write_csv(self._folder / f"{name}.csv", rows))
 
     def encode(
         self,

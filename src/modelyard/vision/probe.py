@@ -55,6 +55,15 @@ def keep_rows(matrix: Tensor, keep: Tensor) -> Tensor:
     return matrix[: len(places)]
 
 
+def statistics(features: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the standard deviation by which features are standardised."""
+    mean, std = features.mean(0), features.std(0, correction=0)
+    if not mean.isfinite().all():
+        raise ModelyardError("the backbone's features are not finite. Try runtime.precision=fp32.")
+    # A feature that hardly varies here may do so later, and must not be blown up.
+    return mean, std.clamp_min(max(0.05 * float(std.mean()), 1e-8))
+
+
 def fit(
     bench: Workbench,
     features: Tensor,
@@ -70,11 +79,7 @@ def fit(
     The solver's state is cached, under a key in which `loss_name` stands for the loss.
     """
     features = features.float()
-    mean, std = features.mean(0), features.std(0, correction=0)
-    if not mean.isfinite().all():
-        raise ModelyardError("the backbone's features are not finite. Try runtime.precision=fp32.")
-    # A feature that hardly varies here may do so later, and must not be blown up.
-    std = std.clamp_min(max(0.05 * float(std.mean()), 1e-8))
+    mean, std = statistics(features)
     features = features.sub_(mean).div_(std)
 
     def work(check_signals: Callable[[], None]) -> tuple[Tensor, Tensor]:

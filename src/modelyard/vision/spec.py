@@ -37,12 +37,30 @@ class BaseModelRef(TypedDict):
     revision: str | None
 
 
+class Layer(TypedDict):
+    """A module inside the backbone, whose mean output a head reads too."""
+
+    module: str
+    width: int
+
+
+class RichHeadSpec(TypedDict):
+    """The shape of a head that predicts in place of a linear one on the backbone's output."""
+
+    inputs: int
+    outputs: int
+    centres: int
+    """How many training images' features it holds. A linear head has none."""
+
+
 class ImageCard(BaseCard):
     """What all image tasks store with their weights."""
 
     backbone: BackboneSpec
     input: InputSpec
     base: NotRequired[BaseModelRef]
+    layers: NotRequired[list[Layer]]
+    rich_heads: NotRequired[dict[str, RichHeadSpec]]
 
 
 def has_draft(spec: InputSpec) -> bool:

@@ -1,13 +1,17 @@
 """A backbone with its input's normalisation, which a task's heads are added to."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from modelyard.engine.distributed.layers import batch_norms
 from modelyard.errors import InputError
-from modelyard.vision.backbones import backbone
+from modelyard.vision.backbones import backbone, readout
+from modelyard.vision.heads.rich import RichHead
 from modelyard.vision.spec import ImageCard
 
 
@@ -23,6 +27,17 @@ class Trunk(nn.Module):
         self.register_buffer("scale", 1 / (255 * std), persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
         self._frozen: list[nn.Module] = []
+        self.shape_heads(card)
+
+    def shape_heads(self, card: ImageCard) -> None:
+        """Take the form that a card describes. It is known only once the heads are chosen."""
+        self.layers = card.get("layers", [])
+        heads = {name: RichHead(spec) for name, spec in card.get("rich_heads", {}).items()}
+        self.rich = nn.ModuleDict(heads).to(self.scale.device)
+
+    def features(self, pixels: Tensor) -> Tensor:
+        """What the heads read. The first `width` columns are the backbone's own output."""
+        return readout.read(self.backbone, self.layers, pixels)
 
     def normalise(self, images: Tensor) -> Tensor:
         """From uint8 NHWC to float NCHW. The bytes keep their order, which is channels-last."""
@@ -58,3 +73,24 @@ class Trunk(nn.Module):
         for module in self._frozen:
             module.eval()
         return self
+
+
+@contextmanager
+def in_bf16(backbone: nn.Module) -> Iterator[None]:
+    """Hold the weights in bf16 for a while, so that nothing is cast between layers.
+
+    BatchNorm stays as it is, and so do sharded weights.
+    """
+    spared = {parameter for norm in batch_norms(backbone) for parameter in norm.parameters()}
+    weights = {
+        parameter: parameter.data
+        for parameter in backbone.parameters()
+        if parameter not in spared and not isinstance(parameter, DTensor)
+    }
+    try:
+        for parameter, data in weights.items():
+            parameter.data = data.bfloat16()
+        yield
+    finally:
+        for parameter, data in weights.items():
+            parameter.data = data

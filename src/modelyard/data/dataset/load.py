@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -66,7 +66,7 @@ class Splits:
 
 def open_splits(
     config: DataConfig,
-    side: int | None,
+    side: int | Callable[[int], int | None] | None,
     classes: Sequence[str] | None = None,
     only: Collection[str] = SPLITS,
     *,
@@ -77,8 +77,8 @@ def open_splits(
 ) -> Splits:
     """Open and check the splits in `only`, with images reduced to a short side of `side`.
 
-    With None, they keep their size. With `draft`, held-out JPEGs are decoded the quick way that
-    training images are.
+    With None, they keep their size. A function is given the number of training images. With
+    `draft`, held-out JPEGs are decoded the quick way that training images are.
 
     `classes` is a trained model's list. With it, a given `val` or `test` needs no training data.
     """
@@ -92,7 +92,7 @@ def open_splits(
         sources,
         classes,
         config,
-        side,
+        side(len(sources["train"])) if callable(side) else side,
         only,
         stratify=stratify,
         private=private,

@@ -39,6 +39,8 @@ class ModelInfo:
     """The dotted keys of the card that say how inputs are prepared. Without any, all are shown."""
     steps: str = ""
     """The preprocessing, in words."""
+    scores: tuple[Scores, str] | None = None
+    """Scores and a remark on them, if the export is not the model that the run's scores are of."""
 
 
 def write_model_card(
@@ -54,7 +56,7 @@ def write_model_card(
     except InputError as error:  # a damaged config must not stop the export
         log.warning(f"the model card will say less, since {error}")
     base, _ = _base(info, config)
-    scores, remark = _scores(run, trained, config)
+    scores, remark = info.scores or _scores(run, trained, config)
     front = ModelCardData(
         model_name=name,
         library_name=info.library,

@@ -3,6 +3,7 @@
 import json
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
@@ -11,27 +12,32 @@ from torch import Tensor
 
 from modelyard.config.paths import Written
 from modelyard.console import log
+from modelyard.data.dataset.image_set import ImageSet
 from modelyard.data.dataset.load import Splits
 from modelyard.data.dataset.window import WindowFinder
+from modelyard.data.stream import Stream
 from modelyard.engine.config import Config
 from modelyard.engine.init_from import source_card
-from modelyard.engine.task import Task
+from modelyard.engine.task import Task, Workbench
 from modelyard.errors import InputError
 from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo
 from modelyard.supplied import PYTHON, supplied
 from modelyard.vision.augment import TrainTransform
-from modelyard.vision.backbones import backbone, dinov2, garden, own
+from modelyard.vision.backbones import backbone, dinov2, garden, own, readout
 from modelyard.vision.backbones.backbone import BackboneInfo
 from modelyard.vision.config import AugmentConfig, Geometry, ModelConfig
 from modelyard.vision.geometry import INTERPOLATIONS
 from modelyard.vision.own_transform import OwnTransform, without_changes
 from modelyard.vision.spec import ImageCard, window_of
 from modelyard.vision.transforms import EvalTransform, Transform
+from modelyard.vision.trunk import Trunk, in_bf16
 
 CardT = TypeVar("CardT", bound=ImageCard)
 
 _NAMED = 20
+_CHOSEN = ("layers", "rich_heads", "linear_scores")
+"""The keys of a card that are known only once the heads are fitted."""
 _PIPELINES = {
     **dict.fromkeys(["classify", "multilabel"], "image-classification"),
     **{"segment": "image-segmentation", "contrastive": "image-feature-extraction"},
@@ -52,7 +58,7 @@ class ImageTask(Task[CardT]):
     """Where the pretrained weights are."""
 
     def __init__(self, config: Config[Any], card: CardT | None = None) -> None:
-        self.private = config.privacy is not None
+        self.private, self._trained = config.privacy is not None, card is not None
         if card is not None:
             self.config, self._card = config, card
             self._windows = WindowFinder(window_of(card["input"]))
@@ -140,10 +146,43 @@ class ImageTask(Task[CardT]):
         code = own.behaviour(spec) if spec["library"] == own.LIBRARY else ""
         return json.dumps([self._card["input"], spec, code], sort_keys=True)
 
+    def _add_layers(self, model: Trunk) -> None:
+        """For `build`: let a new model read the layers that its heads may choose."""
+        if self._trained or self.config.task.features == "pooled":
+            return
+        if layers := readout.choose(model.backbone, self._card["input"]["size"]):
+            self._card["layers"] = layers
+            model.shape_heads(self._card)
+        elif self.config.task.features == "layers":
+            log.warning("This backbone has no layers that can be read, so only its output is.")
+
+    def _restore(self, card: Mapping[str, Any]) -> None:
+        ours = cast(dict[str, Any], self._card)
+        for key in _CHOSEN:
+            ours.pop(key, None)
+        ours |= {key: card[key] for key in _CHOSEN if key in card}
+        self.model.shape_heads(self._card)
+
+    def _encode_images(
+        self, bench: Workbench, title: str, stream: Stream, images: ImageSet, fp32: bool = False
+    ) -> dict[str, Tensor]:
+        """What the heads read of each image in a stream, as `features`."""
+        model, key = self.model, f"{self._feature_key} {self.model.layers or ''}"
+        # The logistic probe may be trained further, and so gets the features that steps will see.
+        cast_weights = self.config.task.head != "logistic" and self.runtime.precision == "bf16"
+        cast_weights &= not fp32 and self._card["backbone"]["library"] == "timm"
+        with in_bf16(model.backbone) if cast_weights else nullcontext():
+            return bench.encode(
+                f"features of {title}",
+                stream,
+                lambda batch: {"features": model.features(model.normalise(batch["image"])).float()},
+                module="backbone",
+                key=lambda index: f"{key} {images.content_key(index)}",
+                fp32=fp32,
+            )
+
     def _train_transform(self, config: AugmentConfig, draws: int, **options: Any) -> Transform:
-        spec = self._card["backbone"]
-        named = spec["architecture"].partition("patch")[2].split("_")[0]
-        patch = spec["options"].get("patch_size") or (int(named) if named.isdigit() else 8)
+        patch = backbone.patch_size(self._card["backbone"]) or 8
         base = EvalTransform.of(self._card["input"])
         if not self.config.task.transform:
             return TrainTransform(base, config, draws, patch, **options)
@@ -153,7 +192,10 @@ class ImageTask(Task[CardT]):
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         if not any(name.startswith("backbone.") for name in tensors):  # a plain timm file
             return {f"backbone.{name}": tensor for name, tensor in tensors.items()}
-        return self._adopt_heads(card, tensors)
+        if "rich_heads" in card:
+            log.info("init_from: its linear heads stand in for those that cross-validation chose.")
+        kept = {name: tensor for name, tensor in tensors.items() if not name.startswith("rich.")}
+        return self._adopt_heads(card, kept)
 
     @abstractmethod
     def _adopt_heads(
@@ -186,6 +228,14 @@ class ImageTask(Task[CardT]):
         )
         if card["backbone"]["library"] == own.LIBRARY and format != "onnx":
             info.remark = own.needed(card["backbone"])
+        if held := sum(
+            each["centres"] for each in cast(ImageCard, card).get("rich_heads", {}).values()
+        ):
+            info.facts = {
+                **info.facts,
+                "Training data held": f"A kernel head stores the features of {held:,} training "
+                "images, from which something of them can be recovered.",
+            }
         return info
 
     @classmethod

@@ -7,9 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from modelyard.console import log
 from modelyard.engine.config import Config
 from modelyard.errors import InputError
+from modelyard.tasks.image.config import ImageTaskConfig
 from modelyard.vision.spec import BackboneSpec
+
+_FEWEST_IMAGES, _FEWEST_PER_CLASS = 50, 5
 
 
 def lr_factor(config: Config[Any], backbone: BackboneSpec) -> float:
@@ -48,3 +52,37 @@ def class_weights(
     if not weights @ counts:
         raise InputError("class_weights: at least one class needs a weight above 0")
     return torch.tensor(weights * len(labels) / (weights @ counts), dtype=torch.float32)
+
+
+def asks_for_rich_head(task: ImageTaskConfig) -> bool:
+    return task.head in ("ridge", "kernel") or task.features == "layers"
+
+
+def resolve_head(config: Config[Any], obstacle: str | None, enough: bool) -> Config[Any]:
+    """Choose `task.head` and `task.features`.
+
+    `obstacle` says why only the logistic probe will do, if so. `enough` is whether there are
+    enough images to cross-validate on.
+    """
+    task = config.task
+    if task.head_l2 != ImageTaskConfig.model_fields["head_l2"].default:
+        obstacle = obstacle or "task.head_l2 is the logistic probe's penalty"
+    if task.head == "logistic":
+        obstacle = obstacle or "task.head is logistic"
+    if not enough:
+        obstacle = obstacle or (
+            f"cross-validation needs {_FEWEST_IMAGES} training images, and {_FEWEST_PER_CLASS} "
+            "a class on average"
+        )
+    if not obstacle:
+        return config.fill({"task.head": "best", "task.features": "best"})
+    if asks_for_rich_head(task):
+        key = "task.features=layers" if task.features == "layers" else f"task.head={task.head}"
+        raise InputError(f"{key} cannot be used, since {obstacle}. Remove it.")
+    if "best" in (task.head, task.features):
+        log.info(f"No head is chosen by cross-validation, since {obstacle}.")
+    return config.replace(task=task.replace(head="logistic", features="pooled"))
+
+
+def can_cross_validate(images: int, classes: int = 0) -> bool:
+    return images >= max(_FEWEST_IMAGES, _FEWEST_PER_CLASS * classes)

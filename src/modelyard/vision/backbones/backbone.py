@@ -201,6 +201,11 @@ def origin(source: str) -> BaseModelRef:
     return {"name": Path(name).name if name[0] == "/" else name, "revision": revision}
 
 
+def patch_size(spec: BackboneSpec) -> int | None:
+    named = spec["architecture"].partition("patch")[2].split("_")[0]
+    return spec["options"].get("patch_size") or (int(named) if named.isdigit() else None)
+
+
 def initialise_head(spec: BackboneSpec, head: nn.Linear) -> None:
     """Give a new head the initial weights that its architecture prescribes, if it does."""
     if spec["library"] == "garden":
@@ -287,10 +292,8 @@ def stages(backbone: nn.Module) -> list[list[str]]:
     if matcher := getattr(backbone, "group_matcher", None):
         groups = timm.models.group_parameters(backbone, matcher(coarse=True))
         return [groups[number] for number in sorted(groups)]
-    lists = [(n, m) for n, m in backbone.named_modules() if isinstance(m, nn.ModuleList)]
-    if not lists:
+    if not (prefix := block_list(backbone)):
         return [names]
-    prefix, _ = max(lists, key=lambda item: sum(p.numel() for p in item[1].parameters()))
     found: dict[int, list[str]] = {}
     stage = -1
     for name in names:
@@ -298,3 +301,13 @@ def stages(backbone: nn.Module) -> list[list[str]]:
             stage = int(name[len(prefix) + 1 :].split(".")[0])
         found.setdefault(stage, []).append(name)
     return list(found.values())
+
+
+def block_list(backbone: nn.Module) -> str | None:
+    """The name of the ModuleList with the most parameters, if there is any."""
+    sizes = {
+        name: sum(parameter.numel() for parameter in module.parameters())
+        for name, module in backbone.named_modules()
+        if isinstance(module, nn.ModuleList)
+    }
+    return max(sizes, key=sizes.__getitem__, default=None)

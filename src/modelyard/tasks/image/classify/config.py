@@ -32,7 +32,8 @@ class ClassifyConfig(ImageTaskConfig):
     crop, and its bilinear resize without antialiasing."""
     decode_size: Pixels | Literal["auto", "full"] = "auto"
     """Larger images are reduced to this short side as they are read, and cached so. `auto` is
-    8/7 of `image_size`, or more if `eval_crop` needs it. `full` reduces and caches nothing, and
+    what `eval_crop` needs, and for gradient steps at least 8/7 of `image_size`.
+    `full` reduces and caches nothing, and
     is `auto` with Garden's geometry."""
     augment: AugmentConfig = AugmentConfig()
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0

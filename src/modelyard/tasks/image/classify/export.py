@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ from torch import Tensor, nn
 from modelyard import hub
 from modelyard.console import log
 from modelyard.engine.device.hardware import choose_device
-from modelyard.errors import InputError, ModelyardError
+from modelyard.errors import InputError, ModelyardError, counted
 from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo
 from modelyard.runs.files import read_json, write_json
 from modelyard.runs.folder import WEIGHTS
+from modelyard.runs.log import listed
 from modelyard.runs.weights import ONNX, Weights, load_strictly
 from modelyard.tasks.image.classify.model import Classifier, ClassifierCard
 from modelyard.vision import onnx
@@ -24,6 +26,9 @@ from modelyard.vision.backbones import backbone, own, towers
 from modelyard.vision.transforms import EvalTransform
 
 _OTHERS = "Export as safetensors or onnx."
+LINEAR_INSTEAD = (
+    "The hf format cannot hold the head that the run chose, so this is the run's linear probe."
+)
 
 
 def restore(card: ClassifierCard, tensors: dict[str, Tensor]) -> Classifier:
@@ -34,6 +39,22 @@ def to_onnx(card: ClassifierCard, tensors: dict[str, Tensor], folder: Path) -> N
     model = restore(card, tensors)
     onnx.write(model, card, folder / ONNX, ["logits"], labels=json.dumps(card["classes"]))
     _require_agreement(model, card, open_export(card, folder / ONNX), "onnxruntime")
+
+
+def without_rich_head(trained: Weights) -> Weights:
+    """The linear probe that was fitted beside a rich head, which timm and transformers lack."""
+    if "rich_heads" not in trained.card:
+        return trained
+    log.warning(f"{LINEAR_INSTEAD} safetensors and onnx keep the run's own head.")
+    for name, values in trained.card.get("linear_scores", {}).items():
+        shown = listed({metric: value for metric, value in values.items() if metric != "count"})
+        log.info(f"the exported model on {name} ({counted(values['count'], 'sample')}): {shown}")
+    return replace(
+        trained,
+        card={"linear_scores": {}}
+        | {k: v for k, v in trained.card.items() if k not in ("rich_heads", "layers")},
+        tensors={k: v for k, v in trained.tensors.items() if not k.startswith("rich.")},
+    )
 
 
 def to_hf(card: ClassifierCard, tensors: dict[str, Tensor], folder: Path) -> None:
@@ -80,7 +101,7 @@ def hf_info(info: ModelInfo, card: ClassifierCard, name: str) -> ModelInfo:
         )
     info.remark = (
         "This library resamples a photo in other steps than the run did, which moves the scores a "
-        "little. `modelyard predict` on this folder gives the run's own."
+        "little. `modelyard predict` on this folder resamples as the run did."
     )
     return info
 

@@ -5,6 +5,7 @@ from typing import NotRequired
 import torch
 from torch import Tensor, nn
 
+from modelyard.runs.schema import Scores
 from modelyard.vision.backbones import backbone
 from modelyard.vision.spec import ImageCard
 from modelyard.vision.trunk import Trunk
@@ -16,6 +17,8 @@ class ClassifierCard(ImageCard):
     classes: list[str]
     held_out: str | None
     feature_norm: NotRequired[float]
+    linear_scores: NotRequired[Scores]
+    """What the linear head scores, where a rich head predicts in its place."""
 
 
 class Classifier(Trunk):
@@ -25,17 +28,35 @@ class Classifier(Trunk):
         super().__init__(card, source)
         self.feature_norm: float | None = card.get("feature_norm")
         self.dropout = nn.Dropout(dropout)
-        self.head = nn.Linear(self.width, len(card["classes"]))
+        self.add_head(card)
+
+    def add_head(self, card: ClassifierCard) -> None:
+        """A private head reads the layers itself. Any other leaves them to a rich head."""
+        layers = self.layers if self.feature_norm else []
+        self._widths = [self.width, *(layer["width"] for layer in layers)]
+        self.head = nn.Linear(sum(self._widths), len(card["classes"]))
         backbone.initialise_head(card["backbone"], self.head)
 
     def classify(self, features: Tensor) -> Tensor:
+        return self.rich["head"](features) if self.rich else self.linear(features)
+
+    def linear(self, features: Tensor) -> Tensor:
         # In fp32 whatever the backbone ran in: a linear probe's weights can be large.
         with torch.autocast(features.device.type, enabled=False):
             features = features.float()
             if self.feature_norm:
-                features = nn.functional.normalize(features) * self.feature_norm
+                features = self._unit_length(features) * self.feature_norm
+            elif self.layers:
+                features = features[:, : self.width]
             features = self.dropout(features)
             return nn.functional.linear(features, self.head.weight.float(), self.head.bias.float())
 
+    def _unit_length(self, features: Tensor) -> Tensor:
+        """Uses no statistic of the training images, which a private run must not keep."""
+        pooled, *layers = map(nn.functional.normalize, features.split(self._widths, 1))
+        if not layers:
+            return pooled
+        return torch.cat([pooled, torch.cat(layers, 1) / len(layers) ** 0.5], 1) / 2**0.5
+
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.classify(self.backbone(pixels))
+        return self.classify(self.features(pixels))

@@ -1,18 +1,22 @@
 """A private run's recipe: what would void the guarantee is refused, and the rest suits DP-SGD."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from modelyard.config.dump import changes, outside
 from modelyard.console import log
 from modelyard.errors import InputError, listing
+from modelyard.supplied import PYTHON
 from modelyard.tasks.image.classify.config import ClassifyConfig
 from modelyard.tasks.image.classify.recipe import ClassifyRun
 
 FEATURE_NORM = 4.0
 """Each image's features are scaled to this length, so that one rate suits every backbone."""
 
-_HEAD_EPOCHS, _NETWORK_EPOCHS = 40, 10
-_HEAD_LR = 0.03
+_LAYERS_FROM = 2000
+"""Images times epsilon. With less, the noise drowns what the layers add to the pooled features."""
+_HEAD_LR_AND_EPOCHS = {"pooled": (0.03, 40), "layers": (0.1, 80)}
+_NETWORK_EPOCHS = 10
 _MICRO_BATCH = 32
 
 
@@ -23,6 +27,12 @@ def refuse_leaks(task: ClassifyConfig) -> None:
         f"task.augment.cutmix {mixes}": task.augment.cutmix,
         "task.solve_head fits the head to the training images without noise": (
             task.solve_head is True
+        ),
+        f"task.head={task.head} is fitted to the training images without noise": (
+            task.head not in ("auto", "logistic")
+        ),
+        "task.features=best is chosen on the training images without noise": (
+            task.features == "best"
         ),
         "task.head_l2 is for a linear probe, which is fitted without noise": (
             task.head_l2 != ClassifyConfig.model_fields["head_l2"].default
@@ -36,8 +46,11 @@ def refuse_leaks(task: ClassifyConfig) -> None:
         raise InputError(f"a private run cannot do as asked. Remove these:{listing(reasons)}")
 
 
-def resolve_defaults(config: ClassifyRun, count: int) -> ClassifyRun:
-    """Choose what to train, and for how long. Of the data, only its size is used."""
+def resolve_defaults(config: ClassifyRun, count: int, earlier: Mapping[str, Any]) -> ClassifyRun:
+    """Choose what to train, and for how long. Of the data, only its size is used.
+
+    `earlier` is the card of `init_from`.
+    """
     task, train = config.task, config.train
     pretrained = task.model.pretrained or config.init_from is not None
     tune = task.tune
@@ -61,10 +74,27 @@ def resolve_defaults(config: ClassifyRun, count: int) -> ClassifyRun:
     train = train.replace(batch_size=min(count, train.batch_size))  # no sample is drawn twice
     defaults: dict[str, Any] = {"task.tune": tune, "task.solve_head": False}
     defaults["task.freeze_batchnorm"] = True
+    features = _features(config, tune, count, earlier)
+    defaults |= {"task.head": "logistic", "task.features": features}
+    lr, epochs = _HEAD_LR_AND_EPOCHS[features]
     if train.batch_size > _MICRO_BATCH:
         defaults["train.micro_batch_size"] = _MICRO_BATCH
     if train.steps is None:
-        defaults["train.epochs"] = _HEAD_EPOCHS if tune == "head" else _NETWORK_EPOCHS
+        defaults["train.epochs"] = epochs if tune == "head" else _NETWORK_EPOCHS
     if tune == "head" and config.optimizer.type in ("adam", "adamw"):
-        defaults |= {"optimizer.lr": _HEAD_LR, "optimizer.weight_decay": 0}
+        defaults |= {"optimizer.lr": lr, "optimizer.weight_decay": 0}
     return config.replace(train=train).fill(defaults)
+
+
+def _features(config: ClassifyRun, tune: str, count: int, earlier: Mapping[str, Any]) -> str:
+    asked, privacy = config.task.features, config.privacy
+    if asked == "layers" and tune != "head":
+        raise InputError("task.features=layers is for a frozen backbone. Set task.tune=head.")
+    if asked != "auto":
+        return asked
+    if tune != "head" or config.task.model.name.startswith(PYTHON):
+        return "pooled"
+    if "feature_norm" in earlier:  # so that its head still fits
+        return "layers" if "layers" in earlier else "pooled"
+    epsilon = (privacy and privacy.epsilon) or 0
+    return "layers" if count * epsilon >= _LAYERS_FROM else "pooled"

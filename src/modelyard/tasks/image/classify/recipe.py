@@ -1,5 +1,6 @@
 """Resolves a classifier's `auto` values from the config and the data, never from the hardware."""
 
+import math
 import statistics
 from typing import Any, Literal
 
@@ -9,11 +10,15 @@ from modelyard.data.dataset.image_set import ImageSet
 from modelyard.engine.config import Config
 from modelyard.errors import InputError, SampleError, listing
 from modelyard.tasks.image.classify.config import ClassifyConfig
+from modelyard.tasks.image.recipe import asks_for_rich_head, can_cross_validate, resolve_head
+from modelyard.vision.backbones import backbone
+from modelyard.vision.backbones.backbone import BackboneInfo
 
 ClassifyRun = Config[ClassifyConfig]
 
 HEAD_BELOW = 10_000
 _SOLVE_BELOW = 100_000
+_LEAST_HEAD_SIZE = 128
 # What only gradient steps read.
 _STEP_KEYS = (
     *("optimizer", "optimizers", "schedule", "task.augment", "task.model.dropout", "task.l2"),
@@ -27,14 +32,35 @@ def eval_crop(task: ClassifyConfig, size: int) -> float | Literal["whole"]:
     return size / (size + 32) if task.geometry == "garden" else 1.0
 
 
-def decode_size(task: ClassifyConfig, size: int) -> int | None:
+def decode_size(task: ClassifyConfig, size: int, stepless: bool) -> int | None:
     """None leaves images as large as they are."""
     if task.decode_size == "full" or (task.decode_size, task.geometry) == ("auto", "garden"):
         return None
     if task.decode_size != "auto":
         return task.decode_size
     crop = eval_crop(task, size)
-    return round(size * 8 / 7) if crop == "whole" else max(round(size * 8 / 7), round(size / crop))
+    needed = size if crop == "whole" else round(size / crop)
+    return needed if stepless else max(round(size * 8 / 7), needed)
+
+
+def fits_only_a_head(config: ClassifyRun, count: int) -> bool:
+    """Whether a pretrained model will take no gradient steps on `count` images."""
+    task, train = config.task, config.train
+    pretrained = task.model.pretrained or config.init_from is not None
+    if not pretrained or train.epochs or train.steps or _step_keys(config):
+        return False
+    chosen = asks_for_rich_head(task) or task.head != "auto" or count < HEAD_BELOW
+    return task.tune == "head" or (task.tune == "auto" and chosen)
+
+
+def size_for_head(model: BackboneInfo, images: ImageSet) -> int:
+    """The model's own size, or less for small images, which gain little beyond twice theirs."""
+    plain_vit = model.architecture.startswith("vit_")
+    if model.library != "timm" or (model.fixed_size and not plain_vit):
+        return model.size  # It may take no other.
+    step = backbone.patch_size(model.spec(model.size, any_size=False)) or 32
+    wanted = max(_LEAST_HEAD_SIZE, 2 * typical_side(images, model.size))
+    return min(model.size, math.ceil(wanted / step) * step)
 
 
 def typical_side(images: ImageSet, default: int) -> int:
@@ -48,7 +74,7 @@ def typical_side(images: ImageSet, default: int) -> int:
     return statistics.median_low(sides or [default])
 
 
-def resolve_defaults(config: ClassifyRun, count: int, has_head: bool) -> ClassifyRun:
+def resolve_defaults(config: ClassifyRun, count: int, classes: int, has_head: bool) -> ClassifyRun:
     """Choose what to train, and for how long, on `count` images."""
     task, train = config.task, config.train
     pretrained = task.model.pretrained or config.init_from is not None
@@ -63,6 +89,8 @@ def resolve_defaults(config: ClassifyRun, count: int, has_head: bool) -> Classif
         elif length or step_keys:
             key = step_keys[0] if step_keys else "train.epochs" if train.epochs else "train.steps"
             log.info(f"Fine-tuning the whole model, since {key} asks for gradient steps.")
+        elif asks_for_rich_head(task) or task.head != "auto":
+            tune = "head"
         elif count < HEAD_BELOW:
             tune = "head"
             log.info(
@@ -95,7 +123,13 @@ def resolve_defaults(config: ClassifyRun, count: int, has_head: bool) -> Classif
         defaults["train.steps"] = 0
     elif not length:
         defaults["train.epochs"] = 5 if pretrained else 30
-    return config.fill(defaults)
+    obstacles = {
+        "this run takes gradient steps": not stepless,
+        "task.solve_head is off": not solve,
+        "task.label_smoothing is for the logistic probe": task.label_smoothing,
+    }
+    obstacle = next((reason for reason, holds in obstacles.items() if holds), None)
+    return resolve_head(config.fill(defaults), obstacle, can_cross_validate(count, classes))
 
 
 def _step_keys(config: ClassifyRun) -> list[str]:

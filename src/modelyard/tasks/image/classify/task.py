@@ -19,7 +19,10 @@ from modelyard.engine.task import Evaluation, Losses, Predictor, Term, Update, W
 from modelyard.errors import InputError
 from modelyard.metrics.classification import Classification
 from modelyard.runs.export.model_card import ModelInfo
+from modelyard.runs.log import worth_showing
 from modelyard.runs.schema import Panel, Results
+from modelyard.runs.weights import Weights
+from modelyard.tasks.image import heads
 from modelyard.tasks.image.base import ImageTask
 from modelyard.tasks.image.classify import export, private, recipe
 from modelyard.tasks.image.classify.config import ClassifyConfig
@@ -27,6 +30,7 @@ from modelyard.tasks.image.classify.model import Classifier, ClassifierCard
 from modelyard.tasks.image.panels import duplicate_panels, panels
 from modelyard.tasks.image.recipe import class_weights, lr_factor
 from modelyard.vision import augment, l2, probe
+from modelyard.vision.heads.targets import Classes
 from modelyard.vision.onnx import Outputs
 from modelyard.vision.predictor import ImagePredictor, TorchOutputs, top_class
 from modelyard.vision.spec import has_draft
@@ -45,9 +49,16 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         task, from_scratch = config.task, not (config.task.model.pretrained or config.init_from)
         if self.private:
             private.refuse_leaks(task)
-        decode_size, draft = recipe.decode_size(task, size), task.jpeg_draft == "all"
+
+        def is_stepless(count: int) -> bool:
+            return not self.private and recipe.fits_only_a_head(config, count)
+
+        def side(count: int) -> int | None:
+            return recipe.decode_size(task, size, is_stepless(count))
+
+        draft = task.jpeg_draft == "all"
         splits = open_splits(
-            task.data, decode_size, private=self.private, draft=draft, windows=self._windows
+            task.data, side, private=self.private, draft=draft, windows=self._windows
         )
         train, classes = splits.sets["train"], list(splits.classes)
         self._report_data("data", splits, f" in {len(classes):,} classes", classes)
@@ -55,6 +66,9 @@ class ClassifyTask(ImageTask[ClassifierCard]):
 
         if task.image_size == "auto" and from_scratch and not self.private:
             size = min(size, max(32, recipe.typical_side(train, size)))
+        elif task.image_size == "auto" and is_stepless(len(train)) and not config.init_from:
+            size = recipe.size_for_head(self._info, train)
+        decode_size = train.side
         crop, start_sizes = recipe.eval_crop(task, size), [task.augment.start_size]
         shared = self._image_card(config, size, crop, decode_size, start_sizes, task.geometry)
         card: ClassifierCard = {**shared, "classes": classes, "held_out": splits.held_out()}
@@ -62,7 +76,7 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         self._open_streams(splits, task)
 
         if self.private:
-            config = private.resolve_defaults(config, len(train))
+            config = private.resolve_defaults(config, len(train), self._earlier)
             if from_scratch:
                 card["backbone"]["group_norm"] = True
             if config.task.tune == "head" and task.transform:
@@ -72,7 +86,9 @@ class ClassifyTask(ImageTask[ClassifierCard]):
             if config.task.tune == "head":
                 card["feature_norm"] = private.FEATURE_NORM
         else:
-            config = recipe.resolve_defaults(config, len(train), self._head_fits(self._earlier))
+            config = recipe.resolve_defaults(
+                config, len(train), len(classes), self._head_fits(self._earlier)
+            )
         found = {"image_size": size, "decode_size": decode_size or "full", "eval_crop": crop}
         config = config.fill({f"task.{key}": value for key, value in found.items()})
         if config.task.solve_head and "val" in splits.sets:
@@ -105,6 +121,9 @@ class ClassifyTask(ImageTask[ClassifierCard]):
     def build(self, load: bool) -> Classifier:
         task = self.config.task
         model = Classifier(self._card, self.source if load else None, task.model.dropout)
+        self._add_layers(model)
+        if self.private and model.layers:
+            model.add_head(self._card)
         model.freeze(task.tune, statistics=task.freeze_batchnorm is True)
         if self.private and task.tune == "head":
             # A few noisy steps would not outgrow a random start.
@@ -113,7 +132,8 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         return model
 
     def _head_fits(self, earlier: Mapping[str, Any]) -> bool:
-        return all(earlier.get(key) == self._card.get(key) for key in ("classes", "feature_norm"))
+        keys = ["classes", "feature_norm", *["layers"] * ("feature_norm" in self._card)]
+        return all(earlier.get(key) == self._card.get(key) for key in keys)
 
     def _adopt_heads(
         self, card: Mapping[str, Any], tensors: dict[str, Tensor]
@@ -124,7 +144,8 @@ class ClassifyTask(ImageTask[ClassifierCard]):
 
     def prepare(self, bench: Workbench, fresh: bool) -> None:
         task = self.config.task
-        if fresh and task.solve_head:
+        chosen = self._choose_head(bench) if fresh and task.head != "logistic" else None
+        if fresh and task.solve_head and not chosen:
             rows = self._encode(bench, "train")
             weight, bias = probe.solve(
                 bench,
@@ -142,25 +163,42 @@ class ClassifyTask(ImageTask[ClassifierCard]):
             log.info("privacy: BatchNorm keeps its stored statistics")
         if task.tune == "head":
             for name in self.plain if self.private else self.evaluations():
-                self.encoded[name] = TensorStream(**self._encode(bench, name))
+                self.encoded[name] = TensorStream(**(rows := self._encode(bench, name)))
+                if chosen and chosen.rich:
+                    scores = self._card.setdefault("linear_scores", {})
+                    scores[name] = self._linear_scores(chosen, rows)
+
+    def _choose_head(self, bench: Workbench) -> heads.Chosen:
+        rows = self._encode(bench, "train")
+        chosen = heads.choose(
+            bench,
+            self.config.task,
+            self.model,
+            self.plain["train"].images,
+            rows,
+            lambda real: Classes(rows["label"][real], self.classes),
+        )
+        chosen = chosen.weighted(self.class_weights)
+        heads.install(bench, self.model, self._card, {"head": chosen})
+        return chosen
+
+    def _linear_scores(self, chosen: heads.Chosen, rows: dict[str, Tensor]) -> dict[str, float]:
+        logits = functional.linear(rows["features"][:, : self.model.width], **chosen.linear)
+        real = rows["weight"] > 0
+        metric = self._metric(logits, rows["label"], rows["index"], real, 0)
+        return worth_showing({"count": int(real.sum()), **metric.values()})
 
     def _encode(self, bench: Workbench, name: str) -> dict[str, Tensor]:
         stream = self.plain[name]
-        rows = bench.encode(
-            f"features of {name}",
-            stream,
-            lambda batch: {"features": self._features(batch).float()},
-            module="backbone",
-            key=lambda index: f"{self._feature_key} {stream.images.content_key(index)}",
-            fp32=name != "train",  # as `predict` will compute them
-        )
+        # Held-out features are computed as `predict` will compute them.
+        rows = self._encode_images(bench, name, stream, stream.images, fp32=name != "train")
         labels = torch.from_numpy(stream.images.labels).long()
         return rows | {"label": labels, "index": torch.arange(len(labels))}
 
     def _features(self, batch: Batch) -> Tensor:
         if "features" in batch:
             return batch["features"]
-        return self.model.backbone(self.model.normalise(batch["image"]))
+        return self.model.features(self.model.normalise(batch["image"]))
 
     def streams(self) -> Mapping[str, Stream]:
         plain, train = self.plain["train"], self.config.train
@@ -256,12 +294,18 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         {"onnx": export.to_onnx, "hf": export.to_hf}[format](card, tensors, folder)
 
     @classmethod
+    def _exported(cls, trained: Weights, format: str) -> Weights:
+        return export.without_rich_head(trained) if format == "hf" else trained
+
+    @classmethod
     def _outputs(cls, card: ClassifierCard) -> dict[str, list[str]]:
         return {"Classes": card["classes"]}
 
     @classmethod
     def _model_info(cls, card: ClassifierCard, name: str, folder: Path, format: str) -> ModelInfo:
         info = super()._model_info(card, name, folder, format)
+        if "linear_scores" in card and "rich_heads" not in card:
+            info.scores = card["linear_scores"], f"{export.LINEAR_INSTEAD} These are its scores."
         return export.hf_info(info, card, name) if format == "hf" else info
 
 

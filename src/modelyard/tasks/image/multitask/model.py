@@ -105,11 +105,13 @@ class MultitaskModel(Trunk):
     def run(self, pixels: Tensor, names: Collection[str]) -> tuple[Tensor, dict[str, Tensor]]:
         """From one pass: the pooled features, and the output of each named head."""
         dense = [name for name in names if isinstance(self.heads[name], SegmentationHead)]
-        pooled, maps = (
-            pooled_and_maps(self.backbone, pixels) if dense else (self.backbone(pixels), [])
+        features, maps = (
+            pooled_and_maps(self.backbone, pixels) if dense else (self.features(pixels), [])
         )
+        pooled = features[:, : self.width] if self.layers else features
         outputs = {name: self.heads[name](maps, pixels.shape[-2:]) for name in dense}
-        if linear := [name for name in names if name not in dense]:
+        outputs |= {name: self.rich[name](features) for name in names if name in self.rich}
+        if linear := [name for name in names if name not in outputs]:
             read = self.dropout(self.project(pooled, stop=self.read_layer))
             outputs |= {name: self.heads[name](read) for name in linear}
         return pooled, outputs

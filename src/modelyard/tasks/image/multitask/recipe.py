@@ -10,12 +10,48 @@ from modelyard.errors import InputError
 from modelyard.tasks.image.multitask.config import MultitaskConfig, ProjectionConfig, TrunkConfig
 from modelyard.tasks.image.multitask.routines.base import Routine
 from modelyard.tasks.image.multitask.routines.contrastive import ContrastiveRoutine
+from modelyard.tasks.image.multitask.routines.linear import LinearRoutine
 from modelyard.tasks.image.multitask.routines.streams import contents
-from modelyard.tasks.image.recipe import lr_factor
+from modelyard.tasks.image.recipe import (
+    asks_for_rich_head,
+    can_cross_validate,
+    lr_factor,
+    resolve_head,
+)
 from modelyard.vision.config import AugmentConfig
 from modelyard.vision.spec import BackboneSpec
 
 _SOLVE_BELOW = 100_000
+
+
+def without_steps_if_implied(config: Config[Any]) -> Config[Any]:
+    """Asking for a head that is only ever solved means that no steps follow."""
+    task = config.task
+    asked = asks_for_rich_head(task) or "best" in (task.head, task.features)
+    if asked and task.tune in ("auto", "head") and config.train.epochs is None:
+        return config.fill({"task.tune": "head", "train.steps": 0})
+    return config
+
+
+def resolve_heads(config: Config[Any], routines: Mapping[str, Routine]) -> Config[Any]:
+    task, train = config.task, config.train
+    obstacles = {
+        "the run is private": config.privacy,
+        "this run takes gradient steps": train.steps != 0,
+        "train.ema is for gradient steps": train.ema,
+        "task.solve_head is off": not task.solve_head,
+        "task.projection is between the backbone and the heads": getattr(task, "projection", None),
+    }
+    for name, routine in routines.items():
+        obstacles[f"{name} has no linear head"] = not isinstance(routine, LinearRoutine)
+        smoothing = getattr(routine.config, "label_smoothing", 0)
+        obstacles[f"the label_smoothing of {name} is for the logistic probe"] = smoothing
+    enough = all(
+        can_cross_validate(len(each.splits.sets["train"]), len(each.splits.classes))
+        for each in routines.values()
+    )
+    obstacle = next((reason for reason, holds in obstacles.items() if holds), None)
+    return resolve_head(config, obstacle, enough)
 
 
 def resolve_shapes(config: Config[Any], task: MultitaskConfig, size: int) -> dict[str, Any]:

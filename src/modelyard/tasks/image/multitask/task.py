@@ -16,6 +16,7 @@ from modelyard.engine.config import Config
 from modelyard.engine.task import Evaluation, Predictor, Update, Workbench
 from modelyard.errors import InputError, counted
 from modelyard.runs.schema import GalleryItem, Panel, Results
+from modelyard.tasks.image import heads
 from modelyard.tasks.image.base import ImageTask
 from modelyard.tasks.image.multitask import export, recipe
 from modelyard.tasks.image.multitask.adopt import adopt
@@ -25,7 +26,7 @@ from modelyard.tasks.image.multitask.objective import StreamObjective
 from modelyard.tasks.image.multitask.predict import RoutinePredictor
 from modelyard.tasks.image.multitask.routines.base import Routine, RoutineContext
 from modelyard.tasks.image.multitask.routines.contrastive import ContrastiveRoutine
-from modelyard.tasks.image.multitask.routines.linear import ClassifyRoutine
+from modelyard.tasks.image.multitask.routines.linear import ClassifyRoutine, LinearRoutine
 from modelyard.tasks.image.multitask.routines.segment import SegmentRoutine
 from modelyard.tasks.image.multitask.routines.streams import FLIP_ORDER, PairStream, RoutineStream
 from modelyard.tasks.image.multitask.routines.tabular import MultilabelRoutine, RegressRoutine
@@ -57,6 +58,7 @@ class MultitaskTask(ImageTask[MultitaskCard]):
     model: MultitaskModel
 
     def _open_for_training(self, config: Config[Any], size: int) -> Config[Any]:
+        config = recipe.without_steps_if_implied(config)
         config = config.fill(recipe.resolve_shapes(config, as_multitask(config.task), size))
         task = as_multitask(config.task)
         if any(each.type == "segment" for each in task.routines.values()):
@@ -79,7 +81,7 @@ class MultitaskTask(ImageTask[MultitaskCard]):
             self._report_data(name, routine.splits, f", {counted(len(labels), 'output')}", labels)
         recipe.report_leaks(self.routines)
         config = recipe.resolve_tuning(config, self.routines, shared["backbone"])
-        config = self._schedule(config, task)
+        config = self._schedule(recipe.resolve_heads(config, self.routines), task)
         if config.task.solve_head and "val" in {split for _, split in self._sets().values()}:
             config = config.fill({"evaluation.final": "best"})  # in case fine-tuning does worse
         return config
@@ -148,6 +150,7 @@ class MultitaskTask(ImageTask[MultitaskCard]):
     def build(self, load: bool) -> MultitaskModel:
         task, private = self.config.task, self.config.privacy is not None
         model = MultitaskModel(self._card, self.source if load else None, task.model.dropout)
+        self._add_layers(model)
         model.freeze(task.tune, statistics=task.freeze_batchnorm is True)
         contrasts = any(isinstance(each, ContrastiveRoutine) for each in self.routines.values())
         if private or (task.freeze_batchnorm is True and not contrasts):
@@ -169,7 +172,10 @@ class MultitaskTask(ImageTask[MultitaskCard]):
         return adopt(self._card, as_multitask(self.config.task).init_modules, card, tensors)
 
     def prepare(self, bench: Workbench, fresh: bool) -> None:
-        if fresh and self.config.task.solve_head:
+        if fresh and self.config.task.head != "logistic":
+            chosen = {name: self._choose_head(bench, each) for name, each in self.routines.items()}
+            heads.install(bench, self.model, self._card, chosen, prefix="heads.")
+        elif fresh and self.config.task.solve_head:
             solved = {
                 f"heads.{name}.{key}": tensor
                 for name, routine in self.routines.items()
@@ -178,6 +184,14 @@ class MultitaskTask(ImageTask[MultitaskCard]):
                 ).items()
             }
             bench.assign(solved)
+
+    def _choose_head(self, bench: Workbench, routine: Routine) -> heads.Chosen:
+        assert isinstance(routine, LinearRoutine)
+        stream, task = RoutineStream([routine], "train"), self.config.task
+        rows = self._encode_images(bench, routine.name, stream, stream.images)
+        name = routine.name if self.prefixed else None
+        chosen = heads.choose(bench, task, self.model, stream.images, rows, routine.to_fit, name)
+        return chosen.weighted(routine.class_weights)
 
     def streams(self) -> Mapping[str, Stream]:
         streams = {}

@@ -24,6 +24,7 @@ from modelyard.tasks.image.panels import panels
 from modelyard.tasks.image.recipe import class_weights
 from modelyard.vision import probe
 from modelyard.vision.augment import partners
+from modelyard.vision.heads.targets import Classes, Targets
 from modelyard.vision.transforms import Crop
 
 
@@ -32,6 +33,11 @@ class LinearRoutine(Routine):
 
     targets: dict[str, Tensor]
     """By split, a row for each image."""
+    class_weights: Tensor | None = None
+
+    @abstractmethod
+    def to_fit(self, keep: Tensor) -> Targets:
+        """The targets of the training images in a mask, for a head that is cross-validated."""
 
     @abstractmethod
     def errors(self, output: Tensor, targets: Tensor) -> Tensor:
@@ -81,8 +87,6 @@ class LinearRoutine(Routine):
 class ClassifyRoutine(LinearRoutine):
     """One label for each image."""
 
-    class_weights: Tensor | None = None
-
     def _open(self, card: RoutineCard | None, only: Collection[str]) -> RoutineCard:
         known, context = card["labels"] if card else None, self.context
         self.splits = open_splits(
@@ -116,6 +120,9 @@ class ClassifyRoutine(LinearRoutine):
         return functional.cross_entropy(
             output, targets, weights, reduction="none", label_smoothing=smoothing
         )
+
+    def to_fit(self, keep: Tensor) -> Targets:
+        return Classes(self.targets["train"][keep], self.card["labels"])
 
     def metric(self, output: Tensor, batch: Batch, split: str) -> Classification:
         real, k = batch["weight"] > 0, self.config.top_k

@@ -29,6 +29,7 @@ from modelyard.tasks.image.multitask.model import MultitaskModel, RoutineCard
 from modelyard.tasks.image.multitask.routines.base import table
 from modelyard.tasks.image.multitask.routines.linear import LinearRoutine
 from modelyard.tasks.image.multitask.routines.table import TargetReader, Targets
+from modelyard.vision.heads.targets import Labels, Numbers
 
 
 class _TableRoutine(LinearRoutine):
@@ -115,6 +116,9 @@ class MultilabelRoutine(_TableRoutine):
             output, targets.float(), reduction="none"
         )
 
+    def to_fit(self, keep: Tensor) -> Labels:
+        return Labels(self.targets["train"][keep], self.card["labels"])
+
     def metric(self, output: Tensor, batch: Batch, split: str) -> Multilabel:
         real, card = batch["weight"] > 0, self.card
         return Multilabel(card["labels"], card["threshold"], output[real], batch[self.key][real])
@@ -181,6 +185,10 @@ class RegressRoutine(_TableRoutine):
     def solve(self, model: MultitaskModel, bench: Workbench, l2: float) -> dict[str, Tensor]:
         # Squared errors, unlike cross-entropy, do not flatten out, and so overfit far sooner.
         return super().solve(model, bench, 10 * l2)
+
+    def to_fit(self, keep: Tensor) -> Numbers:
+        card = self.card
+        return Numbers(self.targets["train"][keep], card["labels"], card["mean"], card["scale"])
 
     def metric(self, output: Tensor, batch: Batch, split: str) -> Regression:
         real, card = batch["weight"] > 0, self.card

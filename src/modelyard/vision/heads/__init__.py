@@ -1,0 +1,1 @@
+"""Heads on frozen features, which cross-validation chooses and fits."""

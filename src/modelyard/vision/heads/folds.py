@@ -1,0 +1,61 @@
+"""Folds for cross-validation that keep similar images together.
+
+Photos often come in series. If a series is spread over the folds, a model that merely recognises
+it scores well, and then fails on new photos.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+FOLDS = 5
+_SIMILARITIES_AT_ONCE = 2**23
+
+
+def nearest(features: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """For some rows: the cosine similarity to the most similar other row, and that row."""
+    lengths, found = features.norm(dim=1).clamp_min(1e-12), []
+    for part in rows.split(max(1, _SIMILARITIES_AT_ONCE // len(features))):
+        similarities = (normalize(features[part]) @ features.T).div_(lengths)
+        similarities[torch.arange(len(part)), part] = -2
+        found.append(similarities.max(1))
+    return torch.cat([each.values for each in found]), torch.cat([each.indices for each in found])
+
+
+def clusters(features: Tensor, strata: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """A number for each row, which it shares with its group and its nearest neighbour.
+
+    The closest pairs are joined first, and never beyond one fold's share of a stratum, such as a
+    class, so that the other folds can learn it.
+    """
+    if groups is None or (groups == groups[0]).all():
+        groups = np.arange(len(strata))
+    sizes = np.bincount(groups).tolist()
+    parents = list(range(len(sizes)))
+
+    def root(group: int) -> int:
+        while parents[group] != group:
+            parents[group] = parents[parents[group]]
+            group = parents[group]
+        return group
+
+    similarities, others = nearest(features, torch.arange(len(features)))
+    limits = np.bincount(strata)[strata] // FOLDS
+    for row in similarities.argsort(descending=True, stable=True).tolist():
+        a, b = root(groups[row]), root(groups[int(others[row])])
+        if a != b and sizes[a] + sizes[b] <= limits[row]:
+            parents[b], sizes[a] = a, sizes[a] + sizes[b]
+    return np.unique([root(group) for group in groups.tolist()], return_inverse=True)[1]
+
+
+def deal(clusters: np.ndarray, strata: np.ndarray) -> Tensor:
+    """Each row's fold. The largest cluster goes first, to the fold that has least of its strata."""
+    members = np.split(np.argsort(clusters, kind="stable"), np.bincount(clusters).cumsum()[:-1])
+    held, folds = np.zeros((FOLDS, strata.max() + 1)), np.zeros_like(clusters)
+    totals = np.zeros(FOLDS)
+    for rows in sorted(members, key=len, reverse=True):
+        folds[rows] = fold = np.lexsort((totals, held[:, strata[rows]].sum(1)))[0]
+        np.add.at(held[fold], strata[rows], 1)
+        totals[fold] += len(rows)
+    return torch.from_numpy(folds)
