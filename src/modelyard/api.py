@@ -166,7 +166,7 @@ def train(
         config = load_config(config, overrides)
     elif overrides:
         config = load_config(escape_all(spelled_out(config)), overrides)
-    from modelyard.engine import trainer
+    from modelyard.engine import time_budget, trainer
 
     kind = registry.task_class(config.task.type)
     if backbone is not None and "transform" not in type(config.task).model_fields:
@@ -174,7 +174,7 @@ def train(
     if objects.data and config.task.type in ("operator", "anonymize"):
         raise InputError(f"The task {config.task.type} reads its data from files. Give task.data.")
     with objects.active():
-        return trainer.train(kind, config, folder)
+        return (time_budget.train if config.train.time else trainer.train)(kind, config, folder)
 
 
 def _is_split_data(value: Any) -> bool:

@@ -33,6 +33,16 @@ def photos(folder, count, classes=COLOURS, seed=0):
     return folder
 
 
+def pretrained(folder):
+    """A tiny timm model in a folder, which counts as pretrained. Its own size is 32."""
+    import timm
+
+    torch.manual_seed(0)
+    model = timm.create_model("test_resnet", pretrained_cfg_overlay={"input_size": (3, 32, 32)})
+    timm.models.save_for_hf(model, folder, safe_serialization=True)
+    return folder
+
+
 def toy(kind="sequences", **sections):
     """Write a config for a toy task into the working directory."""
     config = {"train": {"steps": 6, "batch_size": 4, "log_every": 2}, "task": {"type": kind}}

@@ -42,6 +42,13 @@ def _check(value: int | str) -> int | str:
     return value
 
 
+def _check_duration(value: int | str) -> int | str:
+    if not re.fullmatch(r"[\d.]+ *[smh]", str(value).strip()) or not seconds(value):
+        raise ValueError("give a time with its unit, such as 90s, 10m or 1.5h")
+    return value
+
+
+Duration = Annotated[int | str, AfterValidator(_check_duration)]
 Interval = Annotated[int | str, AfterValidator(_check)]
 TimedInterval = Annotated[int | str, AfterValidator(_check_timed)]
 

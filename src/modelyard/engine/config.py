@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from modelyard.config.interval import Interval, Pace, TimedInterval
+from modelyard.config.interval import Duration, Interval, Pace, TimedInterval
 from modelyard.config.paths import Location
 from modelyard.config.section import Section
 from modelyard.optim.config import EmaConfig, OptimizerConfig, ScheduleConfig
@@ -27,6 +27,9 @@ class TaskConfig(Section):
 
     data_keys: ClassVar[tuple[str, ...]] = ()
     """Keys that only say where data is. They may change on resume, and in `eval`."""
+
+    _tries_recipes: ClassVar[bool] = False
+    """Whether the task can spend a `train.time`."""
 
     type: str
     """The name under which the task is registered."""
@@ -58,6 +61,9 @@ class TrainConfig(Section):
     """Passes over the task's first stream. With neither this nor `steps`, the task chooses."""
     steps: NonNegativeInt | None = None
     """Optimiser steps, instead of `epochs`."""
+    time: Duration | None = None
+    """For `classify`, instead of either: a budget such as 10m. A quick model comes first. The rest
+    of the time goes to slower ones, and the run keeps the one that validates best."""
     batch_size: PositiveInt = 32
     """Samples in a step, over all processes."""
     batch_sizes: dict[str, PositiveInt] = Field(default_factory=dict)
@@ -76,6 +82,8 @@ class TrainConfig(Section):
     def _one_length(self) -> Self:
         if self.epochs is not None and self.steps is not None:
             raise ValueError("give epochs or steps, not both; set the other to null")
+        if self.time and (self.epochs or self.steps is not None):
+            raise ValueError("time chooses the length of training. Leave out epochs and steps.")
         return self
 
     @property
@@ -293,6 +301,16 @@ class Config(Section, Generic[TaskConfigT]):
             raise ValueError(
                 "privacy clips each sample's exact gradient on one device, and takes every step "
                 f"whatever its loss. Leave out {', '.join(found)}."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _time_applies(self) -> Self:
+        if self.train.time and not self.task._tries_recipes:
+            raise ValueError("train.time is for the task classify. Give train.epochs or steps.")
+        if self.train.time and self.privacy:
+            raise ValueError(
+                "train.time trains several models, each of which would spend the privacy budget"
             )
         return self
 

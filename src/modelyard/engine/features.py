@@ -77,8 +77,13 @@ def digest(module: nn.Module, device: torch.device | None = None) -> str:
 def digest_tensors(tensors: Mapping[str, Tensor], device: torch.device | None = None) -> str:
     state = xxhash.xxh3_128()
     for name, tensor in tensors.items():
-        if isinstance(tensor, DTensor):
-            tensor = tensor.to(device).full_tensor()  # type: ignore[attr-defined]
         state.update(name.encode())
-        state.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        state.update(whole(tensor, device).contiguous().view(-1).view(torch.uint8).numpy().data)
     return state.hexdigest()
+
+
+def whole(tensor: Tensor, device: torch.device | None) -> Tensor:
+    """On the host. A sharded one is gathered on `device`, so all ranks must ask."""
+    if isinstance(tensor, DTensor):
+        tensor = tensor.to(device).full_tensor()  # type: ignore[attr-defined]
+    return tensor.cpu()

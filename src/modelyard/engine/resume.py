@@ -81,7 +81,7 @@ def given(config: Config[Any]) -> dict[str, Any]:
 def with_saved_settings(run: RunFolder, config: Config[Any]) -> Config[Any]:
     """The run's own config, if the command asks for nothing else: defaults may have changed."""
     saved, now, first = _saved(run, config), given(config), run.info().get("given")
-    changed, harmless = changes(saved, config), _harmless(saved, config)
+    changed, harmless = changes(saved, config), harmless_keys(saved, config)
     differing = {key: changed[key][1] for key in outside(changed, harmless)}
     gaps = [key for key, new in differing.items() if new == "auto" or (key in _LENGTH and not new)]
     if first is None:  # Release 0.2.0 kept no record of its command, so use its defaults.
@@ -99,7 +99,7 @@ def with_saved_settings(run: RunFolder, config: Config[Any]) -> Config[Any]:
     return reduce(lambda merged, key: with_key_of(merged, config, key), harmless, saved)
 
 
-def _harmless(saved: Config[Any], config: Config[Any]) -> list[str]:
+def harmless_keys(saved: Config[Any], config: Config[Any]) -> list[str]:
     """The keys that may change between launches."""
     keys = [*_HARMLESS, *(f"task.{key}" for key in config.task.data_keys)]
     if saved.evaluation.final == "last" and not saved.evaluation.patience:
@@ -146,7 +146,7 @@ def require_same_run(run: RunFolder, task: Task, ledger: Ledger) -> None:
         f"\nTo go on from its weights with the same model, add: "
         f"init_from={run.path} --out NEW_FOLDER"
     )
-    if keys := outside(changed, _harmless(saved, config)):
+    if keys := outside(changed, harmless_keys(saved, config)):
         lines = _lines({key: changed[key] for key in keys})
         raise InputError(f"{run.path} holds a run with another config:{listing(lines)}{way_on}")
     changed = differences(run.info()["data"], task.fingerprint())

@@ -22,6 +22,7 @@ from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo
 from modelyard.runs.folder import WEIGHTS
 from modelyard.runs.schema import GalleryItem, Panel, Results
+from modelyard.runs.trials import Trials
 from modelyard.runs.weights import Weights
 
 T = TypeVar("T")
@@ -166,6 +167,9 @@ class Task(ABC, Generic[CardT]):
     host_keys: ClassVar[Collection[str]] = ()
     """Tensors of a batch that stay on the host, because the task reads their values there."""
 
+    _is_trial = False
+    """Whether `train.time` may discard this model, which must then be scored on no test set."""
+
     model: Any
     """What `build` returned. The engine sets it, and may move or shard it."""
 
@@ -276,6 +280,16 @@ class Task(ABC, Generic[CardT]):
     def panels(self, results: Results) -> Sequence[Panel | dict[str, Any]]:
         """Views for the report, from each set's final `values` and `details`."""
         return []
+
+    @classmethod
+    def _next_trial(cls, config: Config[Any], done: Trials, left: float) -> dict[str, Any] | None:
+        """For `train.time`: the keys of the recipe to try in the seconds that are left, if any."""
+        return None
+
+    @classmethod
+    def _trial_config(cls, config: Config[Any], settings: Mapping[str, Any]) -> Config[Any]:
+        """The config, without `train.time`, of what `_next_trial` gave."""
+        return config
 
     @classmethod
     def predictor(cls, card: CardT, weights: dict[str, Tensor] | Path) -> Predictor:

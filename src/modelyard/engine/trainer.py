@@ -41,6 +41,7 @@ from modelyard.runs.log import headline, listed
 from modelyard.runs.report.build import write_report
 from modelyard.runs.report.live import LiveReport
 from modelyard.runs.schema import Results, ScoredStep, Scores
+from modelyard.runs.trials import Trials
 from modelyard.runs.weights import read_checkpoint
 
 
@@ -54,6 +55,9 @@ def train(kind: type[Task], config: Config[Any], out: Path) -> Scores:
 
 def check(kind: type[Task], config: Config[Any], out: Path | None) -> Config[Any]:
     """All that training does before its first step. Returns the config with `auto` resolved."""
+    if config.train.time:  # Only the first trial is known beforehand.
+        first = kind._next_trial(config, Trials(RunFolder(Path()), {}), 0)
+        config, out = kind._trial_config(config, first or {}), None
     with launched(kind, config, out) as launch:
         trainer = Trainer(launch, 0 if launch.resumes else None)  # It loads no checkpoint.
         require_space(out or Path(), trainer.learner, trainer.config.checkpoint, trainer.steps)
@@ -383,7 +387,8 @@ class Trainer:
             write_report([run], run.report, ending)
             run.update(**ending)
             forget_key(run)
-            log.info(f"done. Weights: {run.weights}  Report: {run.report}")
+            if not self.task._is_trial:
+                log.info(f"done. Weights: {run.weights}  Report: {run.report}")
 
         self.world.on_main(write, patient=True)
 

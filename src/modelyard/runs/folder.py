@@ -40,6 +40,7 @@ class RunFolder:
         self.samples = path / "data.csv"
         self.ledger = path / "files.json"
         self.panels = path / "panels.json"
+        self.trials = path / "trials.json"
         self.report = path / "report.html"
         self.metrics = MetricLog(path / "metrics.jsonl")
         self.checkpoints = Checkpoints(path / "checkpoints")
@@ -87,7 +88,7 @@ class RunFolder:
     @contextmanager
     def owned(self) -> Iterator[None]:
         """Make the folder if need be, hold its lock, and clear away what a crash left."""
-        if self.path.exists() and not self.exists() and not self._is_empty():
+        if self.path.exists() and not (self.exists() or self.trials.exists() or self._is_empty()):
             raise InputError(f"{self.path} exists and is not a run. Choose another --out.")
         require_utf8(self.path)
         busy = InputError(f"{self.path} is being trained right now. Wait, or choose another --out.")

@@ -1,7 +1,9 @@
 """Ctrl-C and SIGTERM end a run at a point where it can be saved, on all ranks together."""
 
+import math
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,6 +11,8 @@ from modelyard.engine.distributed.world import World
 from modelyard.errors import Stopped
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+OUT_OF_TIME = signal.SIGALRM
+"""Stands for a deadline that has passed. No such signal is sent."""
 
 
 class Signals:
@@ -17,6 +21,8 @@ class Signals:
     def __init__(self, world: World) -> None:
         self.world = world
         self.received = 0
+        self.deadline = math.inf
+        """On the clock of `time.monotonic`."""
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
@@ -40,11 +46,14 @@ class Signals:
         """Raise Stopped if this rank had a signal. The caller must tell the other ranks."""
         if self.received:
             raise _stopped(signal.Signals(self.received))
+        if time.monotonic() > self.deadline:
+            raise _stopped(OUT_OF_TIME)
 
     def poll(self, flag: bool = False) -> bool:
         """Raise Stopped if any rank had a signal. Returns whether any rank set `flag`."""
-        *counts, flags = self.world.sum([*(self.received == n for n in _SIGNALS), flag])
-        for number, count in zip(_SIGNALS, counts, strict=True):
+        late = time.monotonic() > self.deadline
+        *counts, flags = self.world.sum([*(self.received == n for n in _SIGNALS), late, flag])
+        for number, count in zip((*_SIGNALS, OUT_OF_TIME), counts, strict=True):
             if count:
                 raise _stopped(number)
         return bool(flags)

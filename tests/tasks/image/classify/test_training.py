@@ -112,7 +112,7 @@ def test_fine_tuning_that_does_not_help_is_not_kept(caplog):
 )
 def test_auto_chooses_from_the_data_and_says_so(overrides, count, tune, steps, solved, caplog):
     config = recipe.resolve_defaults(
-        modelyard.load_config("data", overrides), count, has_head=False
+        modelyard.load_config("data", overrides), count, classes=5, has_head=False
     )
     assert (config.task.tune, config.train.steps, config.task.solve_head) == (tune, steps, solved)
     assert ("only the head" if tune == "head" else "the whole model") in caplog.text

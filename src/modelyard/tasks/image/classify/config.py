@@ -1,7 +1,7 @@
 """The `task` section of a classifier."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     Field,
@@ -22,6 +22,7 @@ class ClassifyConfig(ImageTaskConfig):
     """One label for each image."""
 
     data_keys = DATA_KEYS
+    _tries_recipes: ClassVar[bool] = True
 
     type: Literal["classify"] = "classify"
     """The task."""

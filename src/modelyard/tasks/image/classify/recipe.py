@@ -20,7 +20,7 @@ HEAD_BELOW = 10_000
 _SOLVE_BELOW = 100_000
 _LEAST_HEAD_SIZE = 128
 # What only gradient steps read.
-_STEP_KEYS = (
+STEP_KEYS = (
     *("optimizer", "optimizers", "schedule", "task.augment", "task.model.dropout", "task.l2"),
     *("task.log_accuracy", "task.transform", "train.ema", "train.recovery", "evaluation.patience"),
 )
@@ -47,18 +47,23 @@ def fits_only_a_head(config: ClassifyRun, count: int) -> bool:
     """Whether a pretrained model will take no gradient steps on `count` images."""
     task, train = config.task, config.train
     pretrained = task.model.pretrained or config.init_from is not None
-    if not pretrained or train.epochs or train.steps or _step_keys(config):
+    if not pretrained or train.epochs or train.steps or step_keys_of(config):
         return False
     chosen = asks_for_rich_head(task) or task.head != "auto" or count < HEAD_BELOW
     return task.tune == "head" or (task.tune == "auto" and chosen)
 
 
+def size_step(model: BackboneInfo) -> int | None:
+    """What the model's input size should be a multiple of. None if it may take only its own."""
+    if model.library != "timm" or (model.fixed_size and not model.architecture.startswith("vit_")):
+        return None
+    return backbone.patch_size(model.spec(model.size, any_size=False)) or 32
+
+
 def size_for_head(model: BackboneInfo, images: ImageSet) -> int:
     """The model's own size, or less for small images, which gain little beyond twice theirs."""
-    plain_vit = model.architecture.startswith("vit_")
-    if model.library != "timm" or (model.fixed_size and not plain_vit):
-        return model.size  # It may take no other.
-    step = backbone.patch_size(model.spec(model.size, any_size=False)) or 32
+    if not (step := size_step(model)):
+        return model.size
     wanted = max(_LEAST_HEAD_SIZE, 2 * typical_side(images, model.size))
     return min(model.size, math.ceil(wanted / step) * step)
 
@@ -78,7 +83,7 @@ def resolve_defaults(config: ClassifyRun, count: int, classes: int, has_head: bo
     """Choose what to train, and for how long, on `count` images."""
     task, train = config.task, config.train
     pretrained = task.model.pretrained or config.init_from is not None
-    step_keys = _step_keys(config)
+    step_keys = step_keys_of(config)
     length = train.epochs or train.steps
 
     tune = task.tune
@@ -132,11 +137,11 @@ def resolve_defaults(config: ClassifyRun, count: int, classes: int, has_head: bo
     return resolve_head(config.fill(defaults), obstacle, can_cross_validate(count, classes))
 
 
-def _step_keys(config: ClassifyRun) -> list[str]:
+def step_keys_of(config: ClassifyRun) -> list[str]:
     """The keys that only gradient steps read, and that have another value than their default."""
     plain = type(config)(task=ClassifyConfig(data=config.task.data))
     # A saved config has the optimiser's defaults spelled out.
     if config.optimizer == plain.optimizer.resolve():
         plain = plain.replace(optimizer=config.optimizer)
     changed = changes(plain, config)
-    return sorted(set(changed) - set(outside(changed, _STEP_KEYS)))
+    return sorted(set(changed) - set(outside(changed, STEP_KEYS)))

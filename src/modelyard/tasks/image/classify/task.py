@@ -13,18 +13,21 @@ from modelyard.console import log
 from modelyard.data.dataset.load import Splits, open_splits
 from modelyard.data.splits import require_same_split
 from modelyard.data.stream import Batch, Stream, TensorStream
+from modelyard.engine.config import Config
 from modelyard.engine.device.transfer import Pending, on_host
 from modelyard.engine.distributed.layers import batch_norms
+from modelyard.engine.features import whole
 from modelyard.engine.task import Evaluation, Losses, Predictor, Term, Update, Workbench, summed
 from modelyard.errors import InputError
 from modelyard.metrics.classification import Classification
 from modelyard.runs.export.model_card import ModelInfo
 from modelyard.runs.log import worth_showing
 from modelyard.runs.schema import Panel, Results
+from modelyard.runs.trials import Trials
 from modelyard.runs.weights import Weights
 from modelyard.tasks.image import heads
 from modelyard.tasks.image.base import ImageTask
-from modelyard.tasks.image.classify import export, private, recipe
+from modelyard.tasks.image.classify import export, private, recipe, trials
 from modelyard.tasks.image.classify.config import ClassifyConfig
 from modelyard.tasks.image.classify.model import Classifier, ClassifierCard
 from modelyard.tasks.image.panels import duplicate_panels, panels
@@ -144,8 +147,9 @@ class ClassifyTask(ImageTask[ClassifierCard]):
 
     def prepare(self, bench: Workbench, fresh: bool) -> None:
         task = self.config.task
-        chosen = self._choose_head(bench) if fresh and task.head != "logistic" else None
-        if fresh and task.solve_head and not chosen:
+        if fresh and task.head != "logistic":
+            self._choose_head(bench)
+        elif fresh and task.solve_head:
             rows = self._encode(bench, "train")
             weight, bias = probe.solve(
                 bench,
@@ -164,11 +168,11 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         if task.tune == "head":
             for name in self.plain if self.private else self.evaluations():
                 self.encoded[name] = TensorStream(**(rows := self._encode(bench, name)))
-                if chosen and chosen.rich:
+                if self.model.rich:
                     scores = self._card.setdefault("linear_scores", {})
-                    scores[name] = self._linear_scores(chosen, rows)
+                    scores[name] = self._linear_scores(rows, bench.device)
 
-    def _choose_head(self, bench: Workbench) -> heads.Chosen:
+    def _choose_head(self, bench: Workbench) -> None:
         rows = self._encode(bench, "train")
         chosen = heads.choose(
             bench,
@@ -180,10 +184,10 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         )
         chosen = chosen.weighted(self.class_weights)
         heads.install(bench, self.model, self._card, {"head": chosen})
-        return chosen
 
-    def _linear_scores(self, chosen: heads.Chosen, rows: dict[str, Tensor]) -> dict[str, float]:
-        logits = functional.linear(rows["features"][:, : self.model.width], **chosen.linear)
+    def _linear_scores(self, rows: dict[str, Tensor], device: torch.device) -> dict[str, float]:
+        head = {name: whole(each, device) for name, each in self.model.head.state_dict().items()}
+        logits = functional.linear(rows["features"][:, : self.model.width], **head)
         real = rows["weight"] > 0
         metric = self._metric(logits, rows["label"], rows["index"], real, 0)
         return worth_showing({"count": int(real.sum()), **metric.values()})
@@ -241,7 +245,7 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         return {
             name: Evaluation(self.encoded.get(name, stream), self._score, test=name == "test")
             for name, stream in self.plain.items()
-            if name != "train"
+            if name != "train" and not (name == "test" and self._is_trial)
         }
 
     def _score(self, batch: Batch) -> Classification | Pending[Classification]:
@@ -276,6 +280,14 @@ class ClassifyTask(ImageTask[ClassifierCard]):
             for name, result in results.items()
             for panel in panels(name, result, self.classes, self.splits.sets[name])
         ]
+
+    @classmethod
+    def _next_trial(cls, config: Config[Any], done: Trials, left: float) -> dict[str, Any] | None:
+        return trials.next_trial(config, done, left)
+
+    @classmethod
+    def _trial_config(cls, config: Config[Any], settings: Mapping[str, Any]) -> Config[Any]:
+        return trials.trial_config(config, settings)
 
     @classmethod
     def predictor(
