@@ -7,8 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.kernel_ridge import KernelRidge
-from sklearn.linear_model import Ridge as LinearRidge
 from sklearn.metrics import log_loss
+from sklearn.metrics.pairwise import rbf_kernel
 from torch.nn.functional import layer_norm
 
 from modelyard.vision.backbones import backbone, readout
@@ -57,10 +57,12 @@ def test_ridge_and_its_folds_equal_scikit_learn(rows, kernel):
     fold, penalty = torch.arange(rows) % 5, 0.5
 
     def reference(keep, at):
-        model = LinearRidge(penalty * width, fit_intercept=False)
-        if kernel:
-            model = KernelRidge(penalty, kernel="rbf", gamma=1 / (2 * width))
-        return model.fit(z[:rows][keep], (y - y.mean(0))[keep]).predict(at) + y.mean(0).numpy()
+        def similar(a):
+            b = z[:rows][keep]
+            return 1 + (rbf_kernel(a, b, gamma=1 / (2 * width)) if kernel else a @ b.T / width)
+
+        model = KernelRidge(penalty, kernel="precomputed").fit(similar(z[:rows][keep]), y[keep])
+        return model.predict(similar(at))
 
     ours = ridge.Ridge(x[:rows], numbers(y), fold, kernel, lambda: None)
     for places, scores in ours.out_of_fold(penalty, torch.arange(rows)):
@@ -103,8 +105,8 @@ def test_a_group_stays_in_one_fold_and_there_is_always_another(rows):
     strata, groups = (np.unique(each, return_inverse=True)[1] for each in zip(*rows, strict=True))
     fold = folds.deal(folds.clusters(torch.randn(len(rows), 4), strata, groups), strata).numpy()
     assert len(set(fold)) > 1
-    if groups.any():
-        assert len(set(zip(groups, fold, strict=True))) == len(set(groups))
+    spread = np.array([len(set(groups[strata == each])) > 1 for each in strata])
+    assert len(set(zip(groups[spread], fold[spread], strict=True))) == len(set(groups[spread]))
 
 
 @pytest.mark.parametrize("candidate", [PLAIN, KERNEL])
@@ -115,6 +117,13 @@ def test_wrong_labels_are_not_memorised(candidate):
     fitted = search(x, classes(given_labels)).fit(candidate)
     assert (predict(fitted.tensors, x).argmax(1)[flipped] == y[flipped]).float().mean() > 0.9
     assert fitted.left_out[flipped].sum() >= 28 and fitted.left_out.sum() <= 36
+
+
+def test_a_class_that_a_fold_has_never_seen_is_not_predicted():
+    x, y = blobs(200)
+    solver = ridge.Ridge(x, classes(y), y, False, lambda: None)
+    for places, scores in solver.out_of_fold(0.1, torch.arange(200)):
+        assert not (scores.argmax(1) == y[places]).any()
 
 
 def test_a_class_from_one_group_is_not_taken_for_noise():

@@ -57,6 +57,8 @@ class RecoveryConfig(Section):
 class TrainConfig(Section):
     """How long to train, and on how much at a time."""
 
+    former_defaults: ClassVar = {"time": None}
+
     epochs: PositiveFloat | None = None
     """Passes over the task's first stream. With neither this nor `steps`, the task chooses."""
     steps: NonNegativeInt | None = None

@@ -89,7 +89,7 @@ class Launch:
     def _record(self, config: Config[Any], start: int | None, steps: int) -> tuple[str, bool]:
         run, task, hardware = self.run, self.task, self.hardware
         facts = resume.environment(config, hardware, self.world)
-        if start is not None:
+        if start is not None and not (run.trials.exists() and start == steps):
             log.info(f"resuming {run.path} from step {start:,} of {steps:,}")
         exact = not self.resumes or resume.report_changes(run, facts)
         exact &= hardware.device.type == "cpu" or config.runtime.deterministic

@@ -26,6 +26,7 @@ from modelyard.errors import InputError, listing
 from modelyard.runs.files import read_json, require_version, write_text
 from modelyard.runs.folder import RunFolder
 from modelyard.runs.table import read_csv
+from modelyard.runs.trials import Trials
 
 _PACKAGES = ("torch", "torchvision", "timm", "transformers", "peft", "diffusers", "numpy", "pillow")
 _HARMLESS = (
@@ -61,6 +62,17 @@ def has_work(run: RunFolder) -> bool:
     return run.exists() and (run.weights.exists() or any(run.checkpoints.path.glob("*-*")))
 
 
+def require_same_kind(run: RunFolder, timed: bool) -> None:
+    """A run with `train.time` and one without must not take each other's folder."""
+    if timed and has_work(run) and not (run.trials.exists() and Trials.read(run).best()):
+        raise InputError(f"{run.path} holds a run without train.time. Choose another --out.")
+    if not timed and run.trials.exists() and not run.exists():
+        raise InputError(
+            f"{run.path} holds an unfinished run with train.time. Repeat its command, or choose "
+            "another --out."
+        )
+
+
 def _saved(run: RunFolder, config: Config[Any]) -> Config[Any]:
     document = Document.load(run.config)
     if (kind := document.peek("task.type")) != config.task.type:
@@ -90,6 +102,7 @@ def with_saved_settings(run: RunFolder, config: Config[Any]) -> Config[Any]:
         asked = [key for key in changed if now.get(key, "auto") != first.get(key, "auto")]
     kept = [key for key in differing if key not in (*asked, *now, *gaps)]
     if differing.keys() & asked:  # `require_same_run` decides, once each `auto` is resolved.
+        config = as_stored(config) if first is None else config
         if config.init_from and not Path(config.init_from).exists():
             config = config.fill({key: changed[key][0] for key in gaps})
         return reduce(lambda merged, key: with_key_of(merged, saved, key), kept, config)

@@ -21,7 +21,7 @@ from modelyard.engine.launch import Launch
 from modelyard.engine.privacy.mechanism import privacy_of
 from modelyard.engine.task import Task
 from modelyard.engine.trainer import Trainer
-from modelyard.errors import InputError, ModelyardError, Stopped, listing
+from modelyard.errors import InputError, Stopped, listing
 from modelyard.runs.folder import RunFolder
 from modelyard.runs.log import listed
 from modelyard.runs.report.build import write_report
@@ -60,11 +60,8 @@ class _Search:
         given = json.loads(json.dumps(resume.given(config)))
         keys = outside(given, ["train.time", *resume.harmless_keys(config, config)])
         given = {key: given[key] for key in keys if given[key] != {}}
+        resume.require_same_kind(run, timed=True)
         if not run.trials.exists():
-            if resume.has_work(run):
-                raise InputError(
-                    f"{run.path} holds a run without train.time. Choose another --out."
-                )
             return Trials(run, given)
         record = Trials.read(run)
         if not record.best():  # Nothing is lost. The first trial checks its own folder.
@@ -95,6 +92,7 @@ class _Search:
         scored = world.on_main(lambda: self.folder.info()["results"])
         with with_hints(launch.task, world):
             if launch.task.evaluations().keys() - scored.keys():
+                log.info("The model that is kept now gets its test scores.")
                 Trainer(launch, launch.resume_point()).train()
             elif searches or not launch.is_finished():
                 log.info(f"done. Weights: {self.folder.weights}  Report: {self.folder.report}")
@@ -133,13 +131,17 @@ class _Search:
             if stop.exit_status != 128 + OUT_OF_TIME:
                 raise
             trial.status = "out of time"
-        except ModelyardError as error:
-            if first or isinstance(error, _OtherData):
+        except _OtherData:
+            if not record.folder().exists():  # The decision was for data that the run never had.
+                record.trials.pop()
+            raise
+        except Exception as error:
+            if first or isinstance(error, OSError):  # A full disk is no fault of the recipe.
                 raise
             trial.status = "failed"
             if world.size > 1:  # The other ranks may not know. The same command goes on without it.
                 raise
-            log.warning(f"trial {len(record.trials)} failed: {error}")
+            log.warning(f"trial {len(record.trials)} failed: {str(error) or type(error).__name__}")
         finally:
             now = time.monotonic()
             trial.seconds, self._clock = trial.seconds + now - self._clock, now
@@ -200,7 +202,7 @@ class _Search:
             for each in self.record.trials
         ]
         left = self._left()
-        ending = f"Nothing more is worth trying in the {left:,.0f} s that are left."
+        ending = f"No further trial fits in the {left:,.0f} s that are left."
         return f"trials:{listing(lines, None)}\n{ending if left >= 1 else 'The time is up.'}"
 
 

@@ -29,6 +29,7 @@ from modelyard.engine.learner import StepOutput
 from modelyard.engine.logger import Diverged, MetricsLogger, PendingStep
 from modelyard.engine.privacy.mechanism import privacy_of
 from modelyard.engine.privacy.sampling import forget_key
+from modelyard.engine.resume import require_same_kind
 from modelyard.engine.state import TrainState
 from modelyard.engine.task import Task
 from modelyard.engine.train_loaders import TrainLoaders, streams_of
@@ -56,6 +57,8 @@ def train(kind: type[Task], config: Config[Any], out: Path) -> Scores:
 def check(kind: type[Task], config: Config[Any], out: Path | None) -> Config[Any]:
     """All that training does before its first step. Returns the config with `auto` resolved."""
     if config.train.time:  # Only the first trial is known beforehand.
+        if out:
+            require_same_kind(RunFolder(out), timed=True)
         first = kind._next_trial(config, Trials(RunFolder(Path()), {}), 0)
         config, out = kind._trial_config(config, first or {}), None
     with launched(kind, config, out) as launch:
@@ -73,6 +76,7 @@ def launched(kind: type[Task], config: Config[Any], out: Path | None) -> Iterato
     with start_runtime(config, privacy.restrict) as (world, hardware), ExitStack() as stack:
         if out:
             world.on_main(lambda: stack.enter_context(RunFolder(out).owned()))
+            world.on_main(lambda: require_same_kind(RunFolder(out), timed=False))
         launch = Launch(kind, config, out, world, hardware, privacy)
         with with_hints(launch.task, world):
             yield launch

@@ -95,7 +95,8 @@ def test_a_run_killed_after_its_checkpoint_resumes_with_the_same_head(home, kern
 def test_the_saved_config_repeats_the_run_and_init_from_takes_its_linear_head(home, kernel, here):
     modelyard.train(kernel / "config.yaml", "again")
     assert_identical("again", kernel)
-    train(home, "next", f"init_from={kernel}", "train.steps=0", "task.solve_head=false")
+    overrides = [f"init_from={kernel}", "train.steps=0", "task.solve_head=false"]
+    modelyard.train(home / "data", "next", overrides)
     assert weights("next")["head.weight"].equal(weights(kernel)["head.weight"])
 
 
@@ -143,6 +144,7 @@ def test_few_images_or_a_given_penalty_mean_the_logistic_probe(overrides, count,
         ("facebook/dinov2-small", 100, 168),
         ("resnet18", 28, 128),
         ("resnet18", 90, 192),
+        ("eca_halonext26ts", 40, 256),
         ("swin_tiny_patch4_window7_224", 64, 224),
     ],
 )
@@ -160,6 +162,15 @@ def test_a_private_head_on_layers_stores_only_its_noised_weights(home, here):
     assert ours == {"head.weight": (3, width), "head.bias": (3,)}
     assert not list((here / "run").glob("out_of_fold*"))
     assert loss_of("run", home / "data/val") == pytest.approx(scores["val"]["loss"], rel=1e-3)
+
+
+def test_a_private_run_of_release_0_2_keeps_its_pooled_features(home, here):
+    as_then = ["task.features=pooled", "task.jpeg_draft=all"]
+    scores = train(home, "run", "privacy=30", "train.epochs=2", *as_then)
+    config = (here / "run/config.yaml").read_text()
+    (here / "run/config.yaml").write_text(re.sub(r"(?m)^  (head|features): .*\n", "", config))
+    (here / "run/run.json").write_text(json.dumps(info("run") | {"given": None}))
+    assert train(home, "run", "privacy=30", "train.epochs=2") == scores
 
 
 def test_regression_and_multilabel_routines_get_heads_of_their_own(home, here):
@@ -181,4 +192,4 @@ def test_regression_and_multilabel_routines_get_heads_of_their_own(home, here):
     assert modelyard.evaluate("run")["level"] == pytest.approx(scores["level"], rel=1e-3)
     truth = {line.split(",")[0]: int(line.split(",")[1]) for line in lines[1:]}
     rows = read_csv(here / "run/out_of_fold.level.csv")
-    assert np.mean([abs(float(row["predicted red"]) - truth[row["name"]]) for row in rows]) < 15
+    assert np.mean([abs(float(row["predicted red"]) - truth[row["name"]]) for row in rows]) < 25

@@ -192,8 +192,8 @@ class ImageTask(Task[CardT]):
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         if not any(name.startswith("backbone.") for name in tensors):  # a plain timm file
             return {f"backbone.{name}": tensor for name, tensor in tensors.items()}
-        if "rich_heads" in card:
-            log.info("init_from: its linear heads stand in for those that cross-validation chose.")
+        if "rich_heads" in card and not self.config.task.solve_head:
+            log.info("init_from: of its heads, only the linear ones on pooled features are taken.")
         kept = {name: tensor for name, tensor in tensors.items() if not name.startswith("rich.")}
         return self._adopt_heads(card, kept)
 
@@ -248,6 +248,7 @@ def _inherited(model: ModelConfig, card: Mapping[str, Any]) -> ModelConfig:
     """The backbone that a card describes, with whatever else `task.model` sets."""
     spec, view = card["backbone"], card["input"]
     options = {key: value for key, value in spec["options"].items() if "img_size" not in key}
+    options.pop("in_chans", None)  # which a timm folder states
     name = spec["architecture"]
     if spec["library"] == "garden":
         name = garden.PREFIX + name

@@ -32,13 +32,13 @@ class ImageTaskConfig(TaskConfig):
     pretrained backbone, unless there are over 100,000 images to fine-tune on, or `init_from`,
     privacy, a projection head or `zero_init` decides how the head starts."""
     head: Literal["auto", "best", "logistic", "ridge", "kernel"] = "auto"
-    """The form of a head on frozen features. `ridge` is linear and `kernel` is not; both take their
-    penalty from cross-validation, and `best` lets it choose between them. They are for runs without
-    gradient steps, where `auto` is best, given 50 images and 5 a class. Otherwise `auto` and `best`
-    are `logistic`, the linear probe that `head_l2` is for."""
+    """The form of a head on frozen features. `ridge` is linear and `kernel` is not. Both take their
+    penalty from cross-validation, and `best` lets it choose between them. They are for runs with no
+    gradient steps, at least 50 images and 5 a class, where `auto` means `best`. Otherwise `auto`
+    and `best` mean `logistic`, the linear probe that `head_l2` is for."""
     features: Literal["auto", "best", "pooled", "layers"] = "auto"
     """What such a head reads: the backbone's `pooled` output, or also the means of up to four
-    `layers` inside it. With `best`, cross-validation chooses, and `auto` is best where it can. A
+    `layers` inside it. With `best`, cross-validation chooses, as with `auto` where it can. A
     private head takes layers if the number of images times epsilon is at least 2,000."""
     head_l2: PositiveFloat = 10
     """A logistic probe minimises the summed loss plus half this times its squared weights. For
@@ -47,9 +47,8 @@ class ImageTaskConfig(TaskConfig):
     """Train with BatchNorm's stored statistics. `auto` does so after a linear probe, which was
     fitted to those statistics and does badly with a batch's own."""
     image_size: Pixels | Literal["auto"] = "auto"
-    """The side of the model's input. `auto` is the model's own. If that is smaller, a classifier
-    from scratch takes the images' size, and one with only a head to fit takes twice theirs, but at
-    least 128."""
+    """The side of the model's input. `auto` is the model's own, but less for a classifier of small
+    images: from scratch, their size; with only a head to fit, twice that, and at least 128."""
     eval_crop: Portion | Literal["whole", "auto"] = "auto"
     """The share of the short side that the centre crop of evaluation and prediction keeps, or
     the `whole` image stretched to a square. `auto` is whole with segmentation, size / (size + 32)

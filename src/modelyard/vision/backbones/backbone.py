@@ -43,6 +43,7 @@ class BackboneInfo:
     mean: tuple[float, ...] = IMAGENET_DEFAULT_MEAN
     std: tuple[float, ...] = IMAGENET_DEFAULT_STD
     fixed_size: bool = False
+    least_size: int = 0
     base: dict[str, Any] = field(default_factory=dict)
     """A transformers model's whole config, which `options` then change."""
 
@@ -137,6 +138,7 @@ def _timm(name: str, options: dict[str, Any], source: str, cfg: Mapping[str, Any
         mean=tuple(cfg.get("mean", IMAGENET_DEFAULT_MEAN)),
         std=tuple(cfg.get("std", IMAGENET_DEFAULT_STD)),
         fixed_size=cfg.get("fixed_input_size", False),
+        least_size=(cfg.get("min_input_size") or [0])[-1],
     )
 
 

@@ -29,8 +29,7 @@ def clusters(features: Tensor, strata: np.ndarray, groups: np.ndarray | None) ->
     The closest pairs are joined first, and never beyond one fold's share of a stratum, such as a
     class, so that the other folds can learn it.
     """
-    if groups is None or (groups == groups[0]).all():
-        groups = np.arange(len(strata))
+    groups = np.arange(len(strata)) if groups is None else _divisible(groups, strata)
     sizes = np.bincount(groups).tolist()
     parents = list(range(len(sizes)))
 
@@ -47,6 +46,12 @@ def clusters(features: Tensor, strata: np.ndarray, groups: np.ndarray | None) ->
         if a != b and sizes[a] + sizes[b] <= limits[row]:
             parents[b], sizes[a] = a, sizes[a] + sizes[b]
     return np.unique([root(group) for group in groups.tolist()], return_inverse=True)[1]
+
+
+def _divisible(groups: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    """A stratum that lies in one group could never be predicted, so its rows go ungrouped."""
+    spread = np.bincount(np.unique([strata, groups], axis=1)[0])
+    return np.where(spread[strata] > 1, groups, groups.max() + 1 + np.arange(len(groups)))
 
 
 def deal(clusters: np.ndarray, strata: np.ndarray) -> Tensor:

@@ -34,8 +34,6 @@ class Ridge:
         self._check_signals = check_signals
         (count, width), rows = features.shape, torch.arange(len(features))
         self._mean, self._std = statistics(features)
-        sums = [targets.dense(part).sum(0) for part in self._parts(rows)]
-        self._offset = torch.stack(sums).sum(0) / count
         self._centres = None
         if kernel or count < min(width, MAX_CENTRES):
             chosen = torch.randperm(count, generator=torch.Generator().manual_seed(0))
@@ -60,20 +58,22 @@ class Ridge:
         return rows @ self._centres.T / rows.shape[1]
 
     def basis(self, rows: Tensor) -> Tensor:
-        """The inputs of the regression, for some rows."""
+        """The inputs of the regression, for some rows. The last is 1, for the intercept."""
         values = self._standardised(rows)
         if self._centres is None:
-            return values.div_(values.shape[1] ** 0.5)
-        similarities = self._similarities(values)
-        return torch.linalg.solve_triangular(self._root.T, similarities, upper=True, left=False)
+            values /= values.shape[1] ** 0.5
+        else:
+            values = self._similarities(values)
+            values = torch.linalg.solve_triangular(self._root.T, values, upper=True, left=False)
+        return torch.nn.functional.pad(values, (0, 1), value=1)
 
     def _normal_equations(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        size = self.features.shape[1] if self._centres is None else len(self._centres)
+        size = 1 + (self.features.shape[1] if self._centres is None else len(self._centres))
         gram, moments = torch.zeros(size, size), torch.zeros(size, len(self.targets.names))
         for part in self._parts(rows):
             basis = self.basis(part)
             gram.addmm_(basis.T, basis)
-            moments.addmm_(basis.T, self.targets.dense(part) - self._offset)
+            moments.addmm_(basis.T, self.targets.dense(part))
         return gram, moments
 
     def _solve(self, penalty: float, without: int | None = None) -> Tensor:
@@ -98,28 +98,29 @@ class Ridge:
             coefficients = self._solve(penalty, without=fold)
             for places in self._parts((self.folds[rows] == fold).nonzero()[:, 0]):
                 inputs = self.basis(rows[places]) if basis is None else basis[places]
-                yield places, inputs @ coefficients + self._offset
+                yield places, inputs @ coefficients
 
     def leave_out(self, rows: Tensor) -> None:
         for fold, (gram, moments) in self._equations.items():
             for part in self._parts(rows[self.folds[rows] == fold]):
                 basis = self.basis(part)
                 gram.addmm_(basis.T, basis, alpha=-1)
-                moments.addmm_(basis.T, self.targets.dense(part) - self._offset, alpha=-1)
+                moments.addmm_(basis.T, self.targets.dense(part), alpha=-1)
 
     def head(self, penalty: float) -> dict[str, Tensor]:
         """Fitted to all folds: the tensors of a RichHead, or of a Linear if there is no kernel."""
-        weight, width = self._solve(penalty), self.features.shape[1]
+        solved, width = self._solve(penalty), self.features.shape[1]
+        weight, bias = solved[:-1], solved[-1]
         if self._centres is None:
             weight = weight.T / width**0.5
         else:
             weight = torch.linalg.solve_triangular(self._root.T, weight, upper=True).T
             if self.kernel:
                 inputs = {"mean": self._mean, "std": self._std, "centres": self._centres}
-                return inputs | {"weight": weight, "bias": self._offset}
+                return inputs | {"weight": weight, "bias": bias}
             weight = weight @ self._centres / width
         weight = weight / self._std
-        return {"weight": weight, "bias": self._offset - weight @ self._mean}
+        return {"weight": weight, "bias": bias - weight @ self._mean}
 
 
 def _cholesky(matrix: Tensor, added: float) -> Tensor:

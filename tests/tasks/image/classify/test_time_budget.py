@@ -12,6 +12,7 @@ from runs_helpers import FP32, assert_identical, crashing, info, photos, pretrai
 
 import modelyard
 from modelyard.engine import time_budget
+from modelyard.engine.trainer import Trainer
 from modelyard.errors import InputError, Stopped
 from modelyard.runs.folder import RunFolder
 from modelyard.runs.trials import Trial, Trials
@@ -109,6 +110,18 @@ def test_another_config_or_other_data_is_refused(home, whole, here):
     for more in ([], ["train.time=2h"]):
         with pytest.raises(InputError, match="other data"):
             train(home, "run", *more, recipes=[*RECIPES, HEAD], data=here / "data")
+    assert len(record("run")) == 3
+
+
+def test_runs_with_and_without_a_time_do_not_take_each_others_folder(home, here):
+    plain = [f"task.model={home / 'model'}"]
+    modelyard.train(home / "data", "plain", plain)
+    with pytest.raises(InputError, match="a run without"):
+        train(home, "plain")
+    with pytest.raises(ZeroDivisionError), mock.patch.object(Trainer, "_finish", lambda *_: 1 / 0):
+        train(home, "timed")
+    with pytest.raises(InputError, match="an unfinished run"):
+        modelyard.train(home / "data", "timed", plain)
 
 
 @pytest.mark.parametrize(

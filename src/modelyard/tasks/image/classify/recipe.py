@@ -44,12 +44,17 @@ def decode_size(task: ClassifyConfig, size: int, stepless: bool) -> int | None:
 
 
 def fits_only_a_head(config: ClassifyRun, count: int) -> bool:
-    """Whether a pretrained model will take no gradient steps on `count` images."""
+    """Whether a pretrained model will take no gradient steps on `count` images.
+
+    Not with the logistic probe, whose runs keep the sizes that release 0.2.0 gave them.
+    """
     task, train = config.task, config.train
     pretrained = task.model.pretrained or config.init_from is not None
     if not pretrained or train.epochs or train.steps or step_keys_of(config):
         return False
-    chosen = asks_for_rich_head(task) or task.head != "auto" or count < HEAD_BELOW
+    if task.head == "logistic":
+        return False
+    chosen = asks_for_rich_head(task) or task.head == "best" or count < HEAD_BELOW
     return task.tune == "head" or (task.tune == "auto" and chosen)
 
 
@@ -64,7 +69,7 @@ def size_for_head(model: BackboneInfo, images: ImageSet) -> int:
     """The model's own size, or less for small images, which gain little beyond twice theirs."""
     if not (step := size_step(model)):
         return model.size
-    wanted = max(_LEAST_HEAD_SIZE, 2 * typical_side(images, model.size))
+    wanted = max(_LEAST_HEAD_SIZE, model.least_size, 2 * typical_side(images, model.size))
     return min(model.size, math.ceil(wanted / step) * step)
 
 
@@ -94,7 +99,7 @@ def resolve_defaults(config: ClassifyRun, count: int, classes: int, has_head: bo
         elif length or step_keys:
             key = step_keys[0] if step_keys else "train.epochs" if train.epochs else "train.steps"
             log.info(f"Fine-tuning the whole model, since {key} asks for gradient steps.")
-        elif asks_for_rich_head(task) or task.head != "auto":
+        elif asks_for_rich_head(task) or task.head == "best":
             tune = "head"
         elif count < HEAD_BELOW:
             tune = "head"

@@ -1,4 +1,4 @@
-"""What a classifier tries with a `train.time`. No key that the user has set is changed."""
+"""What a classifier tries with a `train.time`. Keys that the user has set limit the choice."""
 
 from collections.abc import Iterator, Mapping
 from functools import reduce
@@ -31,7 +31,7 @@ def trial_config(config: ClassifyRun, settings: Mapping[str, Any]) -> ClassifyRu
     config = config.replace(train=config.train.replace(time=None))
     if "train.epochs" not in settings:
         plain = type(config)(task=ClassifyConfig(data=config.task.data))
-        keys = recipe.STEP_KEYS
+        keys = [*recipe.STEP_KEYS, "task.solve_head"]
         config = reduce(lambda merged, key: with_key_of(merged, plain, key), keys, config)
     task = config.task.replace(tune=settings["task.tune"])
     if name := settings.get("task.model"):
@@ -106,8 +106,8 @@ class _Planner:
         if task.image_size != "auto" or self.config.init_from:
             return
         if step := recipe.size_step(backbone.look_up(task.model)):
-            size = round(self.best.get("task.image_size", self.quick_size) * 4 / 3 / step) * step
-            if size <= _LARGEST_SIZE:
+            before = self.best.get("task.image_size", self.quick_size)
+            if before < (size := round(before * 4 / 3 / step) * step) <= _LARGEST_SIZE:
                 yield self.best | {"task.image_size": size}
 
     def _fine_tuning(self) -> Iterator[Settings]:
