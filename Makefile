@@ -45,7 +45,7 @@ lowest: $(UV)
 	.venv/lowest/bin/pytest -q $(or $(TESTS),-n 2)
 
 # See docs/speed.md for DATA and ONLY.
-bench: .venv/.dev .venv/peers/.ready
+bench: .venv/.dev .venv/peers/.ready .venv/ultralytics/.ready .venv/autogluon/.ready
 	$(BIN)/python benchmarks/run.py $(DATA) $(ONLY)
 
 # On a machine with a registry. GPU_PYTHON is the version of the GPU machine's Python.
@@ -78,6 +78,14 @@ gpu-rehearsal: .venv/.dev
 	$(UV) pip freeze --quiet --python .venv \
 		| grep -E '^(torch|torchvision|timm|transformers|pillow)==' > .venv/peers/pins.txt
 	$(UV) pip install --quiet --python .venv/peers -c .venv/peers/pins.txt -r $<
+	touch $@
+
+# These two pin libraries of their own.
+.venv/ultralytics/.ready: PACKAGES = ultralytics timm
+.venv/autogluon/.ready: PACKAGES = autogluon.multimodal
+.venv/ultralytics/.ready .venv/autogluon/.ready: | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(UV) pip install --quiet --python $(@D) $(PACKAGES)
 	touch $@
 
 # One stamp for each extra, so that installing again waits for a change of dependencies.

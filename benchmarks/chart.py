@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 OURS = iter(["#0b57d0", "#00a3a3"])
-THEIRS = iter(["#d55e00", "#a0651d", "#cc79a7", "#7a7a7a", "#b59b00"])
+THEIRS = iter(["#d55e00", "#a0651d", "#cc79a7", "#7a7a7a", "#b59b00", "#111f68", "#2e7d32"])
 
 plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"}
 figure, axes = plt.subplots(figsize=(7.5, 4), layout="constrained")
@@ -23,5 +23,5 @@ axes.set(xlim=(0, end), ylim=(None, 100), title="Flowers: how soon is the model 
 axes.set(xlabel="Seconds since the command began", ylabel="Validation accuracy, %")
 axes.spines[["top", "right"]].set_visible(False)
 axes.grid(alpha=0.25)
-axes.legend(loc="lower right", frameon=False)
+axes.legend(loc="lower right", frameon=False, ncols=2, fontsize="small")
 figure.savefig(sys.argv[2], metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))

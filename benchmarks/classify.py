@@ -1,4 +1,4 @@
-"""Classification against timm, Lightning, Hugging Face Trainer and fastai, on one process."""
+"""Classification against timm, Lightning, Trainer, fastai, Ultralytics and AutoGluon."""
 
 import shutil
 import statistics
@@ -19,6 +19,7 @@ from harness import (
     rates,
     step_by_step,
 )
+from heads import script
 from results import ratio, record
 
 RESNET = "task.model=resnet18.a1_in1k"
@@ -56,20 +57,20 @@ def quality(data: Path) -> None:
 
     peers = {name: [theirs(name, "--scores=curve")] for name in SCRIPTS}
     fastest = min(peers, key=lambda name: peers[name][0][-1][0])
-    solved, default = [], []
+    solved, default = [], [ours()]
     for seed in range(1 if SMOKE else 3):
         if seed:
             peers[fastest].append(theirs(fastest, "--scores=last", f"--seed={seed}"))
-        solved.append(ours(RESNET, f"seed={seed}"))
-        default.append(ours(f"seed={seed}"))
+        solved.append(ours(RESNET, "task.image_size=160", f"seed={seed}"))
     scored = {name: show(name, curves) for name, curves in peers.items()}
-    show("timm, backbone frozen", [theirs("timm", "--scores=curve", "--frozen")])
+    show("DINOv2 with scikit-learn", [measure(*script(flowers)).result["curve"]])
+    for name in ("Ultralytics", "AutoGluon"):
+        command = peer(f"with_{name.lower()}.py", name.lower())
+        show(name, [measure(*command, flowers).result["curve"]])
     show("modelyard, no options", default)
-    seconds, accuracy = show("modelyard, the same ResNet-18", solved, drawn=False)
-    tuned = measure(*PROBE, "train", flowers, RESNET, "train.epochs=3").result["curve"]
-    show("modelyard, ResNet-18, train.epochs=3", [tuned])
+    seconds, accuracy = show("modelyard, the same ResNet-18", solved)
     record(f"accuracy over {fastest}'s, mean", "points", 100 * (accuracy - scored[fastest][1]))
-    ratio(f"speed over {fastest}, mean", scored[fastest][0] / seconds, "6, within 1 point")
+    ratio(f"speed over {fastest}, mean", scored[fastest][0] / seconds, "10")
 
 
 def throughput(data: Path) -> None:
@@ -90,7 +91,8 @@ def throughput(data: Path) -> None:
     }
     found = rates("ResNet-18", "images/s", 32, step_by_step(commands, warm_up=2, steps=12))
     fastest = max(peers, key=found.__getitem__)
-    ratio(f"speed over the fastest peer, {fastest}", found["modelyard"] / found[fastest], "1.3")
+    target = "1.2" if hardware()["precision"] == "bf16" else "1.35"
+    ratio(f"speed over the fastest peer, {fastest}", found["modelyard"] / found[fastest], target)
     ratio("speed over no loading", found["modelyard"] / found["modelyard, no loading"], "0.95")
 
 

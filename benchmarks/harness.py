@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -54,12 +55,52 @@ def measure(*command: object, cache: Path | None = None, status: int = 0) -> Mea
         if os.waitstatus_to_exitcode(code) != status:
             errors.seek(0)
             sys.exit(f"{command} failed:\n{errors.read()}")
-        result = None
-        if output and output[-1].startswith(b"{"):
-            result = json.loads(output[-1])
-        elif runs := list(Path(folder).glob("runs/*/run.json")):
-            result = json.loads(runs[0].read_text()).get("results")
-    return Measured(seconds, usage.ru_maxrss / 1024, result)
+        return Measured(seconds, usage.ru_maxrss / 1024, _result(output, folder))
+
+
+def _result(output: list[bytes], folder: str) -> Any:
+    if output and output[-1].startswith(b"{"):
+        return json.loads(output[-1])
+    runs = Path(folder).glob("runs/*/run.json")
+    return next((json.loads(run.read_text()).get("results") for run in runs), None)
+
+
+def in_slices(commands: Mapping[str, list[Any]], caches: Path) -> dict[str, Measured]:
+    """Whole commands, which take turns of a second, so that the machine's drift hits all alike.
+
+    Each has the cache of its name in `caches`.
+    """
+    children, found, seconds = {}, {}, dict.fromkeys(commands, 0.0)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            while waiting := [name for name in commands if name not in found]:
+                for name in waiting:
+                    folder, began = Path(scratch, name), time.perf_counter()
+                    if name not in children:
+                        folder.mkdir()
+                        with (folder / "out").open("w") as out, (folder / "err").open("w") as err:
+                            children[name] = subprocess.Popen(
+                                list(map(str, commands[name])),
+                                cwd=folder,
+                                env=os.environ | {"MODELYARD_CACHE": str(caches / name)},
+                                stdout=out,
+                                stderr=err,
+                            )
+                    child = children[name]
+                    child.send_signal(signal.SIGCONT)
+                    with suppress(subprocess.TimeoutExpired):
+                        child.wait(1)
+                    child.send_signal(signal.SIGSTOP)
+                    seconds[name] += time.perf_counter() - began
+                    if child.returncode:
+                        sys.exit(f"{commands[name]} failed:\n{(folder / 'err').read_text()}")
+                    if child.returncode == 0:
+                        output = (folder / "out").read_bytes().splitlines()
+                        found[name] = Measured(seconds[name], 0, _result(output, str(folder)))
+        finally:
+            for child in children.values():
+                child.kill()
+    return found
 
 
 def alternate(
@@ -140,8 +181,10 @@ def results_folder() -> Path:
     return path
 
 
-def peer(script: str) -> list[object]:
-    return ["env", *KEEP_MEMORY, PEERS, HERE / "peers" / script]
+def peer(script: str, environment: str | None = None) -> list[object]:
+    """`environment` names that of a peer which cannot share the others'."""
+    python = HERE.parent / ".venv" / environment / "bin/python" if environment else PEERS
+    return ["env", *KEEP_MEMORY, python, HERE / "peers" / script]
 
 
 def main(*functions: Callable[[Path], None]) -> None:

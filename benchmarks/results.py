@@ -12,7 +12,7 @@ from typing import Any
 
 _PACKAGES = (
     *("modelyard", "torch", "timm", "pillow", "transformers", "peft", "diffusers", "opacus"),
-    *("lightning", "fastai", "webdataset", "deface"),
+    *("lightning", "fastai", "webdataset", "deface", "scikit-learn", "onnxruntime", "openvino"),
 )
 _LIST = "import importlib.metadata as m; [print(d.name, d.version) for d in m.distributions()]"
 

@@ -31,7 +31,6 @@ def options() -> argparse.Namespace:
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--random", action="store_true", help="no pretrained weights")
-    parser.add_argument("--frozen", action="store_true", help="train the head alone")
     parser.add_argument("--scores", choices=("none", "last", "curve"), default="none")
     chosen = parser.parse_args()
     chosen.layout = torch.channels_last if chosen.tuned else torch.contiguous_format

@@ -24,11 +24,10 @@ loader = create_loader(
     device=device,
     **resolve_model_data_config(model),
 )
-if options.frozen:
-    model.eval().requires_grad_(False).get_classifier().requires_grad_(True)
-rate = flowers.RATE * (30 if options.frozen else 1)
 extra = {"fused": True} if options.tuned else {}
-optimizer = create_optimizer_v2(model, "adamw", lr=rate, weight_decay=flowers.DECAY, **extra)
+optimizer = create_optimizer_v2(
+    model, "adamw", lr=flowers.RATE, weight_decay=flowers.DECAY, **extra
+)
 schedule = CosineLRScheduler(optimizer, flowers.EPOCHS * len(loader), t_in_epochs=False)
 forward = torch.compile(model) if options.compile else model
 curve = flowers.Curve(options, len(loader))

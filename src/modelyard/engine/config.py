@@ -240,7 +240,8 @@ class RuntimeConfig(Section):
     """Use torch.compile for training. `auto` is off: it has not been measured to help."""
     convolution: Literal["auto", "direct", "winograd"] = "auto"
     """How a CPU computes 3x3 convolutions in fp32. `winograd` takes fewer products, and rounds
-    differently by a few parts in a million. `auto` takes it on CPUs with AVX2 at most."""
+    differently by a few parts in a million. `auto` takes it on CPUs with AVX2 at most. In bf16
+    with AMX, `auto` computes some weight gradients as matrix products, and `direct` does not."""
     deterministic: bool = False
     """Use only kernels that repeat bit for bit. CPU kernels do so anyway."""
     tf32: bool = False

@@ -29,6 +29,7 @@ class Hardware:
     workers: int
     threads: int
     winograd: bool = False
+    im2col: bool = False
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "fp32":
@@ -43,12 +44,13 @@ class Hardware:
 
     def describe(self) -> dict[str, Any]:
         """All that can change how a result is rounded."""
+        convolution = "winograd" if self.winograd else "im2col" if self.im2col else None
         return {
             "device": self.device.type,
             "name": _name_of(self.device),
             "precision": self.precision,
             "threads": self.threads,
-        } | ({"convolution": "winograd"} if self.winograd else {})
+        } | ({"convolution": convolution} if convolution else {})
 
 
 @cache
@@ -117,6 +119,13 @@ def takes_winograd(runtime: RuntimeConfig, hardware: Hardware) -> bool:
             f"{hardware.precision} on {hardware.device.type}. Use auto."
         )
     return runtime.convolution == "winograd"
+
+
+def takes_im2col(runtime: RuntimeConfig, hardware: Hardware) -> bool:
+    allowed = any(mark in _instruction_cap() for mark in ("ALL", "DEFAULT", "AMX"))
+    has_amx = allowed and "amx_bf16" in _cpu_info("flags").split()
+    wanted = runtime.convolution == "auto" and runtime.compile is not True
+    return wanted and has_amx and (hardware.device.type, hardware.precision) == ("cpu", "bf16")
 
 
 def _instruction_cap() -> str:

@@ -24,7 +24,7 @@ from modelyard.engine.distributed import layers
 from modelyard.engine.distributed.world import World
 from modelyard.engine.task import Task
 from modelyard.errors import InputError
-from modelyard.kernels import winograd
+from modelyard.kernels import im2col, winograd
 
 T = TypeVar("T")
 
@@ -72,6 +72,8 @@ class DistributedModel:
 
         if hardware.winograd:
             winograd.speed_up(self.model)
+        if hardware.im2col:
+            im2col.speed_up(self.model)
         if self.config.sync_batchnorm and world.size > 1:
             for norm in layers.batch_norms(self.model):
                 layers.synchronise(norm)

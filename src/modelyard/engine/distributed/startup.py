@@ -7,7 +7,14 @@ from typing import Any
 
 from modelyard.console import log
 from modelyard.engine.config import Config
-from modelyard.engine.device.hardware import Hardware, choose, choose_device, takes_winograd, tuned
+from modelyard.engine.device.hardware import (
+    Hardware,
+    choose,
+    choose_device,
+    takes_im2col,
+    takes_winograd,
+    tuned,
+)
 from modelyard.engine.distributed.world import World, joined
 from modelyard.engine.runtime import Runtime, active_runtime
 from modelyard.kernels import winograd
@@ -29,7 +36,8 @@ def start_runtime(
         if wanted and (missing := winograd.missing_internal()):
             log.warning(f"this torch has no {missing}, so its own, slower convolution is used")
             wanted = False
-        hardware = restrict(replace(hardware, winograd=all(world.gather(wanted))))
+        im2col = all(world.gather(takes_im2col(runtime, hardware)))
+        hardware = restrict(replace(hardware, winograd=all(world.gather(wanted)), im2col=im2col))
         token = active_runtime.set(Runtime(device, hardware.precision, world.rank, world.size))
         try:
             with tuned(hardware, runtime.deterministic, runtime.tf32):

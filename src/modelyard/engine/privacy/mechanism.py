@@ -68,7 +68,7 @@ class DpSgd(Privacy):
     def restrict(self, hardware: Hardware) -> Hardware:
         # fp16 would need a loss scale, and clipping by sample knows only torch's convolution.
         precision = "fp32" if hardware.precision == "fp16" else hardware.precision
-        return replace(hardware, precision=precision, winograd=False)
+        return replace(hardware, precision=precision, winograd=False, im2col=False)
 
     def make_learner(
         self, task: Task, model: DistributedModel, samplers: Mapping[str, Sampler], steps: int

@@ -26,7 +26,7 @@ class ImageTaskConfig(TaskConfig):
     tune: Tune = "auto"
     """What is trained: the `head`, the `last:N` stages and the head, or the `full` model. Frozen
     stages keep their BatchNorm statistics. `auto` is full, except that `classify` trains only the
-    head of a pretrained model on fewer than 10,000 images."""
+    head of a pretrained model on fewer than 100,000 images."""
     solve_head: bool | Literal["auto"] = "auto"
     """Fit each head as a linear probe on frozen features before any step. `auto` does so for a
     pretrained backbone, unless there are over 100,000 images to fine-tune on, or `init_from`,

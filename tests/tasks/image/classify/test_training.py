@@ -102,7 +102,7 @@ def test_fine_tuning_that_does_not_help_is_not_kept(caplog):
     ("overrides", "count", "tune", "steps", "solved"),
     [
         ([], 788, "head", 0, True),
-        ([], 20_000, "full", None, True),
+        ([], 20_000, "head", 0, True),
         ([], 200_000, "full", None, False),
         (["train.epochs=2"], 788, "full", None, True),
         (["optimizer.lr=0.01"], 788, "full", None, True),

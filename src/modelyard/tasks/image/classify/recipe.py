@@ -16,7 +16,7 @@ from modelyard.vision.backbones.backbone import BackboneInfo
 
 ClassifyRun = Config[ClassifyConfig]
 
-HEAD_BELOW = 10_000
+HEAD_BELOW = 100_000
 _SOLVE_BELOW = 100_000
 _LEAST_HEAD_SIZE = 128
 # What only gradient steps read.
@@ -105,7 +105,7 @@ def resolve_defaults(config: ClassifyRun, count: int, classes: int, has_head: bo
             tune = "head"
             log.info(
                 f"Training only the head, which is the default below {HEAD_BELOW:,} images. "
-                "task.tune=full takes longer, and may score higher with a small backbone."
+                "With train.time=10m, or any time, slower recipes are tried too."
             )
         else:
             log.info(
