@@ -24,7 +24,9 @@ settings |= {"env.num_workers": 0, "env.num_workers_inference": 0}
 settings |= {"env.batch_size": 32, "optim.lr": 1e-3} | (
     {} if sys.argv[2:] else {"optim.max_epochs": 3}
 )
-predictor = MultiModalPredictor("label", path="model", enable_progress_bar=False)
+predictor = MultiModalPredictor(
+    "label", path="model", eval_metric="accuracy", enable_progress_bar=False
+)
 predictor.fit(
     train,
     tuning_data=val,

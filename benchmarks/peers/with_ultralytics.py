@@ -6,6 +6,7 @@ peers do. Without SECONDS it trains for three epochs. It keeps its best epoch.
 
 import json
 import os
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -28,10 +29,7 @@ def pretrained(name: str, weights: object) -> torch.nn.Module:
 torchvision.models.get_model = pretrained
 torch_utils.NUM_THREADS = os.cpu_count()  # It would leave one core idle.
 began, points = float(os.environ.get("BENCH_BEGAN", time.time())), []
-for split in ("train", "val"):  # It writes its index beside the data.
-    Path("data", split).mkdir(parents=True)
-    for folder in Path(sys.argv[1], split).iterdir():
-        Path("data", split, folder.name).symlink_to(folder)
+shutil.copytree(sys.argv[1], "data")  # It writes its index beside the data.
 
 model = YOLO("yolo11-cls-resnet18.yaml")
 model.add_callback(

@@ -10,17 +10,21 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 FOLDS = 5
-_SIMILARITIES_AT_ONCE = 2**23
+_PAIRS_AT_ONCE = 2**24
 
 
 def nearest(features: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     """For some rows: the cosine similarity to the most similar other row, and that row."""
-    lengths, found = features.norm(dim=1).clamp_min(1e-12), []
-    for part in rows.split(max(1, _SIMILARITIES_AT_ONCE // len(features))):
-        similarities = (normalize(features[part]) @ features.T).div_(lengths)
-        similarities[torch.arange(len(part)), part] = -2
-        found.append(similarities.max(1))
-    return torch.cat([each.values for each in found]), torch.cat([each.indices for each in found])
+    lengths, step = features.norm(dim=1).clamp_min(1e-12), max(1, _PAIRS_AT_ONCE // len(features))
+    # All is allocated once: results kept between large buffers would fragment the heap.
+    values, others = torch.empty(len(rows)), torch.empty_like(rows)
+    buffer = torch.empty(min(step, len(rows)), len(features))
+    for start in range(0, len(rows), step):
+        part = rows[start : start + step]
+        similarities = torch.mm(normalize(features[part]), features.T, out=buffer[: len(part)])
+        similarities.div_(lengths)[torch.arange(len(part)), part] = -2
+        values[start : start + step], others[start : start + step] = similarities.max(1)
+    return values, others
 
 
 def clusters(features: Tensor, strata: np.ndarray, groups: np.ndarray | None) -> np.ndarray:

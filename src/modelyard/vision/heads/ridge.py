@@ -10,7 +10,7 @@ from modelyard.vision.heads.targets import Targets
 from modelyard.vision.probe import statistics
 
 MAX_CENTRES = 3000
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 512
 _JITTER = 3e-3
 """Added to the centres' kernel matrix, which duplicate images would make singular."""
 
@@ -39,12 +39,14 @@ class Ridge:
             chosen = torch.randperm(count, generator=torch.Generator().manual_seed(0))
             self._centres = self._standardised(chosen[:MAX_CENTRES])
             self._root = _cholesky(self._similarities(self._centres), _JITTER)
+        self._size = 1 + (width if self._centres is None else len(self._centres))
         self._equations = {
             fold: self._normal_equations(rows[folds == fold]) for fold in folds.unique().tolist()
         }
+        self._sums = self._normal_equations(rows[:0])
 
     def _parts(self, rows: Tensor) -> Iterator[Tensor]:
-        for part in rows.split(_ROWS_AT_ONCE):
+        for part in rows.split(_ROWS_AT_ONCE) if len(rows) else ():
             self._check_signals()
             yield part
 
@@ -54,21 +56,24 @@ class Ridge:
     def _similarities(self, rows: Tensor) -> Tensor:
         assert self._centres is not None
         if self.kernel:
-            return torch.cat([gaussian(part, self._centres) for part in self._parts(rows)])
+            return gaussian(rows, self._centres)
         return rows @ self._centres.T / rows.shape[1]
 
     def basis(self, rows: Tensor) -> Tensor:
         """The inputs of the regression, for some rows. The last is 1, for the intercept."""
-        values = self._standardised(rows)
-        if self._centres is None:
-            values /= values.shape[1] ** 0.5
-        else:
-            values = self._similarities(values)
-            values = torch.linalg.solve_triangular(self._root.T, values, upper=True, left=False)
-        return torch.nn.functional.pad(values, (0, 1), value=1)
+        basis, start = torch.ones(len(rows), self._size), 0
+        for part in self._parts(rows):
+            values = self._standardised(part)
+            if self._centres is None:
+                values /= values.shape[1] ** 0.5
+            else:
+                values = self._similarities(values)
+                values = torch.linalg.solve_triangular(self._root.T, values, upper=True, left=False)
+            basis[start : (start := start + len(part)), :-1] = values
+        return basis
 
     def _normal_equations(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        size = 1 + (self.features.shape[1] if self._centres is None else len(self._centres))
+        size = self._size
         gram, moments = torch.zeros(size, size), torch.zeros(size, len(self.targets.names))
         for part in self._parts(rows):
             basis = self.basis(part)
@@ -78,11 +83,11 @@ class Ridge:
 
     def _solve(self, penalty: float, without: int | None = None) -> Tensor:
         self._check_signals()
-        first, *others = (pair for fold, pair in self._equations.items() if fold != without)
-        gram, moments = (each.clone() for each in first)
-        for other in others:
-            gram += other[0]
-            moments += other[1]
+        gram, moments = (each.zero_() for each in self._sums)
+        for fold, equations in self._equations.items():
+            if fold != without:
+                gram += equations[0]
+                moments += equations[1]
         root = _cholesky(gram, penalty)
         half = torch.linalg.solve_triangular(root, moments, upper=False)
         return torch.linalg.solve_triangular(root.T, half, upper=True)
@@ -124,6 +129,6 @@ class Ridge:
 
 
 def _cholesky(matrix: Tensor, added: float) -> Tensor:
-    """The lower factor of a matrix, to whose diagonal `added` is first added in place."""
+    """The lower factor of a symmetric matrix plus `added` on its diagonal, in that one's memory."""
     matrix.diagonal().add_(added)
-    return torch.linalg.cholesky(matrix)
+    return torch.linalg.cholesky(matrix.T, out=matrix.T)  # LAPACK's layout is the transpose

@@ -67,13 +67,13 @@ class Search:
         features, targets = self._features[:, : candidate.inputs], self._targets
         ridge = Ridge(features, targets, self.folds, candidate.kernel, self._check_signals)
         penalty, calibration, scores = self._best_penalty(ridge)
-        rows, parts = torch.arange(len(features)), []
+        rows = torch.arange(len(features))
+        width = targets.predictions(scores[:1], self._scored[:1]).shape[1]
+        predictions = torch.empty(len(rows), width, dtype=torch.float64)
         whole = [(self._scored, scores)] if len(scores) == len(rows) else None
         for places, part in whole or ridge.out_of_fold(penalty, rows):
             outputs = part * calibration.scale + calibration.bias
-            parts.append((places, targets.predictions(outputs, places)))
-        places, predictions = map(torch.cat, zip(*parts, strict=True))
-        predictions = predictions[places.argsort()]
+            predictions[places] = targets.predictions(outputs, places).double()
 
         left_out = self._wrong_labels(predictions, calibration.noise)
         ridge.leave_out(rows[left_out])
