@@ -33,6 +33,7 @@ nav:
       - pOps: pops.md
   - Guides:
       - data.md
+      - heads.md
       - commands.md
       - python.md
       - config.md

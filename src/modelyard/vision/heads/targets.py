@@ -102,7 +102,10 @@ class Classes(Targets):
             likelihood = (-functional.cross_entropy(logits, labels, reduction="none")).exp()
             return -((1 - noise) * likelihood + noise / len(self.names)).log()
 
-        return _fit(scores, losses)
+        # Squared errors slight rare classes, which one number corrects. A bias for each class
+        # would also fit the accidents of the folds.
+        sizes = self.values.bincount(minlength=len(self.names)).clamp_min(1).log()
+        return _fit(scores, losses, sizes - sizes.mean())
 
     def predictions(self, outputs: Tensor, rows: Tensor) -> Tensor:
         """The given label's probability, the highest probability, and the class that has it."""
@@ -121,9 +124,16 @@ class Classes(Targets):
 
 
 @torch.enable_grad()
-def _fit(scores: Tensor, losses: Callable[[Tensor, Tensor], Tensor]) -> Calibration:
-    """Minimise the losses of the logits and the noise, with priors for sets that are tiny."""
-    shared, bias = (torch.zeros(n, requires_grad=True) for n in (2, scores.shape[1]))
+def _fit(
+    scores: Tensor, losses: Callable[[Tensor, Tensor], Tensor], shape: Tensor | None = None
+) -> Calibration:
+    """Minimise the losses of the logits and the noise, with priors for sets that are tiny.
+
+    The bias is a multiple of `shape`, or else each output has its own.
+    """
+    sizes = 2, scores.shape[1] if shape is None else 1
+    shared, bias = (torch.zeros(n, requires_grad=True) for n in sizes)
+    shape = torch.ones(()) if shape is None else shape
     lbfgs = torch.optim.LBFGS(
         [shared, bias], max_iter=30, tolerance_change=1e-6, line_search_fn="strong_wolfe"
     )
@@ -131,7 +141,7 @@ def _fit(scores: Tensor, losses: Callable[[Tensor, Tensor], Tensor]) -> Calibrat
     def current() -> tuple[Tensor, Tensor, Tensor]:
         scale = (_USUAL_LOG_SCALE + shared[0].clamp(-8, 8)).exp()
         noise = (_USUAL_LOG_ODDS_OF_NOISE + 3 * shared[1].clamp(-4, 4)).sigmoid()
-        return scale, noise, losses(scores * scale + bias, noise)
+        return scale, noise, losses(scores * scale + bias * shape, noise)
 
     def objective() -> Tensor:
         lbfgs.zero_grad()
@@ -144,4 +154,4 @@ def _fit(scores: Tensor, losses: Callable[[Tensor, Tensor], Tensor]) -> Calibrat
     lbfgs.step(objective)
     with torch.no_grad():
         scale, noise, each = current()
-    return Calibration(float(scale), bias.detach(), each, float(noise))
+    return Calibration(float(scale), bias.detach() * shape, each, float(noise))
