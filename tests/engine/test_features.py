@@ -14,6 +14,7 @@ from modelyard.data.cache import Cache
 from modelyard.data.config import DataConfig
 from modelyard.data.dataset import image_set
 from modelyard.data.dataset.load import open_splits
+from modelyard.data.threads import cores
 from modelyard.engine.inference import Inference
 from modelyard.vision.probe import keep_rows
 
@@ -56,7 +57,7 @@ def test_a_cache_too_small_for_the_pixels_keeps_the_scans_verdicts(monkeypatch):
     config = DataConfig(train=str(photos(Path("data"), 60)))
     open_splits(config, 40)
     kept = Cache().usage()["images"]["entries"]
-    assert kept == 6
+    assert 6 <= kept < 6 + cores()  # Threads may see the same last room.
     Cache().put("anything newer", bytes(30_000))
     monkeypatch.delattr(image_set, "decode")
     assert len(open_splits(config, 40).sets["train"]) == 48

@@ -169,16 +169,16 @@ def _await_save():
 
 
 def print_encoded_samples():
-    from modelyard.tasks.image.classify.task import ClassifyTask
+    from modelyard.engine.inference import Inference
 
-    original = ClassifyTask._features
+    original = Inference.run
 
-    def features(self, batch):
-        if "image" in batch:
-            print(json.dumps(batch["index"][batch["weight"] > 0].tolist()), flush=True)
-        return original(self, batch)
+    def run(self, *arguments):
+        for chunk, loaded, result in original(self, *arguments):
+            print(json.dumps(list(chunk)), flush=True)
+            yield chunk, loaded, result
 
-    ClassifyTask._features = features
+    Inference.run = run
 
 
 def torchrun_on(host, options, arguments):

@@ -1,15 +1,17 @@
 """A backbone with its input's normalisation, which a task's heads are added to."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from modelyard.engine.device.hardware import has_amx
 from modelyard.engine.distributed.layers import batch_norms
 from modelyard.errors import InputError
+from modelyard.kernels import frozen
 from modelyard.vision.backbones import backbone, readout
 from modelyard.vision.heads.rich import RichHead
 from modelyard.vision.spec import ImageCard
@@ -76,7 +78,19 @@ class Trunk(nn.Module):
 
 
 @contextmanager
-def in_bf16(backbone: nn.Module) -> Iterator[None]:
+def frozen_in(backbone: nn.Module, dtype: torch.dtype) -> Iterator[str]:
+    """Ready a timm model for passes without gradients. Yields what that adds to a cache key."""
+    half = dtype == torch.bfloat16
+    packs = frozen.is_possible(backbone, dtype)
+    with (
+        _in_bf16(backbone) if half else nullcontext(),
+        frozen.sped_up(backbone, half and not has_amx()) if packs else nullcontext(),
+    ):
+        yield " packed" * packs
+
+
+@contextmanager
+def _in_bf16(backbone: nn.Module) -> Iterator[None]:
     """Hold the weights in bf16 for a while, so that nothing is cast between layers.
 
     BatchNorm stays as it is, and so do sharded weights.

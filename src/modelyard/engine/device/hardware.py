@@ -122,10 +122,13 @@ def takes_winograd(runtime: RuntimeConfig, hardware: Hardware) -> bool:
 
 
 def takes_im2col(runtime: RuntimeConfig, hardware: Hardware) -> bool:
-    allowed = any(mark in _instruction_cap() for mark in ("ALL", "DEFAULT", "AMX"))
-    has_amx = allowed and "amx_bf16" in _cpu_info("flags").split()
     wanted = runtime.convolution == "auto" and runtime.compile is not True
-    return wanted and has_amx and (hardware.device.type, hardware.precision) == ("cpu", "bf16")
+    return wanted and has_amx() and (hardware.device.type, hardware.precision) == ("cpu", "bf16")
+
+
+def has_amx() -> bool:
+    allowed = any(mark in _instruction_cap() for mark in ("ALL", "DEFAULT", "AMX"))
+    return allowed and "amx_bf16" in _cpu_info("flags").split()
 
 
 def _instruction_cap() -> str:

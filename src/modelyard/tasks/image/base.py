@@ -3,11 +3,12 @@
 import json
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
+import torch
 from torch import Tensor
 
 from modelyard.config.paths import Written
@@ -17,6 +18,7 @@ from modelyard.data.dataset.load import Splits
 from modelyard.data.dataset.window import WindowFinder
 from modelyard.data.stream import Stream
 from modelyard.engine.config import Config
+from modelyard.engine.device.hardware import DTYPES
 from modelyard.engine.init_from import source_card
 from modelyard.engine.task import Task, Workbench
 from modelyard.errors import InputError
@@ -31,7 +33,7 @@ from modelyard.vision.geometry import INTERPOLATIONS
 from modelyard.vision.own_transform import OwnTransform, without_changes
 from modelyard.vision.spec import ImageCard, window_of
 from modelyard.vision.transforms import EvalTransform, Transform
-from modelyard.vision.trunk import Trunk, in_bf16
+from modelyard.vision.trunk import Trunk, frozen_in
 
 CardT = TypeVar("CardT", bound=ImageCard)
 
@@ -169,9 +171,11 @@ class ImageTask(Task[CardT]):
         """What the heads read of each image in a stream, as `features`."""
         model, key = self.model, f"{self._feature_key} {self.model.layers or ''}"
         # The logistic probe may be trained further, and so gets the features that steps will see.
-        cast_weights = self.config.task.head != "logistic" and self.runtime.precision == "bf16"
-        cast_weights &= not fp32 and self._card["backbone"]["library"] == "timm"
-        with in_bf16(model.backbone) if cast_weights else nullcontext():
+        is_final = self.config.task.head != "logistic"
+        with ExitStack() as stack:
+            if is_final and self._card["backbone"]["library"] == "timm":
+                dtype = torch.float32 if fp32 else DTYPES[self.runtime.precision]
+                key += stack.enter_context(frozen_in(model.backbone, dtype))
             return bench.encode(
                 f"features of {title}",
                 stream,

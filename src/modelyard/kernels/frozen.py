@@ -1,0 +1,79 @@
+"""A faster pass through a frozen transformer on an x86 CPU.
+
+torch lays a linear layer's weight out again at every call, and takes fp32 products and attention
+from MKL, which runs at half of oneDNN's rate on AMD's processors with AVX-512.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+
+import torch
+from timm.layers import Attention, Mlp
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+_MAX_UNFUSED_SCORES = 2**25
+"""Unfused attention holds all its scores in memory."""
+
+
+def is_possible(model: nn.Module, dtype: torch.dtype) -> bool:
+    """The operations are those that torch's compiler uses. They are private, and so may go."""
+    needed = "_reorder_linear_weight", "_linear_pointwise", "_is_mkldnn_bf16_supported"
+    return bool(
+        all(each.is_cpu and not isinstance(each, DTensor) for each in model.parameters())
+        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        and torch.backends.mkldnn.enabled
+        and all(hasattr(torch.ops.mkldnn, name) for name in needed)
+        and (
+            dtype == torch.float32
+            or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        )
+    )
+
+
+@contextmanager
+def sped_up(model: nn.Module, unfused_attention: bool) -> Iterator[None]:
+    """For a model whose weights do not change meanwhile, and that computes no gradients.
+
+    `unfused_attention` is for bf16 without AMX, where two plain products take half the time.
+    """
+    forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+    for layer in reversed([*model.modules()]):  # An Mlp comes after its layers, and overrules them.
+        if type(layer) is nn.Linear:
+            forwards[layer] = _packed(layer, gelu=False)
+        elif (
+            type(layer) is Mlp
+            and type(first := layer.fc1) is nn.Linear
+            and type(gelu := layer.act) is nn.GELU
+            and gelu.approximate == "none"
+        ):
+            forwards |= {first: _packed(first, gelu=True), gelu: lambda x: x}
+    with ExitStack() as undo:
+        for layer, forward in forwards.items():
+            layer.forward = forward
+            undo.callback(delattr, layer, "forward")
+        for layer in model.modules():
+            if unfused_attention and type(layer) is Attention:
+                undo.callback(setattr, layer, "fused_attn", layer.fused_attn)
+                undo.enter_context(layer.register_forward_pre_hook(_fuse_only_if_large))
+        yield
+
+
+def _packed(layer: nn.Linear, gelu: bool) -> Callable[[Tensor], Tensor]:
+    activation = ("gelu", (), "none") if gelu else ("none", (), "")
+
+    @cache
+    def weight(rows: int) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(layer.weight, rows)
+
+    def forward(x: Tensor) -> Tensor:
+        x, packed = x.to(layer.weight.dtype), weight(x.numel() // layer.in_features)
+        return torch.ops.mkldnn._linear_pointwise(x, packed, layer.bias, *activation)
+
+    return forward
+
+
+def _fuse_only_if_large(layer: Attention, inputs: tuple[Tensor, ...]) -> None:
+    images, tokens, _ = inputs[0].shape
+    layer.fused_attn = images * layer.num_heads * tokens**2 > _MAX_UNFUSED_SCORES
