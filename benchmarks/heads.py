@@ -75,14 +75,15 @@ def bare_pass() -> None:
     import torch
 
     from modelyard.engine.device.hardware import DTYPES, _fastest_precision
+    from modelyard.vision.trunk import frozen_in
 
     torch.set_grad_enabled(False)
     model = timm.create_model("vit_small_patch14_dinov2", num_classes=0, img_size=168).eval()
     batch, began = torch.randn(32, 3, 168, 168), time.thread_time()
     for count, dtype in ((250, torch.float32), (788, DTYPES[_fastest_precision(batch.device)])):
-        model.to(dtype)
-        for start in range(0, count, 32):
-            model(batch[: count - start].to(dtype))
+        with frozen_in(model, dtype):
+            for start in range(0, count, 32):
+                model(batch[: count - start].to(dtype))
     print(f'{{"share": {1 - began / time.thread_time()}}}')
 
 
@@ -92,10 +93,12 @@ def runtimes(_: Path) -> None:
     names = [f"{runtime} {kind}" for runtime in ("products", "torch", "OpenVINO") for kind in kinds]
     names += ["onnxruntime fp32", "onnxruntime int8", *["autocast bf16"] * ("bf16" in kinds)]
     commands = {name: [*peer("frozen_pass.py"), name] for name in names}
+    ours = ["env", *KEEP_MEMORY, sys.executable, HERE / "peers/frozen_pass.py"]
+    commands |= {f"modelyard {kind}": [*ours, f"modelyard {kind}"] for kind in kinds}
     found = rates("DINOv2-small", "images/s", 32, step_by_step(commands, warm_up=2, steps=8))
     for kind in kinds:
-        share = found[f"torch {kind}"] / found[f"products {kind}"]
-        ratio(f"torch over matrix products, {kind}", share, "0.75")
+        share = found[f"modelyard {kind}"] / found[f"products {kind}"]
+        ratio(f"modelyard over matrix products, {kind}", share, "0.75")
 
 
 def budget(data: Path) -> None:

@@ -7,6 +7,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import timm
 import torch
@@ -24,7 +25,8 @@ dtype = torch.bfloat16 if kind == "bf16" else torch.float32
 def products() -> Callable[[], object]:
     weight = torch.randn(2048, 2048).to(dtype)
     rows = torch.randn(32 * OPERATIONS // (2 * 2048**2), 2048).to(dtype).split(2048)
-    return lambda: [part @ weight.T for part in rows]
+    product = torch.ops.mkldnn._linear_pointwise  # On AMD, torch's own is half as fast in fp32.
+    return lambda: [product(part, weight, None, "none", (), "") for part in rows]
 
 
 def as_onnx() -> str:
@@ -55,11 +57,17 @@ def forward() -> Callable[[], object]:
         return lambda: compiled(images.numpy())
     if runtime == "autocast":
         return torch.autocast("cpu", dtype)(lambda: model(images))
-    model.to(dtype)
+    if runtime == "modelyard":
+        from modelyard.vision.trunk import frozen_in
+
+        stack.enter_context(frozen_in(model, dtype))
+    else:
+        model.to(dtype)
     return lambda: model(images.to(dtype))
 
 
-step = products() if runtime == "products" else forward()
-while True:
-    step()
-    print("step", flush=True)
+with ExitStack() as stack:
+    step = products() if runtime == "products" else forward()
+    while True:
+        step()
+        print("step", flush=True)

@@ -161,13 +161,16 @@ def test_a_private_head_on_layers_stores_only_its_noised_weights(home, here):
     ours = {name: t.shape for name, t in weights("run").items() if not name.startswith("backbone")}
     assert ours == {"head.weight": (3, width), "head.bias": (3,)}
     assert not list((here / "run").glob("out_of_fold*"))
+    assert "type: constant" in (here / "run/config.yaml").read_text()
+    assert train(home, "run", "privacy=30", "train.epochs=6") == scores
     assert loss_of("run", home / "data/val") == pytest.approx(scores["val"]["loss"], rel=1e-3)
 
 
-def test_a_private_run_of_release_0_2_keeps_its_pooled_features(home, here):
-    as_then = ["task.features=pooled", "task.jpeg_draft=all"]
+def test_a_private_run_of_release_0_2_keeps_its_pooled_features_and_its_schedule(home, here):
+    as_then = ["task.head=logistic", "task.features=pooled", "task.jpeg_draft=all"]
     scores = train(home, "run", "privacy=30", "train.epochs=2", *as_then)
     config = (here / "run/config.yaml").read_text()
+    assert "type: cosine" in config
     (here / "run/config.yaml").write_text(re.sub(r"(?m)^  (head|features): .*\n", "", config))
     (here / "run/run.json").write_text(json.dumps(info("run") | {"given": None}))
     assert train(home, "run", "privacy=30", "train.epochs=2") == scores

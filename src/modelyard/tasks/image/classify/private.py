@@ -6,6 +6,7 @@ from typing import Any
 from modelyard.config.dump import changes, outside
 from modelyard.console import log
 from modelyard.errors import InputError, listing
+from modelyard.optim.config import ScheduleConfig
 from modelyard.supplied import PYTHON
 from modelyard.tasks.image.classify.config import ClassifyConfig
 from modelyard.tasks.image.classify.recipe import ClassifyRun
@@ -15,8 +16,8 @@ FEATURE_NORM = 4.0
 
 _LAYERS_FROM = 2000
 """Images times epsilon. With less, the noise drowns what the layers add to the pooled features."""
-_HEAD_LR_AND_EPOCHS = {"pooled": (0.03, 40), "layers": (0.1, 80)}
-_NETWORK_EPOCHS = 10
+_HEAD_LR = {"pooled": 0.03, "layers": 0.05}
+_HEAD_EPOCHS, _NETWORK_EPOCHS = 40, 10
 _MICRO_BATCH = 32
 
 
@@ -76,13 +77,16 @@ def resolve_defaults(config: ClassifyRun, count: int, earlier: Mapping[str, Any]
     defaults["task.freeze_batchnorm"] = True
     features = _features(config, tune, count, earlier)
     defaults |= {"task.head": "logistic", "task.features": features}
-    lr, epochs = _HEAD_LR_AND_EPOCHS[features]
     if train.batch_size > _MICRO_BATCH:
         defaults["train.micro_batch_size"] = _MICRO_BATCH
     if train.steps is None:
-        defaults["train.epochs"] = epochs if tune == "head" else _NETWORK_EPOCHS
+        defaults["train.epochs"] = _HEAD_EPOCHS if tune == "head" else _NETWORK_EPOCHS
     if tune == "head" and config.optimizer.type in ("adam", "adamw"):
-        defaults |= {"optimizer.lr": lr, "optimizer.weight_decay": 0}
+        defaults |= {"optimizer.lr": _HEAD_LR[features], "optimizer.weight_decay": 0}
+        # A step at a low rate costs as much privacy as any other, and learns less. The runs of
+        # release 0.2.0, whose head is stored as logistic, keep their decay.
+        if task.head == config.optimizer.lr == "auto" and "schedule" not in config.model_fields_set:
+            config = config.replace(schedule=ScheduleConfig(type="constant", warmup=0))
     return config.replace(train=train).fill(defaults)
 
 
