@@ -61,7 +61,7 @@ def quality(data: Path) -> None:
     for seed in range(1 if SMOKE else 3):
         if seed:
             peers[fastest].append(theirs(fastest, "--scores=last", f"--seed={seed}"))
-        solved.append(ours(RESNET, "task.image_size=160", f"seed={seed}"))
+        solved.append(ours(RESNET, "task.image_size=128", f"seed={seed}"))
     scored = {name: show(name, curves) for name, curves in peers.items()}
     show("DINOv2 with scikit-learn", [measure(*script(flowers)).result["curve"]])
     for name in ("Ultralytics", "AutoGluon"):

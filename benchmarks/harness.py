@@ -85,12 +85,14 @@ def in_slices(commands: Mapping[str, list[Any]], caches: Path) -> dict[str, Meas
                                 env=os.environ | {"MODELYARD_CACHE": str(caches / name)},
                                 stdout=out,
                                 stderr=err,
+                                start_new_session=True,
                             )
                     child = children[name]
-                    child.send_signal(signal.SIGCONT)
+                    os.killpg(child.pid, signal.SIGCONT)
                     with suppress(subprocess.TimeoutExpired):
                         child.wait(1)
-                    child.send_signal(signal.SIGSTOP)
+                    if child.returncode is None:
+                        os.killpg(child.pid, signal.SIGSTOP)
                     seconds[name] += time.perf_counter() - began
                     if child.returncode:
                         sys.exit(f"{commands[name]} failed:\n{(folder / 'err').read_text()}")

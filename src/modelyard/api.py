@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -166,9 +166,10 @@ def train(
         config = load_config(config, overrides)
     elif overrides:
         config = load_config(escape_all(spelled_out(config)), overrides)
-    from modelyard.engine import time_budget, trainer
+    with nullcontext() if (folder / "run.json").exists() else config.task._head_start(config):
+        from modelyard.engine import time_budget, trainer
 
-    kind = registry.task_class(config.task.type)
+        kind = registry.task_class(config.task.type)
     if backbone is not None and "transform" not in type(config.task).model_fields:
         raise InputError(f"backbone= is for image tasks, and this one is {config.task.type}.")
     if objects.data and config.task.type in ("operator", "anonymize"):

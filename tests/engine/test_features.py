@@ -63,6 +63,32 @@ def test_a_cache_too_small_for_the_pixels_keeps_the_scans_verdicts(monkeypatch):
     assert len(open_splits(config, 40).sets["train"]) == 48
 
 
+EARLY = """
+import sys, time
+from modelyard import console, load_config
+from modelyard.data.cache import Cache
+
+console.owns_process, config = True, load_config("data", sys.argv[1:])
+with config.task._head_start(config):
+    while Cache().usage()["images"]["entries"] < 66:
+        time.sleep(0.02)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or cores() < 2, reason="needs fork and a spare core")
+def test_images_decoded_during_the_imports_are_those_that_the_run_needs(monkeypatch):
+    photos(Path("data/train"), 60)
+    photos(Path("data/val"), 6, seed=1)
+    Path("data/train/red/broken.jpg").write_text("no image")
+    options = ["task.model=test_vit", "task.image_size=32", "task.data.on_error=skip"]
+    subprocess.run([sys.executable, "-c", EARLY, *options], check=True, timeout=60)
+    decoded, decode = [], image_set.decode
+    monkeypatch.setattr(image_set, "decode", lambda *a: decoded.append(str(a[1])) or decode(*a))
+    monkeypatch.setattr(ClassifyTask, "source", property(lambda _: None, lambda *_: None))
+    modelyard.train("data", "run", options)
+    assert [Path(each).name for each in decoded] == ["broken.jpg"]
+
+
 def test_rows_are_dropped_in_place():
     matrix, keep = torch.randn(3000, 2), torch.rand(3000) < 0.7
     expected = matrix[keep]

@@ -1,6 +1,7 @@
 """The whole config, and the sections that the engine reads."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from pydantic import (
@@ -41,6 +42,10 @@ class TaskConfig(Section):
     def precision_on(self, device: str) -> "Precision | None":
         """What `runtime.precision: auto` means on this kind of device, if not the usual."""
         return None
+
+    def _head_start(self, config: "Config[Any]") -> AbstractContextManager[None]:
+        """Work for a new run that needs no torch, and so can go on while that is imported."""
+        return nullcontext()
 
 
 class RecoveryConfig(Section):

@@ -21,6 +21,9 @@ Portion = Annotated[float, Field(gt=0, le=1)]
 Pixels = Annotated[int, Field(ge=4, le=8192)]
 Geometry = Literal["standard", "garden"]
 
+DINOV2_SIZE = 168
+"""Not the 518 px of its last training phase: docs/heads.md has what other sizes score."""
+
 
 def _check_tune(value: str) -> str:
     if not re.fullmatch(r"auto|head|full|last:[1-9]\d{0,3}", value):

@@ -18,6 +18,14 @@ from modelyard.errors import SampleError
 _UNREAD = 0
 
 
+def examine(images: ImageSet, index: int) -> None:
+    """Set a sample's digest, and decode it."""
+    assert images.digests is not None
+    data = images.source.read(int(images.rows[index]))
+    images.digests[index] = digest_of(data)
+    images.load(index, data)
+
+
 def scan(images: ImageSet, title: str) -> tuple[ImageSet, list[str]]:
     """The readable samples of a whole source, with digests, and a message for each other one."""
     key, verdicts = f"scan {DECODER} {images.source.stamp()}", Cache(index=True)
@@ -28,15 +36,10 @@ def scan(images: ImageSet, title: str) -> tuple[ImageSet, list[str]]:
         damaged = dict(json.loads(entry[digests.nbytes :]))
     images = replace(images, digests=digests)
 
-    def examine(index: int) -> None:
-        data = images.source.read(int(images.rows[index]))
-        digests[index] = digest_of(data)
-        images.load(index, data)
-
     # A failure to read may be temporary, so it is never remembered: the next scan tries again.
     unread: dict[int, str] = {}
     if pending := np.flatnonzero(digests == _UNREAD).tolist():
-        outcomes = check_each(pending, len(pending), examine, title)
+        outcomes = check_each(pending, len(pending), partial(examine, images), title)
         for index, error in zip(pending, outcomes, strict=True):
             if error:
                 (unread if digests[index] == _UNREAD else damaged)[index] = str(error)

@@ -20,7 +20,7 @@ from modelyard.errors import InputError, import_extra, listing
 from modelyard.supplied import PYTHON
 from modelyard.vision.backbones import dinov2, garden, own, positions
 from modelyard.vision.backbones.norms import to_group_norm
-from modelyard.vision.config import ModelConfig
+from modelyard.vision.config import DINOV2_SIZE, ModelConfig
 from modelyard.vision.spec import BackboneSpec, BaseModelRef
 
 # A config or a stored card must not make a library open other files or fetch code.
@@ -85,7 +85,7 @@ def _look_up(config: ModelConfig) -> BackboneInfo:
         return BackboneInfo("garden", architecture, options, name, garden.SIZES[architecture])
     if name in dinov2.ARCHITECTURES:
         architecture = dinov2.ARCHITECTURES[name]
-        return BackboneInfo("timm", architecture, options, name, dinov2.IMAGE_SIZE, fixed_size=True)
+        return BackboneInfo("timm", architecture, options, name, DINOV2_SIZE, fixed_size=True)
     plain = name.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("local-dir:")
     if timm.is_model(known := plain.removeprefix("timm/")):
         try:

@@ -10,8 +10,6 @@ from modelyard import hub
 ARCHITECTURES = {
     f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")
 }
-# Not the 518 px of their last training phase: docs/classify.md has what other sizes score.
-IMAGE_SIZE = 168
 
 _RENAMES = {
     "embeddings.cls_token": "cls_token",

@@ -1,6 +1,7 @@
 """The `task` section of a classifier."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
@@ -9,11 +10,14 @@ from pydantic import (
 )
 
 from modelyard.data.config import DataConfig
+from modelyard.data.dataset.early import decoding_meanwhile
 from modelyard.engine.config import Config
 from modelyard.tasks.image.config import DATA_KEYS, ImageTaskConfig
 from modelyard.vision.config import (
+    DINOV2_SIZE,
     AugmentConfig,
     Geometry,
+    ModelConfig,
     Pixels,
 )
 
@@ -53,3 +57,14 @@ class ClassifyConfig(ImageTaskConfig):
         pretrained = self.model.pretrained or config.init_from
         head = self.tune == "head" or (self.tune == "auto" and pretrained)
         return {"train.batch_size": 4096 if head else 256}
+
+    def _head_start(self, config: Config[Any]) -> AbstractContextManager[None]:
+        """Decode the images, if this looks like a frozen pass at a size that is known already."""
+        is_dinov2 = self.model.name == ModelConfig().name
+        size = DINOV2_SIZE if self.image_size == "auto" and is_dinov2 else self.image_size
+        takes_steps = config.train.epochs or config.train.steps or config.privacy
+        is_frozen = self.model.pretrained and self.tune in ("auto", "head") and not takes_steps
+        shaping = self.head, self.decode_size, self.eval_crop, self.data.scan
+        if size == "auto" or not is_frozen or {*shaping} != {"auto"} or self.geometry == "garden":
+            return nullcontext()
+        return decoding_meanwhile(self.data, size)
