@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from runs_helpers import TINY, assert_identical, photos
 
@@ -80,11 +81,11 @@ def test_images_decoded_during_the_imports_are_those_that_the_run_needs(monkeypa
     photos(Path("data/train"), 60)
     photos(Path("data/val"), 6, seed=1)
     Path("data/train/red/broken.jpg").write_text("no image")
-    options = ["task.model=test_vit", "task.image_size=32", "task.data.on_error=skip"]
+    timm.models.save_for_hf(timm.create_model("test_vit"), "model", safe_serialization=True)
+    options = ["task.model=./model", "task.image_size=32", "task.data.on_error=skip"]
     subprocess.run([sys.executable, "-c", EARLY, *options], check=True, timeout=60)
     decoded, decode = [], image_set.decode
     monkeypatch.setattr(image_set, "decode", lambda *a: decoded.append(str(a[1])) or decode(*a))
-    monkeypatch.setattr(ClassifyTask, "source", property(lambda _: None, lambda *_: None))
     modelyard.train("data", "run", options)
     assert [Path(each).name for each in decoded] == ["broken.jpg"]
 
