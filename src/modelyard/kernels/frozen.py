@@ -7,6 +7,7 @@ from MKL, which runs at half of oneDNN's rate on AMD's processors with AVX-512.
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 from timm.layers import Attention, Mlp
@@ -34,30 +35,29 @@ def is_possible(model: nn.Module, dtype: torch.dtype) -> bool:
 
 @contextmanager
 def sped_up(model: nn.Module, unfused_attention: bool) -> Iterator[None]:
-    """For a model whose weights do not change meanwhile, and that computes no gradients.
+    """For a model in evaluation mode, with no gradients and no change of weights meanwhile.
 
     `unfused_attention` is for bf16 without AMX, where two plain products take half the time.
     """
-    forwards: dict[nn.Module, Callable[..., Tensor]] = {}
-    for layer in reversed([*model.modules()]):  # An Mlp comes after its layers, and overrules them.
-        if type(layer) is nn.Linear:
-            forwards[layer] = _packed(layer, gelu=False)
-        elif (
-            type(layer) is Mlp
-            and type(first := layer.fc1) is nn.Linear
-            and type(gelu := layer.act) is nn.GELU
-            and gelu.approximate == "none"
-        ):
-            forwards |= {first: _packed(first, gelu=True), gelu: lambda x: x}
     with ExitStack() as undo:
-        for layer, forward in forwards.items():
-            layer.forward = forward
-            undo.callback(delattr, layer, "forward")
         for layer in model.modules():
+            if forward := _faster_forward(layer):
+                layer.forward = forward
+                undo.callback(delattr, layer, "forward")
             if unfused_attention and type(layer) is Attention:
                 undo.callback(setattr, layer, "fused_attn", layer.fused_attn)
                 undo.enter_context(layer.register_forward_pre_hook(_fuse_only_if_large))
         yield
+
+
+def _faster_forward(layer: Any) -> Callable[..., Tensor] | None:
+    if type(layer) is nn.Linear:
+        return _packed(layer, gelu=False)
+    is_plain = type(layer) is Mlp and (type(layer.fc1), type(layer.act)) == (nn.Linear, nn.GELU)
+    if is_plain and layer.act.approximate == "none":
+        first = _packed(layer.fc1, gelu=True)
+        return lambda x: layer.fc2(layer.norm(first(x)))
+    return None
 
 
 def _packed(layer: nn.Linear, gelu: bool) -> Callable[[Tensor], Tensor]:

@@ -166,6 +166,13 @@ def test_a_private_head_on_layers_stores_only_its_noised_weights(home, here):
     assert loss_of("run", home / "data/val") == pytest.approx(scores["val"]["loss"], rel=1e-3)
 
 
+def test_an_override_of_a_loaded_config_leaves_the_private_schedule_to_the_recipe(home, here):
+    task = {"data": str(home / "data"), "model": str(home / "model")}
+    config = modelyard.load_config({"task": task, "privacy": 30}, [FP32])
+    modelyard.train(config, "run", ["train.epochs=1"])
+    assert "type: constant" in (here / "run/config.yaml").read_text()
+
+
 def test_a_private_run_of_release_0_2_keeps_its_pooled_features_and_its_schedule(home, here):
     as_then = ["task.head=logistic", "task.features=pooled", "task.jpeg_draft=all"]
     scores = train(home, "run", "privacy=30", "train.epochs=2", *as_then)

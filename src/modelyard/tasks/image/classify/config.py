@@ -65,6 +65,7 @@ class ClassifyConfig(ImageTaskConfig):
         takes_steps = config.train.epochs or config.train.steps or config.privacy
         is_frozen = self.model.pretrained and self.tune in ("auto", "head") and not takes_steps
         shaping = self.head, self.decode_size, self.eval_crop, self.data.scan
-        if size == "auto" or not is_frozen or {*shaping} != {"auto"} or self.geometry == "garden":
+        is_usual = {*shaping} == {"auto"} and self.geometry != "garden" and self.jpeg_draft != "all"
+        if size == "auto" or config.init_from or not (is_frozen and is_usual):
             return nullcontext()
         return decoding_meanwhile(self.data, size)
