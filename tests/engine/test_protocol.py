@@ -197,6 +197,8 @@ def test_the_metric_is_found_when_the_first_samples_have_no_label():
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_inductor_trains_a_task_to_the_same_weights(here, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(here / "inductor"))
+    # Scalar code compiles in little over half the time.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     config = every_task.config(every_task.operator, runtime={"precision": "fp32"})
     modelyard.train(config, "plain")
     modelyard.train(config, "run", ["runtime.compile=true"])
