@@ -165,11 +165,10 @@ def train(
     if not isinstance(config, Config):
         config = load_config(config, overrides)
     elif overrides:
-        written = spelled_out(config)
-        if "schedule" not in config.model_fields_set:  # which a recipe may still choose
-            del written["schedule"]
-        config = load_config(escape_all(written), overrides)
-    with nullcontext() if (folder / "run.json").exists() else config.task._head_start(config):
+        config = load_config(escape_all(spelled_out(config)), overrides)
+    from modelyard.runs.folder import RunFolder
+
+    with nullcontext() if RunFolder(folder).exists() else config.task._head_start(config):
         from modelyard.engine import time_budget, trainer
 
         kind = registry.task_class(config.task.type)

@@ -55,10 +55,11 @@ def test_only_new_pixels_are_encoded_and_equal_a_cold_run(model, encoded, auto):
 
 def test_a_cache_too_small_for_the_pixels_keeps_the_scans_verdicts(monkeypatch):
     monkeypatch.setenv("MODELYARD_CACHE_GB", "0.00005")  # six of the 60 images
+    monkeypatch.setattr("modelyard.data.threads._MAX_THREADS", 1)  # Two may take the last room.
     config = DataConfig(train=str(photos(Path("data"), 60)))
     open_splits(config, 40)
     kept = Cache().usage()["images"]["entries"]
-    assert 6 <= kept < 6 + cores()  # Threads may see the same last room.
+    assert kept == 6
     Cache().put("anything newer", bytes(30_000))
     monkeypatch.delattr(image_set, "decode")
     assert len(open_splits(config, 40).sets["train"]) == 48

@@ -272,6 +272,8 @@ TaskConfigT = TypeVar("TaskConfigT", bound=TaskConfig)
 class Config(Section, Generic[TaskConfigT]):
     """A run."""
 
+    former_defaults: ClassVar = {"schedule": ScheduleConfig()}  # A recipe may now choose another.
+
     version: Literal[1] = 1
     """The version of the config format."""
     seed: NonNegativeInt = 0

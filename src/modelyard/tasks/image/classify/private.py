@@ -83,8 +83,8 @@ def resolve_defaults(config: ClassifyRun, count: int, earlier: Mapping[str, Any]
         defaults["train.epochs"] = _HEAD_EPOCHS if tune == "head" else _NETWORK_EPOCHS
     if tune == "head" and config.optimizer.type in ("adam", "adamw"):
         defaults |= {"optimizer.lr": _HEAD_LR[features], "optimizer.weight_decay": 0}
-        # A step at a low rate costs as much privacy as any other, and learns less. The runs of
-        # release 0.2.0, whose head is stored as logistic, keep their decay.
+        # A step at a low rate costs as much privacy as any other, and learns less.
+        # `task.head=logistic` asks for the recipe of release 0.2.0, which decays.
         if task.head == config.optimizer.lr == "auto" and "schedule" not in config.model_fields_set:
             config = config.replace(schedule=ScheduleConfig(type="constant", warmup=0))
     return config.replace(train=train).fill(defaults)
