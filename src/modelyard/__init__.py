@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.3.0.dev0"
 
 if TYPE_CHECKING:
-    from modelyard.api import compose, evaluate, export, load, load_config, register, train
+    from modelyard.api import audit, compose, evaluate, export, load, load_config, register, train
     from modelyard.data.sampler import Sampler, Slot
     from modelyard.data.stream import Batch, Stream, TensorStream
     from modelyard.engine.config import Config, TaskConfig
@@ -42,6 +42,7 @@ __all__ = [
     "Term",
     "Update",
     "Workbench",
+    "audit",
     "compose",
     "evaluate",
     "export",

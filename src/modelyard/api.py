@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -17,6 +17,7 @@ from modelyard.config.dump import changes, outside, spelled_out
 from modelyard.config.job import JobConfig
 from modelyard.config.references import escape, escape_all
 from modelyard.config.section import Section
+from modelyard.config.signed import unsigned
 from modelyard.config.stored import as_stored
 from modelyard.console import log
 from modelyard.data.storage.new_folder import new_folder, require_empty
@@ -32,7 +33,10 @@ from modelyard.text import holds_json_list
 if TYPE_CHECKING:
     from torch import nn
 
+    from modelyard.engine.scorer import Scorer
     from modelyard.engine.task import Predictor, Task
+    from modelyard.runs.folder import RunFolder
+    from modelyard.runs.weights import Weights
 
 StrPath = str | os.PathLike[str]
 Checkpoint = Literal["best", "last"] | int | None
@@ -48,6 +52,13 @@ _DATA_SUFFIXES = (
 _EVAL_KEYS = (
     *("runtime", "evaluation.sets", "evaluation.limit"),
     *("train.batch_size", "train.batch_sizes", "train.micro_batch_size"),
+)
+_MAX_DROP = 0.05
+_AUDITED = 200
+"""The audit's page shows so many findings of each kind."""
+_AUDIT_ADVICE = (
+    "These are suspects, not verdicts. Correct the wrong labels in your data. To leave images out "
+    "instead, keep only their rows in audit.csv, and train with task.data.exclude set to that file."
 )
 
 
@@ -208,40 +219,103 @@ def evaluate(
     weights: Variant = None,
     data: Any = None,
     backbone: "nn.Module | None" = None,
+    routine: str | None = None,
+    to: StrPath | None = None,
 ) -> Scores:
-    """Score a run's weights on its held-out sets, or on others that the overrides name.
+    """Score a run's weights on its held-out sets, or a run or an export on other data.
 
     Test sets are scored for the final weights only, so that they cannot choose a checkpoint.
-    `data` is scored in their place, and has a form that `train` takes. A run with a `backbone` of
-    your own needs it again.
+    `data` is scored in their place: a location, or a form that `train` takes. Of a multitask model,
+    it is for the `routine`. The new folder `to` gets a report, and a row for each sample. A run
+    with a `backbone` of your own needs it again.
     """
     from modelyard.runs.folder import RunFolder
 
     folder, overrides = RunFolder(as_path(run, "run")), as_texts(overrides)
+    location = os.fspath(data) if isinstance(data, str | os.PathLike) else None
+    if location is not None:
+        data = None
     objects = checked(
         data if data is None or isinstance(data, Mapping) else {"val": data}, backbone=backbone
     )
-    overrides += [f"task.data.{split}={DATA}" for split in objects.data or ()]
-    finished = folder.info()["status"] == "finished"
+    if routine and objects.data and objects.data.keys() == {"val"}:
+        location = DATA
+    else:
+        overrides += [f"task.data.{split}={DATA}" for split in objects.data or ()]
     if paths := [each for each in overrides if "=" not in each and Path(each).exists()]:
-        raise InputError(f"To score other data, write task.data.val={paths[0]}")
-    saved, config = (as_stored(load_config(folder.config, each)) for each in ((), overrides))
-    changed = changes(saved, config)
-    allowed = _eval_keys(config)
-    if keys := outside(changed, allowed):
-        raise InputError(f"eval cannot change {', '.join(keys)}. It takes {', '.join(allowed)}.")
-    from modelyard.engine import evaluator
-    from modelyard.runs.weights import read_weights
-
-    trained = read_weights(folder.path, checkpoint, weights)
-    final = finished and checkpoint is None and weights is None
+        raise InputError(f"To score other data, give {paths[0]} as data, and only one location.")
+    if to is not None:
+        require_empty(to := as_path(to, "to"))
+    config = _scoring_config(folder, overrides, location, routine)
+    final = folder.exists() and folder.info()["status"] == "finished" and location is None
+    final &= checkpoint is None and weights is None
     final &= not objects.data or bool(objects.data.keys() & {"train", "test"})
+    final |= not folder.exists()  # whose only test data is what the overrides name
+    from modelyard.engine.scorer import scores_of, scoring
+
+    card, trained = _stored(folder.path, checkpoint, weights)
+    if isinstance(trained, Path):
+        config = _for_other_runtime(config, trained)
     kind = registry.task_class(config.task.type)
-    if kind.predicts_in_fp32 and not any(o.startswith("runtime.precision=") for o in overrides):
+    with objects.active(), scoring(kind, config, card, folder) as scorer:
+        results = scorer.score(trained, test=final)
+        if to and scorer.world.is_main:
+            title = folder.path.resolve().name + (f" on {unsigned(location)}" if location else "")
+            with new_folder(to) as scratch:
+                scorer.write(results, trained, title, scratch)
+        return scores_of(results)
+
+
+def _scoring_config(
+    folder: "RunFolder", overrides: Sequence[str], data: str | None, routine: str | None
+) -> Config[Any]:
+    """A run's config, or one from an export's card, with the data to score and the overrides."""
+    if routine and data is None:
+        raise InputError("--routine says whose data is to be scored. Give that data too.")
+    source: Any = folder.config
+    if data is not None or not folder.exists():
+        from modelyard.runs.weights import read_card
+
+        card = read_card(folder.path)
+        name = _task_of(card, folder.path)
+        stored = spelled_out(as_stored(load_config(source))) if folder.exists() else {}
+        task = registry.task_class(name)._scoring_keys(card, stored.get("task", {}), data, routine)
+        source = escape_all(stored | {"task": {"type": name} | task, "evaluation": {}})
+    saved, config = (as_stored(load_config(source, each)) for each in ((), overrides))
+    allowed = _eval_keys(config)
+    if data is None and not folder.exists() and not changes(saved.task, config.task):
+        raise InputError(f"{folder.path} is no run, and so has no data. Add some: eval MODEL DATA")
+    if source is not folder.config:  # Other data may be laid out in another way.
+        sections = {key.rpartition("data.")[0] for key in allowed if key.startswith("task.")}
+        allowed += [
+            f"{each}{key}" for each in sorted(sections) for key in config.task._reading_keys
+        ]
+    if keys := outside(changes(saved, config), allowed):
+        raise InputError(f"eval cannot change {', '.join(keys)}. It takes {', '.join(allowed)}.")
+    in_fp32 = registry.task_class(config.task.type).predicts_in_fp32
+    if in_fp32 and not any(each.startswith("runtime.precision=") for each in overrides):
         parallel = config.runtime.parallel.replace(param_dtype=None)
         config = config.replace(runtime=config.runtime.replace(precision="fp32", parallel=parallel))
-    with objects.active():
-        return evaluator.evaluate(kind, config, folder, trained, test=final)
+    return config
+
+
+def _for_other_runtime(config: Config[Any], export: Path) -> Config[Any]:
+    """Another library holds the weights, so nothing can be sharded or compiled."""
+    if config.runtime.precision != "fp32" or config.runtime.device not in ("auto", "cpu"):
+        raise InputError(f"{export} is scored as it is, on the CPU. Remove the runtime keys.")
+    return config.replace(runtime=type(config.runtime)(device="cpu", precision="fp32"))
+
+
+def _stored(
+    path: Path, checkpoint: Checkpoint, weights: Variant
+) -> "tuple[dict[str, Any], Weights | Path]":
+    """A model's card, and its weights, or else its path if another library must read it."""
+    from modelyard.runs.weights import other_format, read_card, read_weights
+
+    if checkpoint is None and weights is None and (other := other_format(path)):
+        return read_card(other), other
+    trained = read_weights(path, checkpoint, weights)
+    return trained.card, trained
 
 
 def _eval_keys(config: Config[Any]) -> list[str]:
@@ -256,7 +330,7 @@ def eval_overrides(config: Config[Any]) -> list[str]:
 
 
 def watch(
-    run: StrPath, overrides: Sequence[str] = (), *, weights: Variant = None, timeout: float = 3600
+    run: StrPath, overrides: Sequence[str] = (), *, timeout: float = 3600, **options: Any
 ) -> Iterator[tuple[int, Scores]]:
     """Score each checkpoint as it appears, until the run ends or `timeout` seconds bring none."""
     from modelyard.runs.folder import RunFolder
@@ -267,7 +341,7 @@ def watch(
     folder = RunFolder(Path(run))
     for step in new_checkpoints(folder, timeout):
         try:
-            yield step, evaluate(run, overrides, checkpoint=step, weights=weights)
+            yield step, evaluate(run, overrides, checkpoint=step, **options)
         except (InputError, OSError):
             if step in folder.checkpoints.steps():
                 raise
@@ -287,15 +361,8 @@ def load(
     `options` are the task's, named as the flags of `predict` are. Nothing is downloaded but the
     frozen base of an adapter or an operator. A run with a `backbone` of your own needs it again.
     """
-    from modelyard.runs.weights import other_format, read_card, read_weights
-
-    path = as_path(path, "path")
-    stored: Any = other_format(path) if checkpoint is None and weights is None else None
-    if stored:
-        card = read_card(stored)
-    else:
-        trained = read_weights(path, checkpoint, weights)
-        card, stored = trained.card, trained.tensors
+    card, trained = _stored(path := as_path(path, "path"), checkpoint, weights)
+    stored = trained if isinstance(trained, Path) else trained.tensors
     predictor = registry.task_class(_task_of(card, path)).predictor
     if "to" not in inspect.signature(predictor).parameters:
         options.pop("to", None)  # such a task's results come with no files
@@ -348,9 +415,16 @@ def export(
     checkpoint: Checkpoint = None,
     weights: Variant = None,
     backbone: "nn.Module | None" = None,
+    quantize: Literal["int8", "fp16"] | None = None,
+    data: StrPath | None = None,
+    max_drop: float | None = None,
     **options: Any,
 ) -> None:
-    """Write a run's model into the folder `to`, with a model card and a card.json."""
+    """Write a run's model into the folder `to`, with a model card and a card.json.
+
+    With `quantize`, an ONNX model is made smaller, and is scored on the run's validation data or
+    on `data`. It is refused if its first score falls by more than `max_drop`, by default 0.05.
+    """
     from modelyard.runs.export.model_card import write_model_card
     from modelyard.runs.files import require_utf8
     from modelyard.runs.folder import WEIGHTS, RunFolder
@@ -359,6 +433,10 @@ def export(
     run, to = as_path(run, "run"), as_path(to, "to")
     if format not in FORMATS:
         raise InputError(f"there is no format {format!r}. Choose from {', '.join(FORMATS)}.")
+    if quantize not in (None, "int8", "fp16") or (quantize and format != "onnx"):
+        raise InputError("--quantize is int8 or fp16, and goes with --format onnx.")
+    if not quantize and (data, max_drop) != (None, None):
+        raise InputError("--data and --max-drop are for scoring what --quantize writes.")
     require_empty(to)
     require_utf8(to)
     if other_format(run) and not RunFolder(run).exists():
@@ -366,15 +444,68 @@ def export(
     trained = read_weights(run, checkpoint, weights)
     task = registry.task_class(_task_of(trained.card, run))
     trained = task._exported(trained, format)
-    with _with_backbone(trained.card, backbone), new_folder(to) as folder:
+    with _with_backbone(trained.card, backbone), ExitStack() as stack:
+        scorer = stack.enter_context(_validating(run, trained, data)) if quantize else None
+        folder = stack.enter_context(new_folder(to))
         if format == "safetensors":
             _taken(trained.write, options, trained.card)
             trained.write(folder / WEIGHTS)
         else:
             options = _taken(task.export, options, trained.card)
             task.export(trained.card, trained.tensors, folder, format, **options)
+        drop = _MAX_DROP if max_drop is None else max_drop
+        quantized = scorer and quantize and scorer.task._quantize(scorer, folder, quantize, drop)
         finish_export(folder, trained.card)
         if not (folder / "README.md").exists():  # a task may write its own
             name = to.resolve().name
             info = task._model_info(trained.card, name, folder, format)
+            if quantized:
+                quantized.add_to(info, private="privacy" in trained.card)
             write_model_card(folder, name, RunFolder(run), trained, info)
+
+
+def _validating(
+    run: Path, trained: "Weights", data: StrPath | None
+) -> "AbstractContextManager[Scorer]":
+    """The data is opened first, so that a lack of it is found before the slow export."""
+    from modelyard.engine.scorer import scoring
+    from modelyard.runs.folder import RunFolder
+
+    folder, kind = RunFolder(run), registry.task_class(trained.card["task"])
+    if not kind.predicts_in_fp32:
+        raise InputError(f"the task {trained.card['task']} does not take --quantize")
+    if data is None and not folder.exists():
+        raise InputError(f"A quantised model is scored, and {run} has no data. Add --data DIR.")
+    config = _scoring_config(folder, (), None if data is None else os.fspath(data), None)
+    runtime = type(config.runtime)(device="cpu", precision="fp32")
+    config = config.replace(runtime=runtime, evaluation=type(config.evaluation)())
+    return scoring(kind, config, trained.card, folder)
+
+
+def audit(data: "StrPath | Mapping[str, Any]", to: StrPath, overrides: Overrides = ()) -> None:
+    """Look for wrong labels, near-duplicates and outliers. The new folder `to` gets audit.csv and
+    a page.
+
+    `data` is where labelled images are, or a config. No file of the data is changed.
+    """
+    config, to = load_config(data, overrides), as_path(to, "to")
+    if "audit" not in type(config.task).model_fields:
+        raise InputError(f"The audit is for classifiers, and this task is {config.task.type}.")
+    if config.task.audit is False or config.train.time:
+        raise InputError("The audit takes neither task.audit=false nor train.time. Remove it.")
+    require_empty(to)
+    task = config.task.replace(audit=True)
+    if (section := getattr(task, "data", None)) and "val_fraction" not in section.model_fields_set:
+        task = task.replace(data=section.replace(val_fraction=0))  # Every label is cross-validated.
+    config = config.replace(task=task)
+    if config.task.type == "classify" and not (config.train.epochs or config.train.steps):
+        config = config.fill({"task.tune": "head"})
+    from modelyard.engine import trainer
+    from modelyard.runs.files import write_text
+    from modelyard.runs.report.standalone import findings_page
+
+    with new_folder(to) as folder:
+        done = trainer.prepare(registry.task_class(task.type), config, folder)
+        title = unsigned(os.fspath(data)) if not isinstance(data, Mapping) else "data"
+        page = findings_page("audit", title, done._audit_panels(_AUDITED), advice=_AUDIT_ADVICE)
+        write_text(folder / "report.html", page)

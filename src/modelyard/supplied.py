@@ -8,6 +8,8 @@ from typing import Any
 
 PYTHON = "python://"
 """How a config's value starts if it stands for a supplied object."""
+NO_DATA = f"{PYTHON}none"
+"""Stands for training data that scoring does not need."""
 
 Callback = Callable[[int, Mapping[str, Any]], object]
 """Is given a step and a line of metrics.jsonl. By returning True, it ends the run early."""

@@ -72,6 +72,11 @@ device_option = click.option(
     type=click.Choice(["auto", "cpu", "cuda", "mps"]),
     help="Where the models run.  [default: auto]",
 )
+unknown_rate_option = click.option(
+    "--unknown-rate",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    help="classify, multitask: the share of ordinary images that may be called unknown.",
+)
 weights_option = click.option(
     "--weights", type=click.Choice(["ema", "raw"]), help="Use the averaged or the raw weights."
 )

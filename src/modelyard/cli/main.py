@@ -13,6 +13,7 @@ import click
 from modelyard import console
 from modelyard.cli import (  # noqa: F401 (they add their commands)
     anonymize,
+    audit,
     configs,
     demos,
     models,

@@ -15,9 +15,9 @@ from modelyard.cli.group import (
     given,
     split_arguments,
     trust_option,
+    unknown_rate_option,
     weights_option,
 )
-from modelyard.console import log
 from modelyard.errors import InputError
 from modelyard.tasks import registry
 from modelyard.tasks.registry import FORMATS
@@ -37,6 +37,13 @@ from modelyard.tasks.registry import FORMATS
     metavar="PATH",
     help="A .csv or .jsonl file; or a folder, for both and for any images.",
 )
+@click.option(
+    "--explain",
+    is_flag=True,
+    default=None,
+    help="classify, multitask: draw a heat map of each image, into the folder --to.",
+)
+@unknown_rate_option
 @click.option("--prompt", metavar="TEXT", help="vlm, operator: the question or the instruction.")
 @click.option(
     "--precision",
@@ -82,7 +89,7 @@ from modelyard.tasks.registry import FORMATS
 @trust_option
 @as_json
 def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **options: Any) -> None:
-    """Use a trained model. An INPUT is an image, a folder, or a JSONL file of records.
+    """Use a trained model. An INPUT is an image, a folder, a table or a JSONL file of records.
 
     In the place of RUN and INPUT, it also takes a pOps inference config, with its overrides.
     """
@@ -101,6 +108,8 @@ def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **option
         raise click.NoSuchOption(flags[0])
     if not inputs and "prompt" not in options:
         raise click.UsageError("Missing argument 'INPUT...'.")
+    if "explain" in options and not (to or as_json):
+        raise click.UsageError("--explain draws images. Add --to DIR.")
     folder = to.with_suffix("") if to and output.is_table_file(to) else to
     predictor = api.load(model, **options, **given({"to": folder}))
     output.predictions(predictor.stream(list(map(Path, inputs))), to, as_json)
@@ -119,6 +128,17 @@ def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **option
 @click.option(
     "--merge", is_flag=True, default=None, help="hf: fold an adapter into its base model."
 )
+@click.option(
+    "--quantize", type=click.Choice(["int8", "fp16"]), help="onnx: make it smaller, and score it."
+)
+@click.option(
+    "--data", metavar="DATA", help="For --quantize: score on this, not the run's validation set."
+)
+@click.option(
+    "--max-drop",
+    type=click.FloatRange(0),
+    help="For --quantize: refuse a greater fall of the first score.  [default: 0.05]",
+)
 @trust_option
 @checkpoint_option
 @weights_option
@@ -131,4 +151,4 @@ def write_export(run: Path, to: Path | str, **options: Any) -> None:
     from modelyard import api
 
     api.export(run, Path(to), **options)
-    log.info(f"wrote {', '.join(sorted(str(path) for path in Path(to).iterdir()))}")
+    output.announce(Path(to))

@@ -13,9 +13,8 @@ import click
 from modelyard.cli.pipes import reader_is_gone
 from modelyard.console import advancing, log, progress
 from modelyard.errors import InputError, counted, listing
-from modelyard.runs.log import worth_showing
-
-_LISTED = 16  # a longer list of numbers is left out of a table
+from modelyard.runs.log import intervals, worth_showing
+from modelyard.runs.predictions import flat_row, write_rows
 
 
 @contextmanager
@@ -49,6 +48,9 @@ def score_table(scores: Mapping[str, Mapping[str, float]]) -> str:
     for dataset, values in scores.items():
         overall = [f"{k} {v:.4f}" for k, v in worth_showing(values).items() if k != "count"]
         lines.append(f"{dataset} ({counted(int(values['count']), 'sample')}): {', '.join(overall)}")
+        if ends := intervals(values):
+            spans = (f"{name} {low:.4f} to {high:.4f}" for name, (low, high) in ends.items())
+            lines.append(f"  95% intervals: {', '.join(spans)}")
         cells = {tuple(key.split("/", 1)): value for key, value in values.items() if "/" in key}
         columns = list(dict.fromkeys(metric for metric, _ in cells))
         rows = sorted({row for _, row in cells})
@@ -61,27 +63,13 @@ def score_table(scores: Mapping[str, Mapping[str, float]]) -> str:
     return "\n".join(lines)
 
 
-def _row(result: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Flatten a result into a table row, with only the highest score and no embedding."""
-    row = {}
-    for key, value in result.items():
-        if key == "scores":
-            row[f"{prefix}probability"] = round(max(value.values()), 4)
-        elif key == "values" and prefix and isinstance(value, Mapping):
-            # A routine's numbers are named `routine.target`, or just `area` for `area.area`.
-            row |= _row(value, "" if [*value] == [prefix[:-1]] else prefix)
-        elif isinstance(value, Mapping):
-            row |= _row(value, f"{prefix}{key}.")
-        elif not isinstance(value, list):
-            row[prefix + key] = round(value, 4) if isinstance(value, float) else value
-        elif len(value) <= _LISTED or all(isinstance(item, str) for item in value):
-            row[prefix + key] = "; ".join(f"{v:.4g}" if type(v) is float else str(v) for v in value)
-    return row
-
-
 def _cell(value: Any) -> str:
     """One line without tabs, so that each result is one row."""
     return str(value).translate({9: r"\t", 10: r"\n", 13: r"\r"})
+
+
+def announce(folder: Path) -> None:
+    log.info(f"wrote {', '.join(sorted(str(path) for path in folder.iterdir()))}")
 
 
 def is_table_file(to: Path) -> bool:
@@ -94,7 +82,6 @@ def predictions(results: Iterable[dict[str, Any]], to: Path | None, as_json: boo
     The header is a message, so that standard output holds nothing but results.
     """
     from modelyard.runs.files import replacing
-    from modelyard.runs.table import write_csv
 
     files = {suffix: to / f"predictions{suffix}" for suffix in (".csv", ".jsonl")} if to else {}
     if to and is_table_file(to):
@@ -109,7 +96,7 @@ def predictions(results: Iterable[dict[str, Any]], to: Path | None, as_json: boo
         if ".jsonl" in files:
             jsonl = stack.enter_context(stack.enter_context(replacing(files[".jsonl"])).open("w"))
         for result in results:
-            row = _row(result)
+            row = flat_row(result)
             names = "\t".join(map(_cell, row))
             if "error" in result:
                 errors.append(result["error"])
@@ -125,9 +112,7 @@ def predictions(results: Iterable[dict[str, Any]], to: Path | None, as_json: boo
             if not to and reader_is_gone():
                 break
     if ".csv" in files:
-        columns = dict.fromkeys((name for row in rows for name in row if name != "error"), "")
-        columns |= {"error": ""} if errors else {}
-        write_csv(files[".csv"], (columns | row for row in rows))
+        write_rows(files[".csv"], rows)
     if files:
         log.info(f"wrote {' and '.join(map(str, files.values()))}")
     if errors:

@@ -123,8 +123,12 @@ def check(
 
 
 @command("eval")
-@click.argument("run", type=PATH)
+@click.argument("run", type=PATH, metavar="RUN|EXPORT [DATA]")
 @overrides_argument
+@click.option(
+    "--to", type=PATH, metavar="DIR", help="A new folder, for a report and a row for each sample."
+)
+@click.option("--routine", metavar="NAME", help="multitask: the routine that DATA is for.")
 @checkpoint_option
 @weights_option
 @click.option(
@@ -139,12 +143,20 @@ def check(
 @trust_option
 @as_json
 def evaluate(run: Path, overrides: tuple[str, ...], **options: Any) -> None:
-    """Score a run on its held-out data. For other data, add task.data.val=FOLDER."""
+    """Score a run on its held-out data, or a run or an export on the labelled DATA."""
+    if overrides and ("=" not in overrides[0] or _is_location(overrides[0])):
+        options["data"], overrides = overrides[0], overrides[1:]
+    if options["watch"] and options["to"]:
+        raise click.UsageError("--to is for one evaluation; leave out --watch")
     if options["watch"] and options["checkpoint"] is not None:
         raise click.UsageError("--watch scores every checkpoint; leave out --checkpoint")
     if options["timeout"] is not None and not options["watch"]:
         raise click.UsageError("--timeout belongs to --watch")
     _evaluate(run, overrides, **given(options))
+
+
+def _is_location(text: str) -> bool:
+    return "://" in text.partition("=")[0] or os.path.exists(text)  # noqa: PTH110
 
 
 def _evaluate(
@@ -161,3 +173,5 @@ def _evaluate(
     scores = api.evaluate(run, overrides, **options)
     if is_main():
         click.echo(json.dumps(scores) if as_json else output.score_table(scores))
+        if to := options.get("to"):
+            output.announce(to)

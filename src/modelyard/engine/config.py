@@ -29,6 +29,9 @@ class TaskConfig(Section):
     data_keys: ClassVar[tuple[str, ...]] = ()
     """Keys that only say where data is. They may change on resume, and in `eval`."""
 
+    _reading_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys, beside each `data` section, that say how to read it. `eval` takes them for new data."""
+
     _tries_recipes: ClassVar[bool] = False
     """Whether the task can spend a `train.time`."""
 

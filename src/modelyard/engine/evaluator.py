@@ -1,31 +1,16 @@
-"""Scoring held-out sets: during a run, at its end, and for `modelyard eval`."""
+"""Scoring held-out sets, and choosing what ranks the steps of a run."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
-
-from torch import nn
 
 from modelyard.config.interval import Pace
 from modelyard.console import log
-from modelyard.data.ledger import Ledger
-from modelyard.engine import resume
-from modelyard.engine.config import Config
-from modelyard.engine.defaults import open_task
-from modelyard.engine.distributed.model import DistributedModel
-from modelyard.engine.distributed.signals import Signals
-from modelyard.engine.distributed.startup import start_runtime
-from modelyard.engine.error_hints import with_hints
 from modelyard.engine.inference import Inference
-from modelyard.engine.privacy.mechanism import privacy_of
 from modelyard.engine.ranking import Ranking
 from modelyard.engine.task import Evaluation, Task
 from modelyard.errors import InputError
-from modelyard.runs.folder import RunFolder
-from modelyard.runs.schema import Result, Results, Scores
-from modelyard.runs.table import read_csv
-from modelyard.runs.weights import Weights, load_strictly
+from modelyard.runs.schema import Result, Results
 
 _FEW = 5
 
@@ -100,42 +85,3 @@ class Evaluator:
             for name, result in results.items()
             if name not in self.config.sets
         }
-
-
-def evaluate(
-    kind: type[Task], config: Config[Any], run: RunFolder, weights: Weights, test: bool
-) -> Scores:
-    """Score trained weights on the validation sets, and with `test` on the test sets too."""
-    if config.train.micro_batch_size == "auto":
-        raise InputError("train.micro_batch_size: auto is found by training. Give eval a number.")
-    if (precision := weights.card.get("precision")) in ("fp32", "bf16", "fp16"):
-        config = config.fill({"runtime.precision": precision})
-    with ExitStack() as stack:
-        world, hardware = stack.enter_context(
-            start_runtime(config, privacy_of(kind, config).restrict)
-        )
-        stack.enter_context(Ledger(rules=resume.rules_of(run)).active())
-        task = open_task(kind, config, world, weights.card)
-        stack.enter_context(with_hints(task, world))
-        _warn_of_overlap(run, task)
-
-        def build() -> nn.Module:
-            model = task.build(load=False)
-            return load_strictly(model, weights.tensors, task.borrowed(model))
-
-        model = DistributedModel(task, build, config.runtime, hardware, world)
-        evaluator = Evaluator(task, Inference(config, model, Signals(world)))
-        names = [name for name, each in evaluator.sets.items() if test or not each.test]
-        if not names:
-            raise InputError("the run has no validation data. Name some, as in task.data.val=DIR.")
-        results = evaluator.score(names, final=hardware.precision == "fp32")
-        return {name: result["values"] for name, result in results.items()}
-
-
-def _warn_of_overlap(run: RunFolder, task: Task) -> None:
-    """For tasks whose records have a `split` and a `digest`."""
-    rows = read_csv(run.samples) if run.samples.exists() else ()
-    trained = {row.get("digest") for row in rows if row.get("split") == "train"} - {None}
-    scored = (row for row in task.records() if row.get("split") != "train") if trained else ()
-    if count := sum(row.get("digest") in trained for row in scored):
-        log.warning(f"the run trained on {count:,} of these samples, so the scores are too good")

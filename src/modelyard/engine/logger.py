@@ -19,7 +19,7 @@ from modelyard.engine.distributed.world import World
 from modelyard.engine.learner import StepOutput
 from modelyard.engine.state import TrainState
 from modelyard.errors import ModelyardError, counted
-from modelyard.runs.log import MetricLog, listed, worth_showing
+from modelyard.runs.log import MetricLog, listed, with_interval, worth_showing
 from modelyard.runs.trackers import Trackers
 from modelyard.supplied import supplied
 
@@ -89,7 +89,8 @@ class MetricsLogger:
                 return  # Quick evaluations would fill the screen. metrics.jsonl has them all.
             self._shown[name], where = (step, now), f"step {step:,}/{steps:,}, "
         count = counted(int(values["count"]), "sample")
-        log.info(f"{where}{name} ({count}): {listed(worth_showing(values))}")
+        shown = listed(worth_showing(values)) if at and at[0] < at[1] else with_interval(values)
+        log.info(f"{where}{name} ({count}): {shown}")
 
     def draw_weights(self, step: int, model: nn.Module) -> None:
         for name, weight in model.named_parameters():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -19,11 +19,14 @@ from modelyard.engine.runtime import Runtime, current_runtime
 from modelyard.errors import InputError
 from modelyard.metrics.metric import Metric
 from modelyard.runs.export import snippets
-from modelyard.runs.export.model_card import ModelInfo
+from modelyard.runs.export.model_card import ModelInfo, Quantized
 from modelyard.runs.folder import WEIGHTS
 from modelyard.runs.schema import GalleryItem, Panel, Results
 from modelyard.runs.trials import Trials
 from modelyard.runs.weights import Weights
+
+if TYPE_CHECKING:
+    from modelyard.engine.scorer import Scorer
 
 T = TypeVar("T")
 CardT = TypeVar("CardT", bound=Mapping[str, Any])
@@ -96,7 +99,7 @@ class Workbench(Protocol):
         encoder: Callable[[Batch], Mapping[str, Tensor]],
         *,
         module: str | None,
-        key: Callable[[int], str],
+        key: Callable[[int], str] | None,
         fp32: bool = False,
     ) -> dict[str, Tensor]:
         """The encoder's outputs, and `weight`, for a whole stream: shared among ranks and cached.
@@ -104,6 +107,7 @@ class Workbench(Protocol):
         Each output has a row for each sample, and is cached by sample. A row may depend only on
         the weights under `module`, and on what `key(index)` says.
         For an encoder outside the model, `module` is None, and the key must name it.
+        Without a key, nothing is cached.
         With `fp32`, it does not compute in the run's half precision.
         """
 
@@ -113,8 +117,13 @@ class Workbench(Protocol):
     def assign(self, tensors: Mapping[str, Tensor]) -> None:
         """Overwrite some of the model's weights, by name, with rank 0's values."""
 
-    def _write_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+    def _write_table(
+        self, name: str, rows: Iterable[Mapping[str, Any]], header: Sequence[str] = ()
+    ) -> None:
         """Keep rank 0's rows in the run's folder, as NAME.csv."""
+
+    def _read_table(self, name: str) -> list[dict[str, str]]:
+        """The rows that an earlier launch kept."""
 
 
 class Predictor(ABC):
@@ -170,6 +179,9 @@ class Task(ABC, Generic[CardT]):
     _is_trial = False
     """Whether `train.time` may discard this model, which must then be scored on no test set."""
 
+    _final: Callable[[], Weights] | None = None
+    """For `panels`: reads the weights that were scored, if they are in our format."""
+
     model: Any
     """What `build` returned. The engine sets it, and may move or shard it."""
 
@@ -223,6 +235,10 @@ class Task(ABC, Generic[CardT]):
 
     def _restore(self, card: Mapping[str, Any]) -> None:
         """A checkpoint with this card is about to be loaded. Redo what `prepare` did to shapes."""
+
+    def _finalise(self, bench: Workbench) -> dict[str, Tensor]:
+        """The model has its final weights. Returns those that this changes or adds to them."""
+        return {}
 
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """The part of `init_from`'s weights that applies here."""
@@ -281,6 +297,35 @@ class Task(ABC, Generic[CardT]):
         """Views for the report, from each set's final `values` and `details`."""
         return []
 
+    def _audit_panels(self, most: int) -> list[Panel]:
+        """For `modelyard audit`: up to `most` of each kind of finding that `prepare` made."""
+        return []
+
+    def _sample_rows(
+        self, sets: Sequence[str], weights: Weights | Path
+    ) -> Iterable[dict[str, Any]] | None:
+        """For `eval --to`: a prediction for each sample of some sets, if the task offers them."""
+        return None
+
+    @classmethod
+    def _scoring_keys(
+        cls, card: CardT, stored: Mapping[str, Any], data: str | None, routine: str | None
+    ) -> dict[str, Any]:
+        """The `task` section that scores `data`. `stored` is the run's, and empty for an export."""
+        if not stored:
+            raise InputError(
+                f"An export of the task {card['task']} cannot be scored. Give its run."
+            )
+        keys = getattr(cls.config_class, "data_keys", ())
+        if routine or "data.val" not in keys:
+            named = ", ".join(f"task.{key}" for key in keys) or "no other data"
+            raise InputError(f"For the task {card['task']}, eval takes {named}.")
+        return {**stored, "data": {**stored["data"], "val": data}}
+
+    def _imported(self, path: Path) -> nn.Module:
+        """In place of `build`: what scores an export in another library's format."""
+        raise InputError(f"{path} is in another library's format. Evaluate its run instead.")
+
     @classmethod
     def _next_trial(cls, config: Config[Any], done: Trials, left: float) -> dict[str, Any] | None:
         """For `train.time`: the keys of the recipe to try in the seconds that are left, if any."""
@@ -304,6 +349,10 @@ class Task(ABC, Generic[CardT]):
     def export(cls, card: CardT, tensors: dict[str, Tensor], folder: Path, format: str) -> None:
         """Write the model in a format other than plain safetensors. It too may add options."""
         raise InputError(f"the task {card['task']} can be exported as safetensors only")
+
+    def _quantize(self, scorer: "Scorer", folder: Path, kind: str, max_drop: float) -> Quantized:
+        """Replace the ONNX export in a folder. `scorer` holds this task."""
+        raise InputError(f"the task {self.config.task.type} does not take --quantize")
 
     @classmethod
     def _exported(cls, trained: Weights, format: str) -> Weights:

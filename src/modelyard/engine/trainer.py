@@ -3,11 +3,12 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from modelyard.config.interval import Pace, seconds
 from modelyard.console import log, progress
@@ -43,7 +44,7 @@ from modelyard.runs.report.build import write_report
 from modelyard.runs.report.live import LiveReport
 from modelyard.runs.schema import Results, ScoredStep, Scores
 from modelyard.runs.trials import Trials
-from modelyard.runs.weights import read_checkpoint
+from modelyard.runs.weights import Weights, read_checkpoint, read_weights
 
 
 def train(kind: type[Task], config: Config[Any], out: Path) -> Scores:
@@ -68,6 +69,14 @@ def check(kind: type[Task], config: Config[Any], out: Path | None) -> Config[Any
             log.info(description)
         log.info(f"Ready to train. {trainer.summary()}")
         return trainer.config
+
+
+def prepare(kind: type[Task], config: Config[Any], folder: Path) -> Task:
+    """Only a task's work before step 1, whose tables go into a folder that is no run."""
+    with launched(kind, config, None) as launch:
+        trainer = Trainer(launch)
+        launch.task.prepare(EngineWorkbench(trainer.inference, trainer.timer, folder), fresh=True)
+        return launch.task
 
 
 @contextmanager
@@ -193,7 +202,7 @@ class Trainer:
         """The task's work before step 1, such as fitting a linear probe on frozen features."""
         seed_host(derive_seed(self.config.seed, "prepare"))
         with self.timer.spending("preparation"):
-            self.task.prepare(EngineWorkbench(self.inference, self.timer, self.run.path), fresh)
+            self.task.prepare(self._workbench(), fresh)
         self._card = self.task.card()  # which now says what the task has chosen
         # The task may now serve other streams, such as cached features.
         self.loaders = TrainLoaders(
@@ -202,6 +211,9 @@ class Trainer:
         self.evaluator.refresh()
         if fresh and self.learner.ema:
             self.learner.ema.reset()
+
+    def _workbench(self) -> EngineWorkbench:
+        return EngineWorkbench(self.inference, self.timer, self.run.path)
 
     def _train_steps(self) -> Diverged | None:
         """The loop. It returns early if the loss diverges."""
@@ -359,13 +371,11 @@ class Trainer:
             log.info(f"stopping early: {counted(state.stale, 'evaluation')} without a new best")
         elif state.step < self.steps:
             log.warning(f"stopping at step {state.step:,} of {self.steps:,}: the budget is spent")
-        # Later steps took part in choosing the weights, so their card has the whole run's epsilon.
-        final, card = self._choose_final(), self.card()
+        final = self._choose_final()
         # They are written first, so that a metric that fails cannot cost them.
-        self.world.on_main(
-            lambda: replace(read_checkpoint(run, final["step"]), card=card).write(run.weights),
-            patient=True,
-        )
+        self._write_weights(final["step"], {})
+        if self._finalise(final["step"]):
+            final = {"step": final["step"], "results": {}}
         with self.timer.spending("evaluation"):
             results = self._final_results(final)
         if self.logger.latest:
@@ -395,6 +405,25 @@ class Trainer:
                 log.info(f"done. Weights: {run.weights}  Report: {run.report}")
 
         self.world.on_main(write, patient=True)
+
+    def _write_weights(self, step: int, changed: dict[str, Tensor]) -> None:
+        # Later steps took part in choosing the weights, so their card has the whole run's epsilon.
+        run, card = self.run, self.card()
+        self.world.on_main(
+            lambda: Weights(card, read_checkpoint(run, step).tensors | changed).write(run.weights),
+            patient=True,
+        )
+        self.task._final = partial(read_weights, run.weights)
+
+    def _finalise(self, step: int) -> bool:
+        """Let the task complete the final weights. Returns whether their scores are outdated."""
+        trained = set(self.learner.model.state_dict())
+        with self.timer.spending("preparation"), self.learner.averaged():
+            changed = self.task._finalise(self._workbench())
+        if changed:
+            self._card = self.task.card()
+            self._write_weights(step, changed)
+        return not trained.isdisjoint(changed)
 
     def _choose_final(self) -> ScoredStep:
         """The last step, or the best, whose weights are then loaded."""

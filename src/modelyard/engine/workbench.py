@@ -1,6 +1,6 @@
 """What the engine does for `Task.prepare`: cached features, and long work on rank 0."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from modelyard.engine.device.hardware import numerics
 from modelyard.engine.device.timer import Timer
 from modelyard.engine.features import FeatureCache, Features, digest
 from modelyard.engine.inference import Inference
-from modelyard.runs.table import write_csv
+from modelyard.runs.table import read_csv, write_csv
 
 T = TypeVar("T")
 
@@ -38,8 +38,14 @@ class EngineWorkbench:
     def assign(self, tensors: Mapping[str, Tensor]) -> None:
         self._distributed.assign(tensors)
 
-    def _write_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        self.on_main(lambda _: write_csv(self._folder / f"{name}.csv", rows))
+    def _write_table(
+        self, name: str, rows: Iterable[Mapping[str, Any]], header: Sequence[str] = ()
+    ) -> None:
+        self.on_main(lambda _: write_csv(self._folder / f"{name}.csv", rows, header))
+
+    def _read_table(self, name: str) -> list[dict[str, str]]:
+        file = self._folder / f"{name}.csv"
+        return self.on_main(lambda _: list(read_csv(file)) if file.exists() else [])
 
     def encode(
         self,
@@ -48,7 +54,7 @@ class EngineWorkbench:
         encoder: Callable[[Batch], Mapping[str, Tensor]],
         *,
         module: str | None,
-        key: Callable[[int], str],
+        key: Callable[[int], str] | None,
         fp32: bool = False,
     ) -> Features:
         world, group = self._inference.world, stream.group
@@ -71,7 +77,7 @@ class EngineWorkbench:
             cache = FeatureCache(f"{weights} {self.arithmetic}", self.device, size)
             own, missing = range(world.rank * group, len(stream), world.size * group), list[int]()
             for start in own:
-                if cached := cache.get("\n".join(map(key, members(start)))):
+                if key and (cached := cache.get("\n".join(map(key, members(start))))):
                     store(start, cached)
                 else:
                     missing += members(start)
@@ -87,7 +93,7 @@ class EngineWorkbench:
                         name: each[rows].contiguous().clone() for name, each in outputs.items()
                     }
                     store(samples.start, features)
-                    if loaded.faults.keys().isdisjoint(samples):
+                    if key and loaded.faults.keys().isdisjoint(samples):
                         cache.put("\n".join(map(key, samples)), features)
         if world.size > 1:
             places = torch.tensor([index for start in own for index in members(start)]).long()

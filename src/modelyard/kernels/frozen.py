@@ -4,16 +4,21 @@ torch lays a linear layer's weight out again at every call, and takes fp32 produ
 from MKL, which runs at half of oneDNN's rate on AMD's processors with AVX-512.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from timm.layers import Attention, Mlp
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+_TYPICAL_ROWS = 4096
+"""Weights are laid out once, for a product of this height. Any other works too."""
 _MAX_UNFUSED_SCORES = 2**25
 """Unfused attention holds all its scores in memory."""
 
@@ -50,6 +55,17 @@ def sped_up(model: nn.Module, unfused_attention: bool) -> Iterator[None]:
         yield
 
 
+def sped_up_twin(model: ModuleT) -> ModuleT:
+    """A lasting copy that shares the model's tensors, and adds only the packed weights."""
+    twin = copy.deepcopy(
+        model, {id(each): each for each in (*model.parameters(), *model.buffers())}
+    )
+    for layer in twin.modules():
+        if forward := _faster_forward(layer):
+            layer.forward = forward
+    return twin
+
+
 def _faster_forward(layer: Any) -> Callable[..., Tensor] | None:
     if type(layer) is nn.Linear:
         return _packed(layer, gelu=False)
@@ -64,11 +80,11 @@ def _packed(layer: nn.Linear, gelu: bool) -> Callable[[Tensor], Tensor]:
     activation = ("gelu", (), "none") if gelu else ("none", (), "")
 
     @cache
-    def weight(rows: int) -> Tensor:
-        return torch.ops.mkldnn._reorder_linear_weight(layer.weight, rows)
+    def weight() -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(layer.weight, _TYPICAL_ROWS)
 
     def forward(x: Tensor) -> Tensor:
-        x, packed = x.to(layer.weight.dtype), weight(x.numel() // layer.in_features)
+        x, packed = x.to(layer.weight.dtype), weight()
         return torch.ops.mkldnn._linear_pointwise(x, packed, layer.bias, *activation)
 
     return forward

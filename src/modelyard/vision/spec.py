@@ -53,6 +53,17 @@ class RichHeadSpec(TypedDict):
     """How many training images' features it holds. A linear head has none."""
 
 
+class UnknownSpec(TypedDict):
+    """What tells a head's unknown images."""
+
+    references: int
+    """How many training images' features the weights hold."""
+    rate: float
+    """The share of ordinary images that may be called unknown."""
+    held_out: list[float]
+    """The distances of ordinary images, rising."""
+
+
 class ImageCard(BaseCard):
     """What all image tasks store with their weights."""
 
@@ -61,6 +72,11 @@ class ImageCard(BaseCard):
     base: NotRequired[BaseModelRef]
     layers: NotRequired[list[Layer]]
     rich_heads: NotRequired[dict[str, RichHeadSpec]]
+    unknown: NotRequired[dict[str, UnknownSpec]]
+    temperatures: NotRequired[dict[str, float]]
+    """By head, what its weights were divided by after training."""
+    audit: NotRequired[dict[str, dict[str, int]]]
+    """By head, the number of findings of each kind."""
 
 
 def has_draft(spec: InputSpec) -> bool:

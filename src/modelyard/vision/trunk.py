@@ -15,6 +15,7 @@ from modelyard.kernels import frozen
 from modelyard.vision.backbones import backbone, readout
 from modelyard.vision.heads.rich import RichHead
 from modelyard.vision.spec import ImageCard
+from modelyard.vision.unknown import References
 
 
 class Trunk(nn.Module):
@@ -36,6 +37,20 @@ class Trunk(nn.Module):
         self.layers = card.get("layers", [])
         heads = {name: RichHead(spec) for name, spec in card.get("rich_heads", {}).items()}
         self.rich = nn.ModuleDict(heads).to(self.scale.device)
+        self.shape_unknown(card)
+
+    def shape_unknown(self, card: ImageCard) -> None:
+        counts = {name: spec["references"] for name, spec in card.get("unknown", {}).items()}
+        references = {name: References(counts[name], self.width) for name in sorted(counts)}
+        self.unknown = nn.ModuleDict(references).to(self.scale.device)
+
+    def pooled_and_outputs(self, pixels: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """From one pass: the backbone's output, and what `forward` gives."""
+        raise NotImplementedError
+
+    def logits(self, features: Tensor, head: str) -> Tensor:
+        """The output of one head that reads `features`."""
+        raise NotImplementedError
 
     def features(self, pixels: Tensor) -> Tensor:
         """What the heads read. The first `width` columns are the backbone's own output."""
@@ -75,6 +90,18 @@ class Trunk(nn.Module):
         for module in self._frozen:
             module.eval()
         return self
+
+
+class WithDistances(nn.Module):
+    """Gives a model's outputs, and then each head's distance to its training images."""
+
+    def __init__(self, model: Trunk) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        pooled, outputs = self.model.pooled_and_outputs(pixels)
+        return (*outputs, *(references(pooled) for references in self.model.unknown.values()))
 
 
 @contextmanager

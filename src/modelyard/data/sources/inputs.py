@@ -26,26 +26,26 @@ _BYTES = bytes | bytearray | memoryview
 _reading = threading.Lock()  # Threads may be given the same opened image.
 
 
-def expand(inputs: Iterable[Any], field: str) -> Iterator[Any]:
+def expand(inputs: Iterable[Any], field: str, lists: bool = True) -> Iterator[Any]:
     """One item for each image: a Path, or whatever else the caller passed.
 
-    A record's `field` is a path, relative to its JSONL file.
+    A record's `field` is a path, relative to its JSONL file. Without `lists`, that is an item.
     """
     for item in inputs:
         if hasattr(item, "columns") and hasattr(item, "iloc"):
             raise InputError(f"Give one column of the DataFrame, as in frame[{field!r}].")
         if isinstance(item, Mapping) and field in item:  # a row of a data set
-            yield from expand([item[field]], field)
+            yield from expand([item[field]], field, lists)
         elif _is_batch(item):
-            yield from expand(item, field)
+            yield from expand(item, field, lists)
         elif not isinstance(item, str | os.PathLike):
             yield item
         elif (path := Path(item)).is_dir():
             if not (images := find_images(path)):
                 raise InputError(f"{path} holds no images")
             yield from images
-        elif path.suffix.lower() == ".jsonl" and path.is_file():
-            yield from _paths(path, field)
+        elif lists and path.suffix.lower() == ".jsonl" and path.is_file():
+            yield from (image for image, _ in records(path, field))
         else:
             yield path
 
@@ -78,12 +78,13 @@ def json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 raise InputError(f"{path}:{number}: expected one JSON object a line") from error
 
 
-def _paths(file: Path, field: str) -> Iterator[Path]:
+def records(file: Path, field: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Each record of a JSONL file, after the file that its `field` names."""
     for number, record in json_lines(file):
         if not isinstance(name := record.get(field), str):
             example = json.dumps({field: "photo.jpg"})
             raise InputError(f"{file}:{number}: expected a record like {example}")
-        yield file.parent / name
+        yield file.parent / name, record
 
 
 def name_of(item: Any) -> str:

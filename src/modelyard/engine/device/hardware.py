@@ -47,14 +47,14 @@ class Hardware:
         convolution = "winograd" if self.winograd else "im2col" if self.im2col else None
         return {
             "device": self.device.type,
-            "name": _name_of(self.device),
+            "name": name_of(self.device),
             "precision": self.precision,
             "threads": self.threads,
         } | ({"convolution": convolution} if convolution else {})
 
 
 @cache
-def _name_of(device: torch.device) -> str:
+def name_of(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     name = _cpu_info("model name") or platform.processor() or platform.machine()
@@ -65,7 +65,7 @@ def numerics(device: torch.device) -> str:
     """For cache keys: all that decides how a result on this device is rounded right now."""
     kind, backends = device.type, torch.backends
     parts = [
-        *(kind, _name_of(device), _instruction_cap(), torch.get_num_threads(), torch.__version__),
+        *(kind, name_of(device), _instruction_cap(), torch.get_num_threads(), torch.__version__),
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
         torch.are_deterministic_algorithms_enabled(),
     ]

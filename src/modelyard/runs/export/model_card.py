@@ -14,9 +14,9 @@ from modelyard.console import log
 from modelyard.errors import InputError
 from modelyard.runs.files import write_text
 from modelyard.runs.folder import RunFolder
-from modelyard.runs.log import worth_showing
+from modelyard.runs.log import headline, intervals, with_ends
 from modelyard.runs.schema import Scores
-from modelyard.runs.weights import Weights
+from modelyard.runs.weights import Weights, read_card
 
 _LONGEST_LIST = 30
 
@@ -43,6 +43,20 @@ class ModelInfo:
     """Scores and a remark on them, if the export is not the model that the run's scores are of."""
 
 
+@dataclass(frozen=True)
+class Quantized:
+    """What was measured of a quantised export."""
+
+    facts: Mapping[str, str]
+    scores: Scores
+    remark: str
+
+    def add_to(self, info: ModelInfo, private: bool) -> None:
+        info.facts = {**info.facts, **self.facts}
+        if not private:
+            info.scores = self.scores, self.remark
+
+
 def write_model_card(
     folder: Path, name: str, run: RunFolder, trained: Weights, info: ModelInfo
 ) -> None:
@@ -66,7 +80,7 @@ def write_model_card(
         eval_results=[
             EvalResult(info.pipeline or task, dataset, dataset, metric, value)
             for dataset, values in scores.items()
-            for metric, value in values.items()
+            for metric, value in headline(values).items()
             if metric != "count" and math.isfinite(value)
         ]
         or None,
@@ -120,6 +134,8 @@ def _scores(run: RunFolder, trained: Weights, config: Mapping[str, Any]) -> tupl
     if trained.raw and config.get("train.ema"):
         return {}, "None: the run scored its averaged weights, and these are the raw ones."
     final = trained.step in (None, info.get("final_step"))
+    if final and trained.step is not None:  # Calibrating changes the final weights alone.
+        final = "temperatures" not in read_card(run.path)
     if final:
         results = info.get("results", {})
     else:
@@ -132,17 +148,21 @@ def _scores(run: RunFolder, trained: Weights, config: Mapping[str, Any]) -> tupl
         remark += f" The run computed them in {precision}, so `eval` may differ a little."
     if not results:
         return {}, "None: the run did not score these weights."
-    return {name: worth_showing(values) for name, values in results.items()}, remark
+    return {name: with_ends(values) for name, values in results.items()}, remark
 
 
 def _metrics(scores: Scores) -> str:
-    rows = [
-        (dataset, f"{values['count']:,}", metric, f"{value:.4g}")
-        for dataset, values in scores.items()
-        for metric, value in values.items()
-        if metric != "count"
-    ]
-    return _table(("Set", "Samples", "Metric", "Value"), rows)
+    rows = []
+    for dataset, values in scores.items():
+        spans = {name: "{:.4g} to {:.4g}".format(*ends) for name, ends in intervals(values).items()}
+        rows += [
+            (dataset, f"{values['count']:,}", metric, f"{value:.4g}", spans.get(metric, ""))
+            for metric, value in headline(values).items()
+            if metric != "count"
+        ]
+    width = 5 if any(row[-1] for row in rows) else 4
+    header = "Set", "Samples", "Metric", "Value", "95% interval"
+    return _table(header[:width], [row[:width] for row in rows])
 
 
 def _data(run: RunFolder, config: Mapping[str, Any], private: bool) -> str:

@@ -64,11 +64,15 @@ def _promise(period: float | None) -> Html:
     return tag("p", text, id="live", class_="note", data_written=time.time(), data_period=period)
 
 
-def _single(run: RunView) -> list[Html]:
-    results = [
+def result_boxes(results: Mapping[str, Mapping[str, Any]]) -> list[Html]:
+    return [
         panel_box(_counted(dataset, values), pairs(_scores(values), "results"))
-        for dataset, values in run.results.items()
+        for dataset, values in results.items()
     ]
+
+
+def _single(run: RunView) -> list[Html]:
+    results = result_boxes(run.results)
     config = table(["key", "value"], ([key, _setting(run, key)] for key in run.config))
     return [
         _facts(run),

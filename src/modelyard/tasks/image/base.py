@@ -2,13 +2,15 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from modelyard.config.paths import Written
@@ -20,17 +22,29 @@ from modelyard.data.stream import Stream
 from modelyard.engine.config import Config
 from modelyard.engine.device.hardware import DTYPES
 from modelyard.engine.init_from import source_card
+from modelyard.engine.scorer import Scorer
 from modelyard.engine.task import Task, Workbench
 from modelyard.errors import InputError
 from modelyard.runs.export import snippets
-from modelyard.runs.export.model_card import ModelInfo
+from modelyard.runs.export.model_card import ModelInfo, Quantized
+from modelyard.runs.schema import Panel
+from modelyard.runs.weights import Weights
 from modelyard.supplied import PYTHON, supplied
+from modelyard.tasks.image.panels import Explainer
+from modelyard.tasks.image.scoring import ScoredSet, sample_rows
+from modelyard.tasks.image.trust.checks import ClassHead, Trust
+from modelyard.tasks.image.trust.facts import facts_of
+from modelyard.tasks.image.trust.recipe import resolve_trust
+from modelyard.vision import explain
 from modelyard.vision.augment import TrainTransform
 from modelyard.vision.backbones import backbone, dinov2, garden, own, readout
 from modelyard.vision.backbones.backbone import BackboneInfo
 from modelyard.vision.config import AugmentConfig, Geometry, ModelConfig
 from modelyard.vision.geometry import INTERPOLATIONS
+from modelyard.vision.onnx import Outputs, open_onnx
 from modelyard.vision.own_transform import OwnTransform, without_changes
+from modelyard.vision.predictor import TorchOutputs
+from modelyard.vision.snippet import onnx_snippet
 from modelyard.vision.spec import ImageCard, window_of
 from modelyard.vision.transforms import EvalTransform, Transform
 from modelyard.vision.trunk import Trunk, frozen_in
@@ -38,7 +52,7 @@ from modelyard.vision.trunk import Trunk, frozen_in
 CardT = TypeVar("CardT", bound=ImageCard)
 
 _NAMED = 20
-_CHOSEN = ("layers", "rich_heads", "linear_scores")
+_CHOSEN = ("layers", "rich_heads", "linear_scores", "audit")
 """The keys of a card that are known only once the heads are fitted."""
 _PIPELINES = {
     **dict.fromkeys(["classify", "multilabel"], "image-classification"),
@@ -61,6 +75,7 @@ class ImageTask(Task[CardT]):
 
     def __init__(self, config: Config[Any], card: CardT | None = None) -> None:
         self.private, self._trained = config.privacy is not None, card is not None
+        self._trust = Trust(self)
         if card is not None:
             self.config, self._card = config, card
             self._windows = WindowFinder(window_of(card["input"]))
@@ -89,6 +104,7 @@ class ImageTask(Task[CardT]):
             WindowFinder(None, False, self.private) if window == "auto" else WindowFinder(window)
         )
         config = self._open_for_training(config, size)
+        config = resolve_trust(config, [head.splits for head in self._class_heads()])
         if window := self._windows.window:
             self._card["input"]["window"] = list(window)
         self.config = config.fill({"task.window": window})
@@ -100,6 +116,68 @@ class ImageTask(Task[CardT]):
     @abstractmethod
     def _open_for_evaluation(self) -> None:
         """Open the held-out data, as the card says."""
+
+    @abstractmethod
+    def _class_heads(self) -> list[ClassHead]:
+        """The heads that give each image one class."""
+
+    def _finalise(self, bench: Workbench) -> dict[str, Tensor]:
+        return self._trust.finalise(bench)
+
+    def _audit_panels(self, most: int) -> list[Panel]:
+        heads = self._class_heads()
+        return [panel for head in heads for panel in self._trust.panels(head.name, most)]
+
+    @abstractmethod
+    def _scored_set(self, name: str) -> ScoredSet:
+        """One of `evaluations`."""
+
+    def _sample_rows(
+        self, sets: Sequence[str], weights: Weights | Path
+    ) -> Iterator[dict[str, Any]]:
+        stored = weights if isinstance(weights, Path) else weights.tensors
+        predictor = self.predictor(self._card, stored, device=self.config.runtime.device)  # type: ignore[call-arg]
+        for name in sets:
+            yield from (
+                {"set": name} | row for row in sample_rows(predictor, self._scored_set(name))
+            )
+
+    def _quantize(self, scorer: Scorer, folder: Path, kind: str, max_drop: float) -> Quantized:
+        from modelyard.tasks.image.quantized import replace_with_quantized  # needs the extra
+
+        return replace_with_quantized(scorer, folder, kind, max_drop)
+
+    def _explainer(self, head: str) -> Explainer:
+        """It builds the model anew, since the one that trained may be sharded or compiled."""
+
+        def draw(photos: list[Image.Image]) -> list[Image.Image]:
+            if self.private or not self._final or self._card["backbone"]["library"] == own.LIBRARY:
+                return []
+            model, view = self._final_model, EvalTransform.of(self._card["input"])
+            if (layer := explain.layer_of(model, view.size)) is None:
+                return []
+            images = torch.stack([view(np.array(photo))[1]["image"] for photo in photos])
+            heat = torch.cat([explain.heat_maps(model, layer, head, x) for x in images.split(8)])
+            return list(map(explain.overlay, images, heat))
+
+        return draw
+
+    @cached_property
+    def _final_model(self) -> Trunk:
+        assert self._final
+        final = self._final()
+        return self._restored(cast(CardT, final.card), final.tensors).to(self.runtime.device)
+
+    @classmethod
+    @abstractmethod
+    def _restored(cls, card: CardT, tensors: dict[str, Tensor]) -> Trunk:
+        """A trained model, in evaluation mode."""
+
+    @classmethod
+    def _runner(cls, card: CardT, weights: dict[str, Tensor] | Path, device: str) -> Outputs:
+        if isinstance(weights, Path):
+            return open_onnx(card, weights, device)
+        return TorchOutputs(card, cls._restored(card, weights), device)
 
     def _image_card(
         self,
@@ -198,7 +276,8 @@ class ImageTask(Task[CardT]):
             return {f"backbone.{name}": tensor for name, tensor in tensors.items()}
         if "rich_heads" in card and not self.config.task.solve_head:
             log.info("init_from: of its heads, only the linear ones on pooled features are taken.")
-        kept = {name: tensor for name, tensor in tensors.items() if not name.startswith("rich.")}
+        solved = ("rich.", "unknown.")
+        kept = {name: tensor for name, tensor in tensors.items() if not name.startswith(solved)}
         return self._adopt_heads(card, kept)
 
     @abstractmethod
@@ -232,14 +311,9 @@ class ImageTask(Task[CardT]):
         )
         if card["backbone"]["library"] == own.LIBRARY and format != "onnx":
             info.remark = own.needed(card["backbone"])
-        if held := sum(
-            each["centres"] for each in cast(ImageCard, card).get("rich_heads", {}).values()
-        ):
-            info.facts = {
-                **info.facts,
-                "Training data held": f"A kernel head stores the features of {held:,} training "
-                "images, from which something of them can be recovered.",
-            }
+        if format == "onnx":
+            info.snippet, info.remark = onnx_snippet(card, name)
+        info.facts = {**info.facts, **facts_of(card)}
         return info
 
     @classmethod

@@ -1,8 +1,8 @@
 """The keys that classify and multitask share."""
 
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from modelyard.engine.config import TaskConfig
 from modelyard.vision.config import L2Config, ModelConfig, Pixels, Portion, Tune
@@ -13,12 +13,19 @@ DATA_KEYS = ("data.train", "data.val", "data.test", "data.on_error")
 class ImageTaskConfig(TaskConfig):
     """A backbone, its input, and how much of it is trained."""
 
+    _reading_keys: ClassVar[tuple[str, ...]] = (
+        *("data", "separator", "classes", "foreground"),
+        *("image_folder", "mask_folder", "mask_suffix"),
+    )
     former_defaults: ClassVar = {
         "jpeg_draft": "all",
         "window": None,
         "transform": None,
         "head": "logistic",
         "features": "pooled",
+        "audit": False,
+        "calibrate": False,
+        "unknown": False,
     }
 
     model: ModelConfig = ModelConfig()
@@ -43,6 +50,16 @@ class ImageTaskConfig(TaskConfig):
     head_l2: PositiveFloat = 10
     """A logistic probe minimises the summed loss plus half this times its squared weights. For
     regression it counts tenfold."""
+    audit: bool | Literal["auto"] = "auto"
+    """Look for wrong labels, near-duplicates and outliers in a classifier's data, on the frozen
+    backbone's features. `auto` does so where the head is cross-validated, and so costs little."""
+    calibrate: bool | Literal["auto"] = "auto"
+    """Scale a classifier's final head so that its probabilities fit the validation set. `auto`
+    needs 50 validation images, and a held-out loss without `l2` or smoothing. A cross-validated
+    head is always calibrated, on the training set."""
+    unknown: bool | Annotated[float, Field(gt=0, lt=1)] | Literal["auto"] = "auto"
+    """The share of ordinary images that a classifier may call `unknown`. `auto` is 0.05, given 20
+    training images. The weights then hold the features of up to 3,000 of them."""
     freeze_batchnorm: bool | Literal["auto"] = "auto"
     """Train with BatchNorm's stored statistics. `auto` does so after a linear probe, which was
     fitted to those statistics and does badly with a batch's own."""

@@ -1,7 +1,7 @@
 """Fits a task's heads by cross-validation, says what it chose, and puts them in the model."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,11 @@ class Chosen:
     """A linear layer on the backbone's output, which every run keeps."""
     rich: dict[str, Tensor] | None
     """The tensors of the RichHead that predicts instead, if one was chosen."""
+    fitted: Fitted
+    images: ImageSet
+    """Those of the training images that could be read."""
+    pooled: Tensor
+    """Their pooled features."""
 
     def weighted(self, class_weights: Tensor | None) -> "Chosen":
         """Weighting a class's loss multiplies its odds, which for calibrated logits is a shift."""
@@ -35,7 +40,7 @@ class Chosen:
             return self
         shift = class_weights.cpu().clamp_min(1e-30).log()
         rich = self.rich and self.rich | {"bias": self.rich["bias"] + shift}
-        return Chosen(self.linear | {"bias": self.linear["bias"] + shift}, rich)
+        return replace(self, linear=self.linear | {"bias": self.linear["bias"] + shift}, rich=rich)
 
 
 def candidates(task: ImageTaskConfig, pooled: int, available: int) -> list[Candidate]:
@@ -62,7 +67,7 @@ def choose(
     wanted, table = targets(real), f"out_of_fold.{routine}" if routine else "out_of_fold"
 
     def work(check_signals: Callable[[], None]) -> tuple[dict[Candidate, Fitted], Fitted, Tensor]:
-        search = Search(features, model.width, wanted, _groups(images), check_signals)
+        search = Search(features, model.width, wanted, groups_of(images), check_signals)
         fitted, forms = {}, dict.fromkeys([plain, *allowed])
         with progress("cross-validating", len(forms), "heads") as advance:
             for candidate in forms:
@@ -82,10 +87,11 @@ def choose(
             f"contradict. See left_out in {table}.csv."
         )
     bench._write_table(table, _records(images, wanted, best, folds))
-    return Chosen(fitted[plain].tensors, None if best.candidate == plain else best.tensors)
+    rich = None if best.candidate == plain else best.tensors
+    return Chosen(fitted[plain].tensors, rich, best, images, features[:, : model.width])
 
 
-def _groups(images: ImageSet) -> np.ndarray | None:
+def groups_of(images: ImageSet) -> np.ndarray | None:
     if images.groups is None:
         return None
     return np.unique([images.group(n) for n in range(len(images))], return_inverse=True)[1]

@@ -1,20 +1,31 @@
-"""A classifier's part of the report: per-class scores, the confusion matrix, mistakes."""
+"""A classifier's part of the report: scores, the confusion matrix and mistakes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from PIL import Image
 
 from modelyard.data.dataset.duplicates import Duplicate
 from modelyard.data.dataset.image_set import ImageSet
 from modelyard.errors import SampleError
-from modelyard.runs.report.thumbnails import thumbnail
-from modelyard.runs.schema import GalleryItem, Panel, Result, gallery
+from modelyard.runs.log import intervals
+from modelyard.runs.report.thumbnails import side_by_side
+from modelyard.runs.schema import GalleryItem, Panel, Result
 
 _DUPLICATES = 200
 
 
-def panels(name: str, result: Result, classes: Sequence[str], images: ImageSet) -> list[Panel]:
+Explainer = Callable[[list[Image.Image]], list[Image.Image]]
+"""Draws a heat map for each image, or none."""
+
+
+def panels(
+    name: str,
+    result: Result,
+    classes: Sequence[str],
+    images: ImageSet,
+    explain: Explainer | None = None,
+) -> list[Panel]:
     values, details = result["values"], result["details"]
     counts: Counter[int] = Counter()
     for label, _, count in details["confusion"]:
@@ -36,26 +47,50 @@ def panels(name: str, result: Result, classes: Sequence[str], images: ImageSet) 
         "labels": list(classes),
         "cells": details["confusion"],
     }
+    photos = [image_of(images, index) for _, index, _, _ in details["mistakes"]]
+    heat_maps = explain(photos) if explain and photos else []
     items: list[GalleryItem] = [
         {
-            "jpeg": _thumbnail(images, index),
+            "jpeg": side_by_side([photos[number], *heat_maps[number : number + 1]]),
             "caption": [
                 f"{classes[guess]} ({confidence:.0%})",
                 f"labelled {classes[label]}",
                 images.name(index),
             ],
         }
-        for confidence, index, label, guess in details["mistakes"]
+        for number, (confidence, index, label, guess) in enumerate(details["mistakes"])
     ]
-    return [table, matrix, *gallery(f"Most confident mistakes ({name})", items)]
+    title = f"Most confident mistakes ({name})"
+    mistakes: Panel = {"type": "gallery", "title": title, "items": items, "large": bool(heat_maps)}
+    return [*_sureness(name, result), table, matrix, *([mistakes] if items else [])]
 
 
-def _thumbnail(images: ImageSet, index: int) -> str:
+def _sureness(name: str, result: Result) -> list[Panel]:
+    """How sure the scores are, and how well the model knows when it is right."""
+    values, bins = result["values"], result["details"].get("reliability")
+    if not bins:  # The result was stored by release 0.2.0.
+        return []
+    return [
+        {
+            "type": "table",
+            "title": f"95% intervals ({name})",
+            "columns": ["score", "value", "from", "to"],
+            "rows": [[score, values[score], *ends] for score, ends in intervals(values).items()],
+        },
+        {
+            "type": "table",
+            "title": f"Calibration ({name})",
+            "columns": ["images", "mean confidence", "accuracy"],
+            "rows": bins[::-1],
+        },
+    ]
+
+
+def image_of(images: ImageSet, index: int) -> Image.Image:
     try:
-        image = Image.fromarray(images.load(index))
+        return Image.fromarray(images.load(index))
     except SampleError:  # damaged since it was scored; the caption still names it
-        image = Image.new("RGB", (240, 180), "grey")
-    return thumbnail(image)
+        return Image.new("RGB", (240, 180), "grey")
 
 
 def duplicate_panels(duplicates: Sequence[Duplicate], routine: str = "") -> list[Panel]:

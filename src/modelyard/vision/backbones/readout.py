@@ -21,7 +21,7 @@ _DEPTHS = 4
 @torch.no_grad()
 def choose(backbone: nn.Module, size: int) -> list[Layer]:
     """Blocks spread over a transformer's depth, or the stages before a convolutional net's last."""
-    if not (names := _block_names(backbone)):
+    if not (names := block_names(backbone)):
         return []
     if len(names) > _DEPTHS + 2:
         names = [names[len(names) * (n + 1) // _DEPTHS - 1] for n in range(_DEPTHS)]
@@ -46,7 +46,8 @@ def read(backbone: nn.Module, layers: Sequence[Layer], pixels: Tensor) -> Tensor
     return torch.cat([pooled.float(), *(means[name] for name in names)], 1)
 
 
-def _block_names(backbone: nn.Module) -> list[str]:
+def block_names(backbone: nn.Module) -> list[str]:
+    """A transformer's blocks, or a convolutional net's stages."""
     if isinstance(backbone, own.OwnBackbone):  # whose tensors may have any layout
         return []
     modules = dict(backbone.named_modules())

@@ -13,17 +13,18 @@ FOLDS = 5
 _PAIRS_AT_ONCE = 2**24
 
 
-def nearest(features: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """For some rows: the cosine similarity to the most similar other row, and that row."""
+def nearest(features: Tensor, rows: Tensor, count: int = 1) -> tuple[Tensor, Tensor]:
+    """For some rows: the cosine similarities to the `count` most similar others, and those rows."""
     lengths, step = features.norm(dim=1).clamp_min(1e-12), max(1, _PAIRS_AT_ONCE // len(features))
     # All is allocated once: results kept between large buffers would fragment the heap.
-    values, others = torch.empty(len(rows)), torch.empty_like(rows)
+    values, others = torch.empty(len(rows), count), rows.new_empty(len(rows), count)
     buffer = torch.empty(min(step, len(rows)), len(features))
     for start in range(0, len(rows), step):
         part = rows[start : start + step]
         similarities = torch.mm(normalize(features[part]), features.T, out=buffer[: len(part)])
         similarities.div_(lengths)[torch.arange(len(part)), part] = -2
-        values[start : start + step], others[start : start + step] = similarities.max(1)
+        found = similarities.max(1, keepdim=True) if count == 1 else similarities.topk(count)
+        values[start : start + step], others[start : start + step] = found
     return values, others
 
 
@@ -43,7 +44,7 @@ def clusters(features: Tensor, strata: np.ndarray, groups: np.ndarray | None) ->
             group = parents[group]
         return group
 
-    similarities, others = nearest(features, torch.arange(len(features)))
+    similarities, others = (each[:, 0] for each in nearest(features, torch.arange(len(features))))
     limits = np.bincount(strata)[strata] // FOLDS
     for row in similarities.argsort(descending=True, stable=True).tolist():
         a, b = root(groups[row]), root(groups[int(others[row])])

@@ -118,7 +118,7 @@ class Search:
         wrong &= (predictions[:, 2] != labels) & (predictions[:, 1] > 0.5)
         wrong &= labels.bincount()[labels] >= _SMALL_CLASS
         if len(rows := wrong.nonzero()[:, 0]):
-            wrong[rows] = labels[folds.nearest(self._pooled, rows)[1]] != labels[rows]
+            wrong[rows] = labels[folds.nearest(self._pooled, rows)[1][:, 0]] != labels[rows]
         return wrong
 
     def choose(self, fitted: Sequence[Fitted]) -> Fitted:

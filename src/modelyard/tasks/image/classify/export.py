@@ -18,7 +18,7 @@ from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo
 from modelyard.runs.files import read_json, write_json
 from modelyard.runs.folder import WEIGHTS
-from modelyard.runs.log import listed
+from modelyard.runs.log import with_interval
 from modelyard.runs.weights import ONNX, Weights, load_strictly
 from modelyard.tasks.image.classify.model import Classifier, ClassifierCard
 from modelyard.vision import onnx
@@ -38,16 +38,23 @@ def restore(card: ClassifierCard, tensors: dict[str, Tensor]) -> Classifier:
 def to_onnx(card: ClassifierCard, tensors: dict[str, Tensor], folder: Path) -> None:
     model = restore(card, tensors)
     onnx.write(model, card, folder / ONNX, ["logits"], labels=json.dumps(card["classes"]))
-    _require_agreement(model, card, open_export(card, folder / ONNX), "onnxruntime")
+    _require_agreement(model, card, onnx.open_onnx(card, folder / ONNX), "onnxruntime")
 
 
-def without_rich_head(trained: Weights) -> Weights:
-    """The linear probe that was fitted beside a rich head, which timm and transformers lack."""
+def plain_part(trained: Weights) -> Weights:
+    """What timm and transformers can hold: of a rich head, the linear probe fitted beside it."""
+    if "unknown" in trained.card:
+        log.info("The hf format cannot tell unknown images. safetensors and onnx can.")
+        trained = replace(
+            trained,
+            card={k: v for k, v in trained.card.items() if k != "unknown"},
+            tensors={k: v for k, v in trained.tensors.items() if not k.startswith("unknown.")},
+        )
     if "rich_heads" not in trained.card:
         return trained
     log.warning(f"{LINEAR_INSTEAD} safetensors and onnx keep the run's own head.")
     for name, values in trained.card.get("linear_scores", {}).items():
-        shown = listed({metric: value for metric, value in values.items() if metric != "count"})
+        shown = with_interval(values)
         log.info(f"the exported model on {name} ({counted(values['count'], 'sample')}): {shown}")
     return replace(
         trained,
@@ -73,7 +80,7 @@ def to_hf(card: ClassifierCard, tensors: dict[str, Tensor], folder: Path) -> Non
     if _for_transformers(card):
         with hub.loading("transformers", "This export") as transformers:
             _write_transformers(transformers, model, card, folder)
-        _require_agreement(model, card, open_export(card, folder), "transformers")
+        _require_agreement(model, card, open_transformers(card, folder), "transformers")
         return
     if spec["library"] == "transformers":
         spec, converted = towers.as_timm(model.backbone.model, view["size"])
@@ -106,10 +113,7 @@ def hf_info(info: ModelInfo, card: ClassifierCard, name: str) -> ModelInfo:
     return info
 
 
-def open_export(card: ClassifierCard, path: Path, device: str = "auto") -> onnx.Outputs:
-    """An ONNX file, or a folder in transformers' format."""
-    if not path.is_dir():
-        return onnx.open_onnx(card, path, device)
+def open_transformers(card: ClassifierCard, path: Path, device: str = "auto") -> onnx.Outputs:
     backbone.refuse_references(read_json(path / "config.json"))
     with hub.loading("transformers", f"The export {path}") as transformers:
         kind = transformers.AutoModelForImageClassification

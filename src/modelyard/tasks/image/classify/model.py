@@ -58,5 +58,12 @@ class Classifier(Trunk):
             return pooled
         return torch.cat([pooled, torch.cat(layers, 1) / len(layers) ** 0.5], 1) / 2**0.5
 
+    def logits(self, features: Tensor, head: str) -> Tensor:
+        return self.classify(features)
+
+    def pooled_and_outputs(self, pixels: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        features = self.features(pixels)
+        return features[:, : self.width], (self.classify(features),)
+
     def forward(self, pixels: Tensor) -> Tensor:
         return self.classify(self.features(pixels))

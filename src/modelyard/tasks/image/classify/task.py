@@ -21,7 +21,7 @@ from modelyard.engine.task import Evaluation, Losses, Predictor, Term, Update, W
 from modelyard.errors import InputError
 from modelyard.metrics.classification import Classification
 from modelyard.runs.export.model_card import ModelInfo
-from modelyard.runs.log import worth_showing
+from modelyard.runs.log import with_ends
 from modelyard.runs.schema import Panel, Results
 from modelyard.runs.trials import Trials
 from modelyard.runs.weights import Weights
@@ -32,10 +32,12 @@ from modelyard.tasks.image.classify.config import ClassifyConfig
 from modelyard.tasks.image.classify.model import Classifier, ClassifierCard
 from modelyard.tasks.image.panels import duplicate_panels, panels
 from modelyard.tasks.image.recipe import class_weights, lr_factor
+from modelyard.tasks.image.scoring import Imported, ScoredSet, only_val
+from modelyard.tasks.image.trust.checks import ClassHead
 from modelyard.vision import augment, l2, probe
 from modelyard.vision.heads.targets import Classes
 from modelyard.vision.onnx import Outputs
-from modelyard.vision.predictor import ImagePredictor, TorchOutputs, top_class
+from modelyard.vision.predictor import ImagePredictor, top_class
 from modelyard.vision.spec import has_draft
 from modelyard.vision.transforms import EvalTransform, ImageStream
 
@@ -115,7 +117,8 @@ class ClassifyTask(ImageTask[ClassifierCard]):
 
     def _open_streams(self, splits: Splits, task: ClassifyConfig) -> None:
         self.splits, self.classes = splits, self._card["classes"]
-        transform, skip = EvalTransform.of(self._card["input"]), task.data.on_error == "skip"
+        transform = EvalTransform.of(self._card["input"])
+        self._skips_errors = skip = task.data.on_error == "skip"
         self.plain = {
             name: ImageStream(each, transform, skip) for name, each in splits.sets.items()
         }
@@ -171,6 +174,10 @@ class ClassifyTask(ImageTask[ClassifierCard]):
                 if self.model.rich:
                     scores = self._card.setdefault("linear_scores", {})
                     scores[name] = self._linear_scores(rows, bench.device)
+        self._trust.audit(bench, fresh)
+
+    def _class_heads(self) -> list[ClassHead]:
+        return [ClassHead("head", "head", "", self.splits, self._skips_errors)]
 
     def _choose_head(self, bench: Workbench) -> None:
         rows = self._encode(bench, "train")
@@ -182,6 +189,7 @@ class ClassifyTask(ImageTask[ClassifierCard]):
             rows,
             lambda real: Classes(rows["label"][real], self.classes),
         )
+        self._trust.remember("head", chosen)
         chosen = chosen.weighted(self.class_weights)
         heads.install(bench, self.model, self._card, {"head": chosen})
 
@@ -190,7 +198,7 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         logits = functional.linear(rows["features"][:, : self.model.width], **head)
         real = rows["weight"] > 0
         metric = self._metric(logits, rows["label"], rows["index"], real, 0)
-        return worth_showing({"count": int(real.sum()), **metric.values()})
+        return with_ends({"count": int(real.sum()), **metric.values()})
 
     def _encode(self, bench: Workbench, name: str) -> dict[str, Tensor]:
         stream = self.plain[name]
@@ -275,11 +283,26 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         return self.splits.records()
 
     def panels(self, results: Results) -> list[Panel]:
-        return duplicate_panels(self.splits.duplicates) + [
+        sets, explainer = self.splits.sets, self._explainer("head")
+        return [
             panel
             for name, result in results.items()
-            for panel in panels(name, result, self.classes, self.splits.sets[name])
-        ]
+            for panel in panels(name, result, self.classes, sets[name], explainer)
+        ] + (self._trust.panels("head") or duplicate_panels(self.splits.duplicates))
+
+    def _scored_set(self, name: str) -> ScoredSet:
+        return ScoredSet(self.splits.sets[name], self.config.task.data, self.classes, None)
+
+    @classmethod
+    def _scoring_keys(
+        cls, card: ClassifierCard, stored: Mapping[str, Any], data: str | None, routine: str | None
+    ) -> dict[str, Any]:
+        if routine:
+            raise InputError("--routine is for a multitask model, and this is a classifier.")
+        return {"tune": "full", **stored, "data": only_val(stored.get("data"), data)}
+
+    def _imported(self, path: Path) -> nn.Module:
+        return Imported(self._runner(self._card, path, self.config.runtime.device), {})
 
     @classmethod
     def _next_trial(cls, config: Config[Any], done: Trials, left: float) -> dict[str, Any] | None:
@@ -291,11 +314,28 @@ class ClassifyTask(ImageTask[ClassifierCard]):
 
     @classmethod
     def predictor(
-        cls, card: ClassifierCard, weights: dict[str, Tensor] | Path, device: str = "auto"
+        cls,
+        card: ClassifierCard,
+        weights: dict[str, Tensor] | Path,
+        device: str = "auto",
+        to: Path | None = None,
+        explain: bool = False,
+        unknown_rate: float | None = None,
     ) -> Predictor:
-        if isinstance(weights, Path):
-            return ClassPredictor(card, export.open_export(card, weights, device))
-        return ClassPredictor(card, TorchOutputs(export.restore(card, weights), device))
+        outputs = cls._runner(card, weights, device)
+        return ClassPredictor(card, outputs, to=to, explain=explain, unknown_rate=unknown_rate)
+
+    @classmethod
+    def _runner(
+        cls, card: ClassifierCard, weights: dict[str, Tensor] | Path, device: str
+    ) -> Outputs:
+        if isinstance(weights, Path) and weights.is_dir():
+            return export.open_transformers(card, weights, device)
+        return super()._runner(card, weights, device)
+
+    @classmethod
+    def _restored(cls, card: ClassifierCard, tensors: dict[str, Tensor]) -> Classifier:
+        return export.restore(card, tensors)
 
     @classmethod
     def export(
@@ -307,7 +347,7 @@ class ClassifyTask(ImageTask[ClassifierCard]):
 
     @classmethod
     def _exported(cls, trained: Weights, format: str) -> Weights:
-        return export.without_rich_head(trained) if format == "hf" else trained
+        return export.plain_part(trained) if format == "hf" else trained
 
     @classmethod
     def _outputs(cls, card: ClassifierCard) -> dict[str, list[str]]:
@@ -324,8 +364,8 @@ class ClassifyTask(ImageTask[ClassifierCard]):
 class ClassPredictor(ImagePredictor):
     """Gives each image its likeliest class, and every class's probability."""
 
-    def __init__(self, card: ClassifierCard, outputs: Outputs) -> None:
-        super().__init__(card["input"], outputs)
+    def __init__(self, card: ClassifierCard, outputs: Outputs, **options: Any) -> None:
+        super().__init__(card, outputs, ["head"], **options)
         self.classes = card["classes"]
 
     def _result(

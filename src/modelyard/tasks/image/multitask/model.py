@@ -110,21 +110,31 @@ class MultitaskModel(Trunk):
         )
         pooled = features[:, : self.width] if self.layers else features
         outputs = {name: self.heads[name](maps, pixels.shape[-2:]) for name in dense}
-        outputs |= {name: self.rich[name](features) for name in names if name in self.rich}
+        return pooled, outputs | self._linear(features, [n for n in names if n not in dense])
+
+    def _linear(self, features: Tensor, names: Collection[str]) -> dict[str, Tensor]:
+        outputs = {name: self.rich[name](features) for name in names if name in self.rich}
         if linear := [name for name in names if name not in outputs]:
+            pooled = features[:, : self.width] if self.layers else features
             read = self.dropout(self.project(pooled, stop=self.read_layer))
             outputs |= {name: self.heads[name](read) for name in linear}
-        return pooled, outputs
+        return outputs
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        """What `output_names` lists. Regression comes in the targets' own units."""
+    def logits(self, features: Tensor, head: str) -> Tensor:
+        return self._linear(features, [head])[head]
+
+    def pooled_and_outputs(self, pixels: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         pooled, outputs = self.run(pixels, list(self.heads))
         for name, each in self.cards.items():
             if each["type"] == "regress":
                 scale, mean = outputs[name].new_tensor([each["scale"], each["mean"]])
                 outputs[name] = outputs[name] * scale + mean
         outputs[EMBEDDING] = pooled
-        return tuple(outputs[name] for name in output_names(self.cards.values()))
+        return pooled, tuple(outputs[name] for name in output_names(self.cards.values()))
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        """What `output_names` lists. Regression comes in the targets' own units."""
+        return self.pooled_and_outputs(pixels)[1]
 
     def used_by(self, names: Collection[str]) -> nn.Module:
         """The parts that these routines train, with their heads under `head`."""

@@ -1,14 +1,11 @@
 """Every head's answer for new images, from one pass."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from modelyard.runs.files import replacing
 from modelyard.tasks.image.multitask.model import (
     EMBEDDING,
     MultitaskCard,
@@ -26,12 +23,14 @@ class RoutinePredictor(ImagePredictor):
 
     _batch_size = 16
 
-    def __init__(self, card: MultitaskCard, outputs: Outputs, to: Path | None) -> None:
-        super().__init__(card["input"], outputs)
-        self._card, self._to = card, to
-        self._needs_shape = any(each["type"] == "segment" for each in card["routines"])
-        self._written: set[str] = set()
-        self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+    def __init__(self, card: MultitaskCard, outputs: Outputs, **options: Any) -> None:
+        routines, self._card = card["routines"], card
+        heads = [each["name"] for each in routines if each["type"] == "classify"]
+        super().__init__(card, outputs, heads, **options)
+        self._needs_shape = any(each["type"] == "segment" for each in routines)
+
+    def _answer_in(self, result: dict[str, Any], head: str) -> dict[str, Any]:
+        return result[head]
 
     def _result(self, item: Any, shape: tuple[int, ...], rows: Sequence[Tensor]) -> dict[str, Any]:
         outputs = dict(zip(output_names(self._card["routines"]), rows, strict=True))
@@ -59,25 +58,9 @@ class RoutinePredictor(ImagePredictor):
             "shares": [area / ids.numel() for area in areas[areas > 0].tolist()],
         }
         if self._to:
-            path = self._free_path(self._to / card["name"], item)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as partial:
-                masks.predicted_image(ids.numpy(), card).save(partial, "PNG")
-            answer["mask"] = str(path)
+            mask = masks.predicted_image(ids.numpy(), card)
+            answer["mask"] = self._save(mask, Path(card["name"]), item)
         return answer
-
-    def _free_path(self, folder: Path, item: Any) -> Path:
-        """Named after the input, with a number if another input of that name came first."""
-        stem = item.stem if isinstance(item, Path) else "image"
-        numbers = self._numbers[str(folder / stem).lower()]
-        numbered = (folder / (f"{stem}-{n}.png" if n > 1 else f"{stem}.png") for n in numbers)
-        own = item.resolve() if isinstance(item, Path) else None
-        # Some file systems ignore case.
-        path = next(
-            p for p in numbered if str(p).lower() not in self._written and p.resolve() != own
-        )
-        self._written.add(str(path).lower())
-        return path
 
 
 def _answer(card: RoutineCard, output: Tensor) -> dict[str, Any]:

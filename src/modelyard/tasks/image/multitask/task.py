@@ -4,18 +4,21 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from modelyard.config.interval import Pace
 from modelyard.data.splits import SPLITS
-from modelyard.data.stream import Stream
+from modelyard.data.stream import Stream, TensorStream
 from modelyard.engine.config import Config
 from modelyard.engine.task import Evaluation, Predictor, Update, Workbench
 from modelyard.errors import InputError, counted
 from modelyard.runs.schema import GalleryItem, Panel, Results
+from modelyard.supplied import NO_DATA
 from modelyard.tasks.image import heads
 from modelyard.tasks.image.base import ImageTask
 from modelyard.tasks.image.multitask import export, recipe
@@ -32,10 +35,11 @@ from modelyard.tasks.image.multitask.routines.streams import FLIP_ORDER, PairStr
 from modelyard.tasks.image.multitask.routines.tabular import MultilabelRoutine, RegressRoutine
 from modelyard.tasks.image.multitask.sampler import RoutineSampler
 from modelyard.tasks.image.panels import duplicate_panels
+from modelyard.tasks.image.panels import panels as class_panels
+from modelyard.tasks.image.scoring import Imported, ScoredSet, only_val
+from modelyard.tasks.image.trust.checks import ClassHead
 from modelyard.vision.backbones import own
 from modelyard.vision.config import AugmentConfig
-from modelyard.vision.onnx import open_onnx
-from modelyard.vision.predictor import TorchOutputs
 from modelyard.vision.spec import has_draft
 from modelyard.vision.transforms import EvalTransform
 
@@ -46,6 +50,8 @@ _KINDS: dict[str, type[Routine]] = {
     "segment": SegmentRoutine,
     "contrastive": ContrastiveRoutine,
 }
+_KEYS_IN_CARD = ("type", "threshold", "probe")
+"""The keys of a routine's config that its card holds too."""
 
 
 class MultitaskTask(ImageTask[MultitaskCard]):
@@ -56,6 +62,8 @@ class MultitaskTask(ImageTask[MultitaskCard]):
     """Whether losses, evaluations and messages carry their routine's name."""
 
     model: MultitaskModel
+    _encoded: Mapping[str, Stream] = MappingProxyType({})
+    """The held-out sets as features, once the backbone is known to stay as it is."""
 
     def _open_for_training(self, config: Config[Any], size: int) -> Config[Any]:
         config = recipe.without_steps_if_implied(config)
@@ -93,6 +101,7 @@ class MultitaskTask(ImageTask[MultitaskCard]):
                 task, card["name"], task.routines[card["name"]], card, ("val", "test")
             )
             for card in cards
+            if (data := task.routines[card["name"]].data).val or data.train != NO_DATA
         }
 
     def _open(
@@ -171,6 +180,13 @@ class MultitaskTask(ImageTask[MultitaskCard]):
     ) -> dict[str, Tensor]:
         return adopt(self._card, as_multitask(self.config.task).init_modules, card, tensors)
 
+    def _class_heads(self) -> list[ClassHead]:
+        return [
+            ClassHead(name, f"heads.{name}", name, each.splits, each.config.data.on_error == "skip")
+            for name, each in self.routines.items()
+            if each.config.type == "classify"
+        ]
+
     def prepare(self, bench: Workbench, fresh: bool) -> None:
         if fresh and self.config.task.head != "logistic":
             chosen = {name: self._choose_head(bench, each) for name, each in self.routines.items()}
@@ -184,6 +200,19 @@ class MultitaskTask(ImageTask[MultitaskCard]):
                 ).items()
             }
             bench.assign(solved)
+        if self.config.task.head != "logistic":
+            self._encoded = {
+                name: self._encode(bench, *each) for name, each in self._sets().items()
+            }
+        self._trust.audit(bench, fresh)
+
+    def _encode(self, bench: Workbench, routine: Routine, split: str) -> Stream:
+        """A held-out set's features, computed as `predict` will compute them, and its targets."""
+        assert isinstance(routine, LinearRoutine)
+        stream = RoutineStream([routine], split)
+        rows = self._encode_images(bench, f"{routine.name} {split}", stream, stream.images, True)
+        columns = {routine.key: routine.targets[split], "index": torch.arange(len(stream))}
+        return TensorStream(**rows, **columns)
 
     def _choose_head(self, bench: Workbench, routine: Routine) -> heads.Chosen:
         assert isinstance(routine, LinearRoutine)
@@ -191,6 +220,7 @@ class MultitaskTask(ImageTask[MultitaskCard]):
         rows = self._encode_images(bench, routine.name, stream, stream.images)
         name = routine.name if self.prefixed else None
         chosen = heads.choose(bench, task, self.model, stream.images, rows, routine.to_fit, name)
+        self._trust.remember(routine.name, chosen)
         return chosen.weighted(routine.class_weights)
 
     def streams(self) -> Mapping[str, Stream]:
@@ -224,9 +254,10 @@ class MultitaskTask(ImageTask[MultitaskCard]):
         }
 
     def evaluations(self) -> Mapping[str, Evaluation]:
-        return {name: self._evaluation(*each) for name, each in self._sets().items()}
+        sets = self._sets().items()
+        return {name: self._evaluation(*each, self._encoded.get(name)) for name, each in sets}
 
-    def _evaluation(self, routine: Routine, split: str) -> Evaluation:
+    def _evaluation(self, routine: Routine, split: str, stream: Stream | None = None) -> Evaluation:
         size, steps = (
             routine.config.eval_batch_size or self._batch_size(routine),
             routine.config.eval_steps,
@@ -234,7 +265,7 @@ class MultitaskTask(ImageTask[MultitaskCard]):
         share = math.ceil(size / self.runtime.world_size)
         share = min(share, self.config.train.micro_limit or share)
         return Evaluation(
-            routine.held_out(split),
+            stream or routine.held_out(split),
             lambda batch: routine.score(self.model, batch, split),
             test=split == "test",
             limit=steps * size if steps and split == "val" else None,
@@ -270,12 +301,52 @@ class MultitaskTask(ImageTask[MultitaskCard]):
         return [item for routine, split, result in sets for item in routine.previews(result, split)]
 
     def panels(self, results: Results) -> list[Panel]:
-        panels = [self._shares()] if len(self.routines) > 1 else []
-        for name, routine in self.routines.items():
-            panels += duplicate_panels(routine.splits.duplicates, name if self.prefixed else "")
+        panels = [self._shares()] if len(self.routines) > 1 and not self._trained else []
         for name, (routine, split) in self._sets().items():
-            panels += routine.panels(name, results[name], split)
+            if name in results and routine.config.type == "classify":
+                images, explainer = routine.splits.sets[split], self._explainer(routine.name)
+                labels = routine.card["labels"]
+                panels += class_panels(name, results[name], labels, images, explainer)
+            elif name in results:
+                panels += routine.panels(name, results[name], split)
+        for name, routine in self.routines.items():
+            copies = duplicate_panels(routine.splits.duplicates, name if self.prefixed else "")
+            panels += self._trust.panels(name) or copies
         return panels
+
+    def _scored_set(self, name: str) -> ScoredSet:
+        routine, split = self._sets()[name]
+        classes = routine.card["labels"] if routine.config.type == "classify" else ()
+        within = routine.name if self.prefixed else None
+        return ScoredSet(routine.splits.sets[split], routine.config.data, classes, within)
+
+    @classmethod
+    def _scoring_keys(
+        cls, card: MultitaskCard, stored: Mapping[str, Any], data: str | None, routine: str | None
+    ) -> dict[str, Any]:
+        cards = {each["name"]: each for each in card["routines"]}
+        routine = routine or (next(iter(cards)) if len(cards) == 1 else None)
+        if (data or routine) and routine not in cards:
+            raise InputError(f"Say whose data it is, with --routine: {', '.join(cards)}.")
+
+        def keys(name: str, own: Mapping[str, Any]) -> dict[str, Any]:
+            known = {key: value for key, value in cards[name].items() if key in _KEYS_IN_CARD}
+            val = data if name == routine else None
+            return known | dict(own) | {"data": only_val(own.get("data"), val)}
+
+        if not cls.prefixed:
+            return {"tune": "full"} | keys(next(iter(cards)), stored)
+        routines = {
+            name: keys(name, stored.get("routines", {}).get(name, {})) | {"eval_steps": None}
+            for name in cards
+        }
+        return {"tune": "full", **stored, "routines": routines}
+
+    def _imported(self, path: Path) -> nn.Module:
+        if any(isinstance(each, ContrastiveRoutine) for each in self.routines.values()):
+            raise InputError("ONNX holds no projection head to score. Evaluate the run instead.")
+        cards = {each["name"]: each for each in self._card["routines"] if each.get("probe", True)}
+        return Imported(self._runner(self._card, path, self.config.runtime.device), cards)
 
     def _shares(self) -> Panel:
         drawn = self._draws()
@@ -296,11 +367,15 @@ class MultitaskTask(ImageTask[MultitaskCard]):
         weights: dict[str, Tensor] | Path,
         to: Path | None = None,
         device: str = "auto",
+        explain: bool = False,
+        unknown_rate: float | None = None,
     ) -> Predictor:
-        folder = None if to is None else Path(to)
-        if isinstance(weights, Path):
-            return RoutinePredictor(card, open_onnx(card, weights, device), folder)
-        return RoutinePredictor(card, TorchOutputs(export.restore(card, weights), device), folder)
+        outputs = cls._runner(card, weights, device)
+        return RoutinePredictor(card, outputs, to=to, explain=explain, unknown_rate=unknown_rate)
+
+    @classmethod
+    def _restored(cls, card: MultitaskCard, tensors: dict[str, Tensor]) -> MultitaskModel:
+        return export.restore(card, tensors)
 
     @classmethod
     def export(

@@ -105,6 +105,8 @@ class Routine(ABC):
 
     def output(self, model: MultitaskModel, batch: Batch) -> Any:
         """The part of scoring that runs on the device."""
+        if "features" in batch:
+            return model.logits(batch["features"], self.name)
         return model.run(model.normalise(batch["image"]), [self.name])[1][self.name]
 
     def score(self, model: MultitaskModel, batch: Batch, split: str) -> Metric | Pending[Metric]:

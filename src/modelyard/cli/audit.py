@@ -1,0 +1,24 @@
+"""The audit command."""
+
+from pathlib import Path
+
+import click
+
+from modelyard.cli import output
+from modelyard.cli.group import PATH, command, overrides_argument
+
+
+@command()
+@click.argument("data", metavar="DATA|CONFIG")
+@overrides_argument
+@click.option("--to", type=PATH, metavar="DIR", required=True, help="A new or empty folder.")
+def audit(data: str, overrides: tuple[str, ...], to: Path) -> None:
+    """Find wrong labels, near-duplicates and outliers.
+
+    DATA is labelled images in any form that train takes, and stays as it is. DIR gets report.html
+    and audit.csv. To leave images out, keep their rows, and train with task.data.exclude=FILE.
+    """
+    from modelyard import api
+
+    api.audit(data, to, overrides)
+    output.announce(to)

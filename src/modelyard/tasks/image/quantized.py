@@ -1,0 +1,87 @@
+"""`export --quantize`: shrinks an ONNX export, and scores it against the one that it replaces."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from modelyard.console import log
+from modelyard.engine.device.hardware import name_of
+from modelyard.engine.ranking import Ranking
+from modelyard.engine.scorer import Scorer, scores_of
+from modelyard.errors import InputError, ModelyardError, SampleError
+from modelyard.runs.export.model_card import Quantized
+from modelyard.runs.log import with_ends, with_interval
+from modelyard.runs.schema import Results
+from modelyard.runs.weights import ONNX
+from modelyard.vision.quantize import latency, quantize
+
+_RANGED_IMAGES, _BATCH = 128, 8
+
+
+def replace_with_quantized(scorer: Scorer, folder: Path, kind: str, max_drop: float) -> Quantized:
+    """`folder` holds the fp32 export."""
+    task, target = scorer.task, folder / ONNX
+    card = task.card()
+    if len(list(folder.iterdir())) > 1:
+        raise InputError("--quantize takes models of up to 2 GB, and this one is larger.")
+
+    def samples() -> Iterator[Tensor]:
+        if "privacy" in card:
+            raise InputError(
+                "privacy: int8 for a convolutional net stores the ranges that held-out images "
+                "give, without noise. Use --quantize fp16."
+            )
+        streams = [each.stream for each in task.evaluations().values() if not each.test]
+        images = []
+        for stream in streams:
+            for index in stream.some(min(len(stream), _RANGED_IMAGES // len(streams))):
+                try:
+                    images.append(stream.load(index, 0)["image"])
+                except SampleError:
+                    continue  # Scoring has named it.
+        yield from torch.stack(images).split(_BATCH)
+
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        source = target.rename(Path(scratch, ONNX))
+        before = scorer.score(source)
+        method = quantize(card, source, target, kind, samples)
+        after = scorer.score(target)
+        changes = _require_small_drop(scorer, before, after, kind, max_drop)
+        sizes = [path.stat().st_size / 1e6 for path in (target, source)]
+        times = [1000 * latency(card, path) for path in (target, source)]
+    facts = {
+        "Quantised": method,
+        "Size": "{:,.1f} MB; in fp32, {:,.1f} MB".format(*sizes),
+        "Latency": "{:,.1f} ms for one image; in fp32, {:,.1f} ms".format(*times)
+        + f" (onnxruntime on {name_of(torch.device('cpu'))})",
+    }
+    for name, values in scores_of(after).items():
+        log.info(f"{kind} on {name}: {with_interval(values)}")
+    log.info(f"{changes} Size: {facts['Size']}. Latency: {facts['Latency']}.")
+    remark = f"This {kind} file was scored under onnxruntime as it was written. {changes}"
+    scores = {name: with_ends(values) for name, values in scores_of(after).items()}
+    return Quantized(facts, scores, remark)
+
+
+def _require_small_drop(
+    scorer: Scorer, before: Results, after: Results, kind: str, max_drop: float
+) -> str:
+    """Compares the first score of each set. Returns what fp32 scored, in words."""
+    usual, said = type(scorer.task.config.evaluation)(), []
+    for name in before:
+        ranking = Ranking.choose(usual, {name: before[name]})
+        assert ranking
+        old, new = (each[name]["values"][ranking.metric] for each in (before, after))
+        # An error has its own units, so its rise counts as a share of it.
+        drop = old - new if ranking.sign > 0 else (new - old) / max(old, 1e-12)
+        if not drop <= max_drop + 1e-9:
+            other = " Or try --quantize fp16." if kind == "int8" else ""
+            raise ModelyardError(
+                f"In {kind}, the {ranking.metric} on {name} goes from {old:.4f} to {new:.4f}, so "
+                f"nothing is written. To accept that, give a --max-drop above {drop:.3f}.{other}"
+            )
+        said.append(f"{ranking.metric} on {name} is {old:.4g}")
+    return f"In fp32, {' and '.join(said)}."
