@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -96,8 +97,12 @@ def open_onnx(card: ImageCard, path: Path, device: str = "auto") -> Outputs:
     except Exception as error:  # onnxruntime's errors share no narrower class
         raise InputError(f"{path} cannot be run as ONNX: {error}\nExport the run again.") from error
 
+    # Dynamic int8 takes its ranges from the whole input, so images would sway each other.
+    singly = any(node.op_type == "DynamicQuantizeLinear" for node in model.graph.node)
+
     def outputs(images: Tensor) -> list[Tensor]:
-        pixels = normalise(card, images).numpy()
-        return list(map(torch.from_numpy, session.run(None, {"pixel_values": pixels})))
+        parts = normalise(card, images).split(1 if singly else len(images))
+        found = [session.run(None, {"pixel_values": part.numpy()}) for part in parts]
+        return [torch.from_numpy(np.concatenate(each)) for each in zip(*found, strict=True)]
 
     return outputs

@@ -16,6 +16,7 @@ from modelyard.errors import InputError, SampleError
 from modelyard.supplied import NO_DATA
 from modelyard.vision.onnx import Outputs
 
+_OWN = ("set", "true_label", "correct")
 _OF_THE_RUN = ("val", "test", "train_count", "val_count", "exclude")
 """The keys of a data section that do not carry over to other data."""
 
@@ -86,7 +87,7 @@ def sample_rows(predictor: Predictor, scored: ScoredSet) -> Iterator[dict[str, A
                     truth = names[labels[row]]
                     result |= {"true_label": truth, "correct": result["label"] == truth}
             result = {"input": None, **result} | {"input": source.location(row)}
-            yield merged(result, columns.get(Path(source.location(row)), {}), ("set",))
+            yield merged(result, columns.get(Path(source.location(row)), {}), _OWN)
 
 
 def _read(images: ImageSet, row: int) -> bytes | SampleError:

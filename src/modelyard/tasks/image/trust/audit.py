@@ -19,10 +19,10 @@ ISSUES = {"label": "suspect label", "duplicate": "near-duplicate", "outlier": "o
 
 _MARGIN = 0.5
 """A label is suspect if another class's probability exceeds its own by so much."""
-_NEIGHBOURS = 5
+_NEIGHBOURS = 10
 """An outlier is far from this many, so that a few of a kind do not vouch for each other."""
-_FENCE = 3
-"""Tukey's, for values that are far out: in interquartile ranges above the third quartile."""
+_FENCE = 1.5
+"""Tukey's: in interquartile ranges above the third quartile."""
 _AT_ONCE = 256
 
 
@@ -93,7 +93,8 @@ def _wrong_labels(predictions: Sequence[Tensor | None]) -> list[tuple[int, int, 
 
 def _outliers(distances: Tensor) -> list[tuple[int, float]]:
     first, third = np.quantile(distances.numpy(), [0.25, 0.75])
-    rows = (distances > max(third + _FENCE * (third - first), 2 * third)).nonzero()[:, 0]
+    spread = max(third - first, third / 3, 0.01)  # Uniform data has no outliers by a hair.
+    rows = (distances > third + _FENCE * spread).nonzero()[:, 0]
     return [(row, float(distances[row])) for row in rows.tolist()]
 
 

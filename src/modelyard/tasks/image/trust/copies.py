@@ -11,14 +11,14 @@ from torch.nn import functional
 from modelyard.data.media.resize import resize
 
 SIDE = 32
-ALIKE = 0.7
+ALIKE = 0.63
 """The `likeness` from which two images are copies. Unrelated neighbours seldom reach 0.6."""
 _STEPS = {8: 4, 16: 3, SIDE: 2}
 """Gauss-Newton steps at each size. A coarse image finds a large shift, and a fine one the rest."""
 _MOST = 0.35
 """The largest shift and change of scale, where the image runs from -1 to 1."""
-_NOISE = 0.1
-"""In grey levels. It keeps images without detail from matching."""
+_FAINT = 3
+"""In grey levels. Detail that is fainter than this counts for less."""
 
 
 def thumbnail(pixels: np.ndarray) -> Tensor:
@@ -60,7 +60,7 @@ def _aligned(first: Tensor, second: Tensor) -> Tensor:
             warp.clamp_(-_MOST, _MOST)
     moved, inside = _warped(moving, grid, warp)
     a, b = ((_detail(x) * inside).flatten(1) for x in (fixed[:, 0], moved))
-    floor = _NOISE**2 * SIDE**2
+    floor = 0.1  # so that blank images match nothing
     return (a * b).sum(1) / ((a.square().sum(1) + floor) * (b.square().sum(1) + floor)).sqrt()
 
 
@@ -73,4 +73,10 @@ def _warped(images: Tensor, grid: Tensor, warp: Tensor) -> tuple[Tensor, Tensor]
 
 
 def _detail(images: Tensor) -> Tensor:
-    return images - functional.avg_pool2d(images[:, None], 5, 1, 2, count_include_pad=False)[:, 0]
+    """At one contrast everywhere, or two dark photos with a bright disc each would match."""
+    detail = images - _blurred(images)
+    return detail / (_blurred(detail.square()) + _FAINT**2).sqrt()
+
+
+def _blurred(images: Tensor) -> Tensor:
+    return functional.avg_pool2d(images[:, None], 5, 1, 2, count_include_pad=False)[:, 0]
