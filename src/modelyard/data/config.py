@@ -102,7 +102,26 @@ class GroupKeys(PathGroupKeys):
         return self
 
 
-class FilesConfig(GroupKeys):
+class SubsetKeys(GroupKeys):
+    """Which of the images a run uses, and for what."""
+
+    former_defaults: ClassVar = {"exclude": None, "fold": None}
+
+    exclude: Location | None = None
+    """A CSV whose column `path` names images to leave out, such as an edited audit.csv. A column
+    `split` may say where each is. No other image changes its split."""
+    fold: tuple[PositiveInt, PositiveInt] | None = None
+    """For cross-validation: [2, 5] validates on the second of five folds of the training data, in
+    place of `val_fraction` or a stored val split. `sweep --folds` sets it."""
+
+    @model_validator(mode="after")
+    def _fold_exists(self) -> Self:
+        if self.fold and self.fold[1] < max(2, self.fold[0]):
+            raise ValueError("fold is [number, count], such as [2, 5], with at least 2 folds")
+        return self
+
+
+class FilesConfig(SubsetKeys):
     """Images with their targets. A location alone stands for `train`."""
 
     shorthand = "train"
@@ -137,7 +156,7 @@ class TableConfig(TableKeys, FilesConfig):
     """A table with a row for each image, or a folder with such. A location alone is `train`."""
 
 
-class DataConfig(TableKeys):
+class DataConfig(TableKeys, SubsetKeys):
     """Labelled images. A location alone stands for `train`."""
 
     shorthand: ClassVar[str] = "train"

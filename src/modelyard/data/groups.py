@@ -40,11 +40,7 @@ def hold_out_groups(
 
     `groups` has a hash of each sample's group. Groups that share an image stay together.
     """
-    while True:
-        joined = _least(_least(groups, digests), groups)
-        if np.array_equal(joined, groups):
-            break
-        groups = joined
+    groups = join_groups(groups, digests)
     members: dict[int, Counter[int]] = defaultdict(Counter)
     for group, label in zip(groups.tolist(), labels.tolist(), strict=True):
         members[group][label] += 1
@@ -67,6 +63,15 @@ def hold_out_groups(
     ):
         chosen.append(best)
     return np.isin(groups, np.array(chosen, groups.dtype))
+
+
+def join_groups(groups: np.ndarray, digests: np.ndarray) -> np.ndarray:
+    """Each sample's group, once those that share an image are one."""
+    while True:
+        joined = _least(_least(groups, digests), groups)
+        if np.array_equal(joined, groups):
+            return groups
+        groups = joined
 
 
 def _least(values: np.ndarray, keys: np.ndarray) -> np.ndarray:

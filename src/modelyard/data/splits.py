@@ -142,17 +142,25 @@ def hold_out(labels: np.ndarray, digests: np.ndarray, fraction: float) -> np.nda
 
     Copies of an image stay together. Each class keeps an image, and gives one if it has two.
     """
+    image, eligible, counts = distinct_images(labels, digests)
+    quotas = np.minimum(np.maximum(np.rint(counts * fraction), 1), counts - 1)
+    starts = np.cumsum(counts) - counts
+    chosen = eligible[np.arange(len(eligible)) < np.repeat(starts + quotas, counts)]
+    return np.isin(image, chosen)
+
+
+def distinct_images(labels: np.ndarray, digests: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each sample's image, the images that may be held out, and how many of those each class has.
+
+    The images are in the order of their classes, and then of their digests.
+    """
     _, first, image = np.unique(digests, return_index=True, return_inverse=True)
     image_labels = labels[first]
     # An image filed under two classes has no right answer to be scored against.
     disputed = image[labels != image_labels[image]]
     eligible = np.delete(np.arange(len(first)), disputed)
     eligible = eligible[np.argsort(image_labels[eligible], kind="stable")]
-
-    _, starts, counts = np.unique(image_labels[eligible], return_index=True, return_counts=True)
-    quotas = np.minimum(np.maximum(np.rint(counts * fraction), 1), counts - 1)
-    chosen = eligible[np.arange(len(eligible)) < np.repeat(starts + quotas, counts)]
-    return np.isin(image, chosen)
+    return image, eligible, np.unique(image_labels[eligible], return_counts=True)[1]
 
 
 def require_same_split(held_out: str | None, stored: str | None) -> None:

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ from modelyard.console import log
 from modelyard.data.cache import Cache
 from modelyard.data.config import DataConfig
 from modelyard.data.dataset.duplicates import Duplicate, find_duplicates
+from modelyard.data.dataset.exclusions import Exclusions, find_exclusions
 from modelyard.data.dataset.formats import check_declared, evaluation_sources, open_sources
 from modelyard.data.dataset.image_set import ImageSet, digest_of
 from modelyard.data.dataset.scan import scan
 from modelyard.data.dataset.window import WindowFinder
+from modelyard.data.folds import folds_of, folds_of_groups
 from modelyard.data.groups import group_in, hold_out_groups, require_apart
 from modelyard.data.sources.base import ListedSource, Source
 from modelyard.data.sources.files import FileSource
@@ -36,10 +39,14 @@ class Splits:
     classes: tuple[str, ...]
     sets: dict[str, ImageSet]
 
-    made: bool
-    """Whether the validation set was held out of the training data here."""
+    hold_out: ImageSet | None
+    """The validation set with any excluded images, if it was held out of the training data here."""
 
     duplicates: Sequence[Duplicate] = ()
+
+    @property
+    def made(self) -> bool:
+        return self.hold_out is not None
 
     def fingerprint(self) -> dict[str, dict[str, Any]]:
         """What tells changed data from the same data, wherever it is."""
@@ -50,7 +57,7 @@ class Splits:
 
     def held_out(self) -> str | None:
         """The fingerprint of the validation set, if it was held out here."""
-        return self.sets["val"].fingerprint() if self.made else None
+        return None if self.hold_out is None else self.hold_out.fingerprint()
 
     def records(self) -> Iterator[dict[str, str]]:
         """Which split each scanned sample is in."""
@@ -117,7 +124,14 @@ def check_sources(
 
     Without `stratify`, labels are ignored. If `private`, each image is held out on its own.
     """
-    make = config.val_fraction > 0 and config.val is None and "val" not in sources
+    # Other data than the run's own may be scored, and the rows were not written for that.
+    is_own = "train" in only or not (config.val or config.test)
+    excluded = find_exclusions(config.exclude, sources, strict=is_own)
+    if private and config.exclude and "train" in only:
+        log.warning("privacy does not cover how the images in task.data.exclude were chosen.")
+    if config.fold:
+        sources = _for_folds(sources, config, "train" in only, private)
+    make = bool(config.fold or config.val_fraction) and config.val is None and "val" not in sources
     make = make and "train" in sources and ("train" in only or "val" in only)
 
     sources = {k: v for k, v in sources.items() if k in only or (make and k == "train")}
@@ -137,19 +151,41 @@ def check_sources(
         )
         for split, source in sources.items()
     }
-    require_apart({split: images.groups or () for split, images in sets.items()})
+    require_apart({split: _group_names(excluded.kept(images)) for split, images in sets.items()})
     for split, images in sets.items():
         needed = isinstance(images.source, ListedSource) or (make and split == "train")
         if needed if config.scan == "auto" else config.scan:
-            sets[split] = _readable(images, split, config.on_error)
+            sets[split] = _readable(images, split, config.on_error, excluded)
     # In a private run, that would name images that are trained on.
-    duplicates = find_duplicates(sets) if "train" in sets and not private else []
+    used = {split: each for split, images in sets.items() if len(each := excluded.kept(images))}
+    duplicates = find_duplicates(used) if "train" in used and not private else []
     if make and not private and sets["train"].groups is None:
         _warn_of_augmented_copies(sets["train"])
     if make:
-        sets |= _split(sets["train"], config.val_fraction, stratify, private, draft)
-    kept = {split: sets[split] for split in SPLITS if split in sets and split in only}
-    return Splits(tuple(classes), kept, make and "val" in sets, duplicates)
+        sets |= _split(sets["train"], config, stratify, private, draft)
+    # Images are left out only now, so that the others fall where they would have.
+    kept = excluded.apply({s: sets[s] for s in SPLITS if s in sets and s in only})
+    return Splits(tuple(classes), kept, sets.get("val") if make else None, duplicates)
+
+
+def _for_folds(
+    sources: dict[str, Source], config: DataConfig, training: bool, private: bool
+) -> dict[str, Source]:
+    """Without a validation split that was found beside the training data."""
+    if private:
+        raise InputError("privacy: one image could move another between folds. Remove data.fold.")
+    if config.val and training:
+        raise InputError(
+            "task.data.fold validates on a part of the training data. Set task.data.val=null."
+        )
+    if config.val or "val" not in sources:
+        return sources
+    log.info("The folds divide the training split. The data's own val split is not used.")
+    return {split: source for split, source in sources.items() if split != "val"}
+
+
+def _group_names(images: ImageSet) -> list[str]:
+    return [] if images.groups is None else [*map(images.group, range(len(images)))]
 
 
 def _warn_of_augmented_copies(images: ImageSet) -> None:
@@ -212,9 +248,11 @@ def _renumber(source: Source, classes: Sequence[str], split: str) -> np.ndarray:
     return np.array([number.get(name, -1) for name in source.classes], np.int32)[source.labels]
 
 
-def _readable(images: ImageSet, split: str, on_error: str) -> ImageSet:
+def _readable(images: ImageSet, split: str, on_error: str, excluded: Exclusions) -> ImageSet:
     source = images.source
     readable, problems = scan(images, f"checking {split} images")
+    unwanted = excluded.holds(source, np.setdiff1d(images.rows, readable.rows))
+    problems = list(compress(problems, ~unwanted))
     report_bad(problems, len(images), f"{split} images", on_error)
     for label in np.setdiff1d(source.labels, source.labels[readable.rows]):
         log.warning(f"The class {source.classes[label]!r} has no readable {split} image.")
@@ -222,9 +260,9 @@ def _readable(images: ImageSet, split: str, on_error: str) -> ImageSet:
 
 
 def _split(
-    images: ImageSet, fraction: float, stratify: bool, private: bool, draft: bool
+    images: ImageSet, config: DataConfig, stratify: bool, private: bool, draft: bool
 ) -> dict[str, ImageSet]:
-    digests = images.digests
+    digests, fraction = images.digests, config.val_fraction
     if digests is None and private:
         raise InputError(
             "privacy: each image is held out by its own digest, which needs task.data.scan. "
@@ -236,9 +274,10 @@ def _split(
     labels = images.labels if stratify else np.zeros_like(images.labels)
     groups = None
     if images.groups is not None:
-        names = (images.group(index).encode() for index in range(len(images)))
-        groups = np.fromiter(map(digest_of, names), np.uint64)
-    if private:  # Under a quota, adding one image could move another to the other split.
+        groups = np.array([digest_of(name.encode()) for name in _group_names(images)], np.uint64)
+    if config.fold:
+        held = _fold(labels, groups, digests, *config.fold)
+    elif private:  # Under a quota, adding one image could move another to the other split.
         held = (digests if groups is None else groups) / 2.0**64 < fraction
     elif groups is None:
         held = hold_out(labels, digests, fraction)
@@ -258,3 +297,20 @@ def _split(
     log.info(f"Held out {held.sum():,} of {len(images):,} images for validation{whole}.")
     val = replace(images.select(held), draft=draft)
     return {"train": images.select(~held, images.skipped), "val": val}
+
+
+def _fold(
+    labels: np.ndarray, groups: np.ndarray | None, digests: np.ndarray, number: int, count: int
+) -> np.ndarray:
+    """A mask of one fold. All are refused if any would be empty."""
+    most = min(count, len(labels))
+    if groups is None:
+        folds = folds_of(labels, digests, most)
+    else:
+        folds = folds_of_groups(labels, groups, digests, most)
+    if (filled := np.count_nonzero(np.unique(folds))) < count:
+        raise InputError(
+            f"The training data fills only {filled:,} of {count:,} folds, since copies of an image "
+            "and groups stay whole, and training needs every class. Ask for fewer folds."
+        )
+    return folds == number
