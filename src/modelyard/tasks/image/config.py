@@ -7,7 +7,7 @@ from pydantic import PositiveFloat, model_validator
 from modelyard.engine.config import TaskConfig
 from modelyard.vision.config import L2Config, ModelConfig, Pixels, Portion, Tune
 
-DATA_KEYS = ("data.train", "data.val", "data.test", "data.on_error")
+DATA_KEYS = ("data.train", "data.val", "data.test", "data.exclude", "data.on_error")
 
 
 class ImageTaskConfig(TaskConfig):
