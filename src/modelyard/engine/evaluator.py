@@ -54,6 +54,7 @@ class Evaluator:
         self.sets: dict[str, Evaluation] = {
             name: each if each.test or each.limit else replace(each, limit=self.config.limit)
             for name, each in self.task.evaluations().items()
+            if not (each.test and self.task._is_trial)
         } | self._further
 
     def try_out(self, steps: int) -> Ranking | None:

@@ -245,7 +245,7 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         return {
             name: Evaluation(self.encoded.get(name, stream), self._score, test=name == "test")
             for name, stream in self.plain.items()
-            if name != "train" and not (name == "test" and self._is_trial)
+            if name != "train"
         }
 
     def _score(self, batch: Batch) -> Classification | Pending[Classification]:

@@ -274,7 +274,8 @@ class MultitaskTask(ImageTask[MultitaskCard]):
         for name, routine in self.routines.items():
             panels += duplicate_panels(routine.splits.duplicates, name if self.prefixed else "")
         for name, (routine, split) in self._sets().items():
-            panels += routine.panels(name, results[name], split)
+            if name in results:
+                panels += routine.panels(name, results[name], split)
         return panels
 
     def _shares(self) -> Panel:
