@@ -4,7 +4,7 @@ import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from modelyard.runs.previews import Previews
 
 FORMAT = 1
 WEIGHTS = "model.safetensors"
+_LOCK = ".lock"
 
 _locked_here: set[Path] = set()
 
@@ -46,7 +47,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.previews = Previews(path / "previews")
         self._info = path / "run.json"
-        self._lock = path / ".lock"
+        self._lock = path / _LOCK
 
     def exists(self) -> bool:
         return self._info.is_file()
@@ -88,42 +89,14 @@ class RunFolder:
     @contextmanager
     def owned(self) -> Iterator[None]:
         """Make the folder if need be, hold its lock, and clear away what a crash left."""
-        if self.path.exists() and not (self.exists() or self.trials.exists() or self._is_empty()):
+        if self.path.exists() and not (
+            self.exists() or self.trials.exists() or is_empty(self.path)
+        ):
             raise InputError(f"{self.path} exists and is not a run. Choose another --out.")
-        require_utf8(self.path)
-        busy = InputError(f"{self.path} is being trained right now. Wait, or choose another --out.")
-        key = self.path.resolve()
-        if key in _locked_here:  # a process never conflicts with its own lockf
-            raise busy
-        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.path).close()
-            file = self._lock.open("w")
-        except OSError as error:
-            raise InputError(
-                f"{self.path} cannot be written: {error.strerror}. Choose another --out."
-            ) from error
-        # lockf, not flock: forked loader workers must not keep it after their parent is killed.
-        with file:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                raise busy from None
-            if not os.fstat(file.fileno()).st_nlink:  # its last owner has just removed it
-                raise busy
-            _locked_here.add(key)
-            try:
-                for partial in self.checkpoints.path.glob(f".*{PARTIAL}"):
-                    shutil.rmtree(partial)
-                yield
-            finally:
-                _locked_here.remove(key)
-                if not self.exists():  # refused before it began, so leave nothing behind
-                    with suppress(OSError):
-                        self._lock.unlink()
-                        for folder in made:
-                            folder.rmdir()
+        with locked(self.path, self.exists):
+            for partial in self.checkpoints.path.glob(f".*{PARTIAL}"):
+                shutil.rmtree(partial)
+            yield
 
     def is_owned(self) -> bool:
         """Whether some process is training it right now."""
@@ -136,5 +109,43 @@ class RunFolder:
             return isinstance(error, BlockingIOError | PermissionError)
         return False
 
-    def _is_empty(self) -> bool:
-        return self.path.is_dir() and all(p.name.startswith(".") for p in self.path.iterdir())
+
+def is_empty(path: Path) -> bool:
+    return path.is_dir() and all(each.name.startswith(".") for each in path.iterdir())
+
+
+@contextmanager
+def locked(path: Path, has_begun: Callable[[], bool]) -> Iterator[None]:
+    """Make the folder if need be, and hold its lock. Work that never began leaves nothing."""
+    require_utf8(path)
+    busy = InputError(f"{path} is being trained right now. Wait, or choose another --out.")
+    key, lock = path.resolve(), path / _LOCK
+    if key in _locked_here:  # a process never conflicts with its own lockf
+        raise busy
+    made = [folder for folder in (path, *path.parents) if not folder.exists()]
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+        file = lock.open("w")
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be written: {error.strerror}. Choose another --out."
+        ) from error
+    # lockf, not flock: forked loader workers must not keep it after their parent is killed.
+    with file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise busy from None
+        if not os.fstat(file.fileno()).st_nlink:  # its last owner has just removed it
+            raise busy
+        _locked_here.add(key)
+        try:
+            yield
+        finally:
+            _locked_here.remove(key)
+            if not has_begun():
+                with suppress(OSError):
+                    lock.unlink()
+                    for folder in made:
+                        folder.rmdir()
