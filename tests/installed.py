@@ -207,6 +207,12 @@ def s3():
             server.kill()
 
 
+def sweep():
+    rates = ["optimizer.lr=1e-4..1e-2", "--trials", 7]
+    cli("sweep", "photos", "--out", "sweep", *TINY, *SHORT, "evaluation.every=1", *rates)
+    assert len(Path("sweep/trials.csv").read_text().splitlines()) == 8
+
+
 def tracked(name, pattern):
     """A tracker that fails only warns, so its files are looked for."""
     os.environ |= {"MLFLOW_TRACKING_URI": Path("mlruns").absolute().as_uri()}
@@ -218,7 +224,7 @@ def tracked(name, pattern):
 
 JOBS = {
     **{job.__name__: job for job in (core, git, anonymize, vlm, operator, fid)},
-    **{job.__name__: job for job in (onnx, transformers, heic, parquet, s3)},
+    **{job.__name__: job for job in (onnx, transformers, heic, parquet, s3, sweep)},
     "8bit": lambda: train("optimizer.type=adamw_8bit"),
     "demo": lambda: cli("demo"),
     "privacy": lambda: train("privacy={noise_multiplier: 1}"),

@@ -19,6 +19,7 @@ from modelyard.cli import (  # noqa: F401 (they add their commands)
     operators,
     report,
     storage,
+    sweep,
     training,
 )
 from modelyard.cli.group import modelyard

@@ -1,41 +1,27 @@
 """Which evaluations are the best, by the metric that the config names."""
 
 import math
-from dataclasses import dataclass
 
 from modelyard.engine.config import EvaluationConfig
 from modelyard.engine.state import TrainState
 from modelyard.errors import InputError
-from modelyard.runs.log import headline
+from modelyard.runs.objective import Objective, metrics_in
 from modelyard.runs.schema import Results, ScoredStep
 
 
-@dataclass(frozen=True)
-class Ranking:
-    """A metric of one set. Its `sign` is 1 if higher is better, and otherwise -1."""
-
-    dataset: str
-    metric: str
-    sign: int
+class Ranking(Objective):
+    """The objective, applied to the steps of one run."""
 
     @classmethod
     def choose(cls, config: EvaluationConfig, trial: Results) -> "Ranking | None":
         """Check the metric's name against the results of a trial evaluation."""
-        names = [
-            (dataset, metric)
-            for dataset, result in trial.items()
-            for metric in headline(result["values"])
-            if metric != "count"
-        ]
-        if not names:
+        scores = {dataset: result["values"] for dataset, result in trial.items()}
+        if not (names := metrics_in(scores)):
             if config.metric or config.patience or config.final == "best" or config.goal != "auto":
                 raise InputError("evaluation asks for a best checkpoint, but nothing is held out")
             return None
-        for dataset, metric in names:
-            if config.metric in (None, metric, f"{dataset}|{metric}", f"{dataset}/{metric}"):
-                lower = "loss" in metric or "error" in metric
-                lower = lower if config.goal == "auto" else config.goal == "min"
-                return cls(dataset, metric, -1 if lower else 1)
+        if ranking := cls.among(scores, config.metric, config.goal):
+            return ranking
         choices = ", ".join(map("|".join, names))
         raise InputError(f"evaluation.metric: there is no {config.metric}. Choose from {choices}.")
 

@@ -1,13 +1,12 @@
 """`train.time`: tries a task's recipes while the time lasts, and keeps the best as the run."""
 
-import json
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
-from modelyard.config.dump import differences, outside
+from modelyard.config.dump import differences
 from modelyard.config.interval import seconds
 from modelyard.console import log
 from modelyard.engine import resume
@@ -21,6 +20,7 @@ from modelyard.engine.launch import Launch
 from modelyard.engine.privacy.mechanism import privacy_of
 from modelyard.engine.task import Task
 from modelyard.engine.trainer import Trainer
+from modelyard.engine.trial import open_trial, require_same_settings, score_winner, shared_settings
 from modelyard.errors import InputError, Stopped, listing
 from modelyard.runs.folder import RunFolder
 from modelyard.runs.log import listed
@@ -56,22 +56,14 @@ class _Search:
         self._clock = time.monotonic()
 
     def _open_record(self) -> Trials:
-        run, config = self.folder, self.config
-        given = json.loads(json.dumps(resume.given(config)))
-        keys = outside(given, ["train.time", *resume.harmless_keys(config, config)])
-        given = {key: given[key] for key in keys if given[key] != {}}
+        run, given = self.folder, shared_settings(self.config)
         resume.require_same_kind(run, timed=True)
         if not run.trials.exists():
             return Trials(run, given)
         record = Trials.read(run)
         if not record.best():  # Nothing is lost. The first trial checks its own folder.
             record.given = given
-        if changed := differences(record.given, given):
-            lines = [f"{key}: {old} -> {new}" for key, (old, new) in changed.items()]
-            raise InputError(
-                f"{run.path} holds a run with another config:{listing(lines)}\n"
-                "To start afresh, choose another --out."
-            )
+        require_same_settings(f"{run.path} holds a run with another config", record.given, given)
         if record.trials[-1].status != "begun":
             record.settle()
         return record
@@ -89,12 +81,8 @@ class _Search:
             world.on_main(record.write)
         # No trial has seen the test set. An ordinary resume scores it, and checks the data.
         launch = self._launch(best, self.folder.path)
-        scored = world.on_main(lambda: self.folder.info()["results"])
         with with_hints(launch.task, world):
-            if launch.task.evaluations().keys() - scored.keys():
-                log.info("The model that is kept now gets its test scores.")
-                Trainer(launch, launch.resume_point()).train()
-            elif searches or not launch.is_finished():
+            if not score_winner(launch) and (searches or not launch.is_finished()):
                 log.info(f"done. Weights: {self.folder.weights}  Report: {self.folder.report}")
         return world.on_main(lambda: self.folder.info()["results"])
 
@@ -162,12 +150,7 @@ class _Search:
             stack.enter_context(with_hints(launch.task, world))
             if not first:
                 world.on_main(lambda: self._require_same_data(launch.task))
-            launch.task._is_trial = True
-            trainer = Trainer(launch, launch.resume_point())
-            if not (ranking := trainer.ranking):
-                raise InputError(
-                    "train.time compares models on validation data, and there is none."
-                )
+            trainer, ranking = open_trial(launch, "train.time")
             if first:
                 self.record.costs = _costs(trainer, ranking.dataset)
                 numbers = {f"task.{k}": v for k, v in trainer.config.task if type(v) is int}
@@ -177,12 +160,8 @@ class _Search:
             trainer.train()
         values = world.on_main(lambda: folder.info()["results"][ranking.dataset])
         trial.scores = {name: values[name] for name in (ranking.metric, "loss")}
-
-        def merit(each: Trial) -> tuple[float, float]:
-            return ranking.sign * each.scores[ranking.metric], -each.scores["loss"]
-
         best = self.record.best()
-        if best and not merit(trial) > merit(best):
+        if best and ranking.merit(trial.scores) <= ranking.merit(best.scores):
             trial.status = "no better"
             return
         trial.files = world.on_main(lambda: sorted(p.name for p in folder.path.glob("[!.]*")))

@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from modelyard.console import log
 from modelyard.runs.files import read_json, write_text
 from modelyard.runs.folder import RunFolder
 from modelyard.runs.log import worth_showing
+from modelyard.runs.objective import Objective
 from modelyard.runs.report.curves import Lines
-from modelyard.runs.report.page import RunView, render
+from modelyard.runs.report.page import RunView, Standings, compare, render, render_sweep
 
 REFRESH_SECONDS: float = 10
 
@@ -22,13 +24,24 @@ def write_report(
     period: float = REFRESH_SECONDS,
 ) -> None:
     """Write the page. `news` overrides run.json. A live run's page reloads every `period` s."""
-    folders = {run.path.resolve(): run for run in runs}
-    views = [
-        _view(run, name, run.info() | dict(news or {}))
-        for run, name in zip(folders.values(), _names(list(folders)), strict=True)
-    ]
+    views = _views(runs, news or {})
     is_live = views[0].status == "running" and to.resolve() == runs[0].report.resolve()
     write_text(to, render(views, period if is_live else None))
+    for warning in compare(views).warnings:
+        log.warning(warning)
+
+
+def write_sweep_report(runs: Sequence[RunFolder], standings: Standings, to: Path) -> None:
+    """A sweep's table of trials, above a comparison of some of its runs."""
+    write_text(to, render_sweep(to.parent.resolve().name, _views(runs, {}), standings))
+
+
+def _views(runs: Sequence[RunFolder], news: Mapping[str, Any]) -> list[RunView]:
+    folders = {run.path.resolve(): run for run in runs}
+    return [
+        _view(run, name, run.info() | dict(news))
+        for run, name in zip(folders.values(), _names(list(folders)), strict=True)
+    ]
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
@@ -49,6 +62,7 @@ def _view(run: RunFolder, name: str, info: Mapping[str, Any]) -> RunView:
     if status == "running" and not run.is_owned():
         status, error = "interrupted", _INTERRUPTED
     results = info["results"] if status == "finished" else _latest_scores(metrics)
+    objective = _objective(info, config) if status == "finished" else None
     return RunView(
         name=name,
         status=status,
@@ -60,6 +74,16 @@ def _view(run: RunFolder, name: str, info: Mapping[str, Any]) -> RunView:
         previews=run.previews.spread(),
         speed=info.get("speed", {}),
         error=error,
+        objective=objective,
+        scored_on=objective and objective.scored_on(info, config),
+    )
+
+
+def _objective(info: Mapping[str, Any], config: Mapping[str, Any]) -> Objective | None:
+    """What ranked the run's own steps. A test set never chooses."""
+    scores = {k: v for k, v in info["results"].items() if not f"_{k}".endswith("_test")}
+    return Objective.among(
+        scores, config.get("evaluation.metric"), config.get("evaluation.goal", "auto")
     )
 
 

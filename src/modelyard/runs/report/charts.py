@@ -13,7 +13,7 @@ _WIDTH, _HEIGHT = 280, 190
 _RIGHT, _TOP, _BOTTOM = 268, 10, 152
 _MAX_POINTS = 250  # about one a pixel
 _MAX_DOTS = 30
-_COLORS = 8  # as many as report.css defines
+COLORS = 8  # as many as report.css defines
 
 _Point = tuple[float, float]
 
@@ -83,7 +83,7 @@ def line_chart(title: object, x_name: object, series: Sequence[Series]) -> Html:
 
 def swatch(color: int) -> Html:
     """A dot in the colour of a series."""
-    return tag("span", class_=f"swatch color-{color % _COLORS}")
+    return tag("span", class_=f"swatch color-{color % COLORS}")
 
 
 def _finite(value: object) -> bool:
@@ -142,12 +142,12 @@ def _draw(series: Series, points: Sequence[_Point]) -> Html:
     parts.append(_stroke(series, points))
     if len(points) <= (1 if series.dashed else _MAX_DOTS):
         parts += [tag("circle", cx=x, cy=y, r=2.4) for x, y in points]
-    return tag("g", *parts, class_=f"color-{series.color % _COLORS}")
+    return tag("g", *parts, class_=f"color-{series.color % COLORS}")
 
 
 def _legend_entry(series: Series) -> Html:
     sample = _stroke(series, [(1, 4), (21, 4)])
-    key = tag("svg", sample, viewBox="0 0 22 8", class_=f"color-{series.color % _COLORS}")
+    key = tag("svg", sample, viewBox="0 0 22 8", class_=f"color-{series.color % COLORS}")
     return tag("li", key, series.name)
 
 

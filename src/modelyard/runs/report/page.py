@@ -8,6 +8,7 @@ from typing import Any
 
 from modelyard.errors import counted
 from modelyard.runs.files import megabytes
+from modelyard.runs.objective import Objective
 from modelyard.runs.report import curves
 from modelyard.runs.report.charts import swatch
 from modelyard.runs.report.markup import (
@@ -26,6 +27,7 @@ from modelyard.runs.report.markup import (
 from modelyard.runs.report.panels import render_panels
 
 _ACTIVITIES = {"data": "waiting for data", "step": "steps"}
+OTHER_VALIDATION = "The validation sets differ, so the scores are not directly comparable."
 
 
 @dataclass(frozen=True)
@@ -42,16 +44,68 @@ class RunView:
     previews: Mapping[int, Sequence[Mapping[str, Any]]] = field(default_factory=dict)  # by step
     speed: Mapping[str, Any] = field(default_factory=dict)  # as in run.json
     error: str | None = None
+    objective: Objective | None = None  # of a finished run that has validation data
+    scored_on: object = None  # what identifies that data
 
     @property
     def task(self) -> object:
         return self.config.get("task.type")
 
 
+@dataclass(frozen=True)
+class Verdict:
+    """The names of the best runs, each with what it is best by, and why to doubt that."""
+
+    best: Mapping[str, str]
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Standings:
+    """A sweep's table of trials."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    notes: Sequence[str]
+    warning: str | None
+    first_is_best: bool  # of the runs that are shown below it
+
+
+def compare(runs: Sequence[RunView]) -> Verdict:
+    """Within each task, the best finished run by the first one's objective."""
+    best, warnings = {}, []
+    for task in dict.fromkeys(run.task for run in runs):
+        rivals = [run for run in runs if run.task == task and run.objective]
+        if len(rivals) < 2 or not (objective := rivals[0].objective):
+            continue
+        merits = {
+            run.name: objective.merit(run.results.get(objective.dataset, {})) for run in rivals
+        }
+        best[max(merits, key=merits.__getitem__)] = f"best by {objective}"
+        if others := [run.name for run in rivals if run.scored_on != rivals[0].scored_on]:
+            names = ", ".join(others)
+            warnings.append(
+                f"{OTHER_VALIDATION} Scored on other data than {rivals[0].name}: {names}."
+            )
+    return Verdict(best, warnings)
+
+
+def render_sweep(name: str, runs: Sequence[RunView], standings: Standings) -> str:
+    verdict = Verdict({run.name: "best" for run in runs[:1] if standings.first_is_best})
+    content = table(standings.columns, standings.rows), *map(note, standings.notes)
+    trials = section("Trials", [panel_box("By rank", *content, wide=True)])
+    warning = _warning(standings.warning) if standings.warning else Html()
+    return page("sweep", name, warning, trials, *_comparison(runs, verdict))
+
+
+def _warning(text: str) -> Html:
+    return tag("p", text, class_="error")
+
+
 def render(runs: Sequence[RunView], period: float | None = None) -> str:
     """The page of one run, which reloads every `period` seconds, or a comparison of several."""
     if len(runs) > 1:
-        return page("report", f"{len(runs)} runs compared", *_comparison(runs))
+        return page("report", f"{len(runs)} runs compared", *_comparison(runs, compare(runs)))
     (run,) = runs
     badge = tag("span", run.status, class_=f"status {run.status}")
     return page("report", run.name, _promise(period), *_single(run), badge=badge)
@@ -79,16 +133,21 @@ def _single(run: RunView) -> list[Html]:
     ]
 
 
-def _comparison(runs: Sequence[RunView]) -> list[Html]:
+def _comparison(runs: Sequence[RunView], verdict: Verdict) -> list[Html]:
     """Scores and curves are compared within a task: one task's loss says nothing of another's."""
     labels = [tag("span", swatch(color), run.name) for color, run in enumerate(runs)]
+    marks = {name: tag("span", why, class_="status finished") for name, why in verdict.best.items()}
+    marked = [
+        tag("span", label, " ", marks[run.name]) if run.name in marks else label
+        for run, label in zip(runs, labels, strict=True)
+    ]
     tasks = list(dict.fromkeys(run.task for run in runs))
     results, charts = [], []
     for task in tasks:
         group = [index for index, run in enumerate(runs) if run.task == task]
         scores = [_flat_scores(runs[index]) for index in group]
         if any(scores):
-            results.append(panel_box(task, _by_run([labels[i] for i in group], scores), wide=True))
+            results.append(panel_box(task, _by_run([marked[i] for i in group], scores), wide=True))
         lines = [(runs[index].name, index, runs[index].metrics) for index in group]
         charts += curves.of_runs(lines, f" ({task})" if len(tasks) > 1 else "")
     costs = [{"status": run.status, "steps": _last_step(run), **_costs(run)} for run in runs]
@@ -96,6 +155,7 @@ def _comparison(runs: Sequence[RunView]) -> list[Html]:
         fold(run.name, _facts(run), tag("div", *_details(run), class_="cards")) for run in runs
     ]
     return [
+        *map(_warning, verdict.warnings),
         section(_results_title(runs), results or [note("No results yet.")]),
         section("Curves", charts, "charts"),
         section("Config", [_differences(runs)]),

@@ -1,0 +1,45 @@
+"""A trial is a run that competes with others. Only the winner is scored on the test sets."""
+
+import json
+from typing import Any
+
+from modelyard.config.dump import differences, outside
+from modelyard.console import log
+from modelyard.engine import resume
+from modelyard.engine.config import Config
+from modelyard.engine.launch import Launch
+from modelyard.engine.ranking import Ranking
+from modelyard.engine.trainer import Trainer
+from modelyard.errors import InputError, listing
+
+
+def open_trial(launch: Launch, search: str) -> tuple[Trainer, Ranking]:
+    """A trainer that sees no test set, and what ranks its model. `search` is for messages."""
+    launch.task._is_trial = True
+    trainer = Trainer(launch, launch.resume_point())
+    if not trainer.ranking:
+        raise InputError(f"{search} compares models on validation data, and there is none.")
+    return trainer, trainer.ranking
+
+
+def score_winner(launch: Launch) -> bool:
+    """Score the test sets, by an ordinary resume. Returns whether any was still to be scored."""
+    run = launch.run
+    scored = launch.world.on_main(lambda: [*run.info().get("results", ())] if run.exists() else [])
+    if missing := launch.task.evaluations().keys() - set(scored):
+        log.info("The model that is kept now gets its test scores.")
+        Trainer(launch, launch.resume_point()).train()
+    return bool(missing)
+
+
+def shared_settings(config: Config[Any]) -> dict[str, Any]:
+    """What the command chose for all its trials, and must choose again to resume them."""
+    given = json.loads(json.dumps(resume.given(config)))
+    keys = outside(given, ["train.time", *resume.harmless_keys(config, config)])
+    return {key: given[key] for key in keys if given[key] != {}}
+
+
+def require_same_settings(holder: str, before: dict[str, Any], now: dict[str, Any]) -> None:
+    if changed := differences(before, now):
+        lines = [f"{key}: {old} -> {new}" for key, (old, new) in changed.items()]
+        raise InputError(f"{holder}:{listing(lines)}\nTo start afresh, choose another --out.")

@@ -1,0 +1,1 @@
+"""`modelyard sweep`: many runs of one config, with other values for some keys."""
