@@ -1,4 +1,5 @@
 import math
+import re
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -286,7 +287,7 @@ def test_runs_of_one_name_and_of_different_tasks_are_kept_apart(tmp_path):
     second = stored_run(tmp_path / "b/run", 0.7, settings={"size": 2, "ours": 0})
     other = stored_run(tmp_path / "c/other", 9.0, settings={"theirs": 0}, task="game")
     root = written(tmp_path / "report.html", first, second, other, first)
-    assert [row[0] for row in rows(card(root, "toy"))[1:]] == ["a/run", "b/run"]
+    assert [row[0] for row in rows(card(root, "toy"))[1:]] == ["a/run", "b/run best by val score"]
     assert rows(card(root, "game"))[1:] == [["other", "9.0000", "4"]]
     assert texts(card(root, "train/loss (toy)"), "ul/li") == ["a/run", "b/run"]
     assert [row[0] for row in rows(card(root, "Keys that differ"))[1:]] == ["task.type", "size"]
@@ -364,3 +365,21 @@ def test_the_page_is_self_contained():
     assert [e.get("src") for e in root.findall(".//*[@src]")] == ["data:image/jpeg;base64,/9j/"]
     assert root.findall(".//*[@href]") == []
     assert "prefers-color-scheme: dark" in root.find("head/style").text
+
+
+def test_a_comparison_marks_the_best_and_warns_of_other_validation_data(tmp_path, caplog):
+    def compared(runs):
+        write_report(runs, tmp_path / "all.html")
+        page = (tmp_path / "all.html").read_text()
+        return re.findall(r"(\w+)</span> <span[^>]*>best by val score", page), page
+
+    runs = [
+        stored_run(tmp_path / name, score) for name, score in zip("abc", (2, 3, 1), strict=True)
+    ]
+    runs[0].update(results={"test": {"score": 9, "count": 4}, "val": {"score": 2, "count": 4}})
+    best, page = compared(runs)
+    assert best == ["b"] and "sets differ" not in page + caplog.text
+    lowest = stored_run(tmp_path / "d", 4, settings={"evaluation": {"goal": "min"}})
+    runs[1].update(data={"val": {"digest": "other"}})
+    best, page = compared([lowest, *runs])
+    assert best == ["c"] and "other data than d: b." in page and "sets differ" in caplog.text

@@ -1,6 +1,7 @@
 """The metric by which steps, trials and runs are compared, and the data that it was scored on."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,6 +10,8 @@ from modelyard.config.stored import dotted
 from modelyard.runs.log import headline
 
 Values = Mapping[str, float]
+
+_VAL_DIGEST = re.compile(r"(^|\.)val\.(digest|fingerprint)$")
 
 
 def metrics_in(scores: Mapping[str, Values]) -> list[tuple[str, str]]:
@@ -43,10 +46,7 @@ class Objective:
 
     def scored_on(self, info: Mapping[str, Any], settings: Mapping[str, Any]) -> list[Any]:
         """From run.json and the config: JSON that differs if two runs' validation sets do."""
-        digests = [
-            value
-            for key, value in dotted(info.get("data", {}))
-            if f".{key}".endswith(".val.digest")
-        ]
+        facts = dotted(info.get("data", {}))
+        digests = [value for key, value in facts if _VAL_DIGEST.search(key)]
         count = info["results"][self.dataset].get("count")
         return [count, settings.get(f"evaluation.sets.{self.dataset}.data") or digests]

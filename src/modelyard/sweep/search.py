@@ -1,5 +1,6 @@
 """Runs a sweep's trials, one after another, and then scores the winner on the test sets."""
 
+import gc
 import math
 import os
 import shutil
@@ -54,6 +55,7 @@ class Search:
             if not (best := record.best()):
                 raise self._nothing_worked()
             for config, run in zip(self.configs.of(best.point), record.runs(best), strict=True):
+                _release_models()
                 with launched(self.kind, config, run.path) as launch:
                     score_winner(launch)
             results.write(record)
@@ -119,11 +121,11 @@ class Search:
             self.record.write()
         if trial.status == "pruned":
             log.info(f"trial {trial.number} is pruned: it is behind the median of those before")
-        return_freed_memory()
 
     def _train(self, trial: SweepTrial, config: Config[Any], run: RunFolder) -> None:
         """Train one run of the trial, and enter its scores."""
         record = self.record
+        _release_models()
 
         def halts(_step: int, line: Mapping[str, Any]) -> bool:
             is_scored = f"{ranking.dataset}/{ranking.metric}" in line
@@ -164,6 +166,12 @@ class Search:
         errors = list(dict.fromkeys(str(each.error) for each in self.record.trials))
         kind = InputError if self._blames_input else ModelyardError
         return kind(f"every trial failed. The same command tries them again.{listing(errors, 3)}")
+
+
+def _release_models() -> None:
+    """A trainer and its task refer to each other, so an earlier model waits for a collection."""
+    gc.collect()
+    return_freed_memory()
 
 
 def _curve(run: RunFolder, objective: Objective, steps: int) -> Curve:

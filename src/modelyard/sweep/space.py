@@ -57,7 +57,7 @@ class Range:
         """Rounded to about three digits, so that it can be read and typed again."""
         if self.whole:
             return str(int(value))
-        scale = value if self.log else self.high - self.low
+        scale = value if self.log else (self.high - self.low) / 2
         value = round(value, 2 - math.floor(math.log10(scale)))
         return str(min(max(value, self.low), self.high))
 
