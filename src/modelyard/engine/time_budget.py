@@ -81,8 +81,11 @@ class _Search:
             world.on_main(record.write)
         # No trial has seen the test set. An ordinary resume scores it, and checks the data.
         launch = self._launch(best, self.folder.path)
+        scored = world.on_main(lambda: self.folder.info()["results"])
         with with_hints(launch.task, world):
-            if not score_winner(launch) and (searches or not launch.is_finished()):
+            if launch.task.evaluations().keys() - scored.keys():
+                score_winner(launch)
+            elif searches or not launch.is_finished():
                 log.info(f"done. Weights: {self.folder.weights}  Report: {self.folder.report}")
         return world.on_main(lambda: self.folder.info()["results"])
 

@@ -22,14 +22,10 @@ def open_trial(launch: Launch, search: str) -> tuple[Trainer, Ranking]:
     return trainer, trainer.ranking
 
 
-def score_winner(launch: Launch) -> bool:
-    """Score the test sets, by an ordinary resume. Returns whether any was still to be scored."""
-    run = launch.run
-    scored = launch.world.on_main(lambda: [*run.info().get("results", ())] if run.exists() else [])
-    if missing := launch.task.evaluations().keys() - set(scored):
-        log.info("The model that is kept now gets its test scores.")
-        Trainer(launch, launch.resume_point()).train()
-    return bool(missing)
+def score_winner(launch: Launch) -> None:
+    """An ordinary resume, which scores the test sets."""
+    log.info("The model that is kept now gets its test scores.")
+    Trainer(launch, launch.resume_point()).train()
 
 
 def shared_settings(config: Config[Any]) -> dict[str, Any]:

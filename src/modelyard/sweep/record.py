@@ -30,6 +30,8 @@ class SweepTrial:
     curve: Curve = field(default_factory=list)
     scored_on: list[Any] = field(default_factory=list)
     """What identifies the validation set of its first run."""
+    test_sets: list[str] = field(default_factory=list)
+    """The sets that are kept from it unless it wins."""
     error: str | None = None
 
     def values(self, metric: str) -> list[float]:

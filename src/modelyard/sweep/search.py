@@ -54,10 +54,7 @@ class Search:
                 results.write(record)
             if not (best := record.best()):
                 raise self._nothing_worked()
-            for config, run in zip(self.configs.of(best.point), record.runs(best), strict=True):
-                _release_models()
-                with launched(self.kind, config, run.path) as launch:
-                    score_winner(launch)
+            self._finish(best)
             results.write(record)
         return record
 
@@ -147,6 +144,7 @@ class Search:
         if not math.isfinite(score := values.get(objective.metric, math.nan)):
             raise ModelyardError(f"its {objective} is {score}")
         record.objective = objective
+        trial.test_sets = [name for name, each in trainer.task.evaluations().items() if each.test]
         trial.scored_on = trial.scored_on or objective.scored_on(info, run.settings())
         trial.scores.append({objective.metric: score} | scores)
         if not record.folds:
@@ -158,6 +156,15 @@ class Search:
             trial.curve.append((100 * done // record.folds, trial.means()[objective.metric]))
         if done == record.folds or self._prunes(trial.curve):
             trial.status = "finished" if done == record.folds else "pruned"
+
+    def _finish(self, best: SweepTrial) -> None:
+        """Score the winner's test sets. A run that was deleted is trained again."""
+        for config, run in zip(self.configs.of(best.point), self.record.runs(best), strict=True):
+            info = run.info() if run.exists() else {}
+            if info.get("status") != "finished" or set(best.test_sets) - set(info["results"]):
+                _release_models()
+                with launched(self.kind, config, run.path) as launch:
+                    score_winner(launch)
 
     def _prunes(self, curve: Curve) -> bool:
         return self.prune and self.study.prunes(self.record, curve)
