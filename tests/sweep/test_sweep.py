@@ -5,11 +5,13 @@ import os
 import signal
 import statistics
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import shapes
+import toys
 from runs_helpers import TINY, assert_identical, crashing, info, photos, toy
 
 import modelyard
@@ -178,3 +180,15 @@ def test_routines_share_their_folds_and_hide_their_tests():
             a, b = info(run)["data"]["routines"].values()
             assert a == b and ("a_test" in info(run)["results"]) == (row["rank"] == "1")
     assert json.loads(Path("s/sweep.json").read_text())["format"] == 1
+
+
+def test_a_task_that_needs_its_model_to_name_its_sets():
+    def evaluations(task):
+        assert task.model
+        return {"val": (val := own(task)["val"]), "final": replace(val, test=True)}
+
+    own = toys.Sequences.evaluations
+    with mock.patch.object(toys.Sequences, "evaluations", evaluations):
+        assert sweep(toy(), "seed=0,1") == 0
+    for row in rows():
+        assert ("final" in info(f"s/{row['run']}")["results"]) == (row["rank"] == "1")

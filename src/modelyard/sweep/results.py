@@ -11,7 +11,7 @@ from modelyard.config.syntax import scalar
 from modelyard.runs.log import worth_showing
 from modelyard.runs.report.build import write_sweep_report
 from modelyard.runs.report.charts import COLORS
-from modelyard.runs.report.markup import Shown, number
+from modelyard.runs.report.markup import Shown, is_number, number
 from modelyard.runs.report.page import OTHER_VALIDATION, Standings
 from modelyard.runs.table import write_csv
 from modelyard.sweep.record import SweepRecord, SweepTrial
@@ -69,7 +69,7 @@ def _table(record: SweepRecord) -> tuple[list[str], list[list[Any]]]:
             rank,
             trial.number,
             "best" if trial is best and record.trials[1:] else trial.status,
-            *(trial.point[key] for key in record.space),
+            *(_sortable(trial.point[key]) for key in record.space),
             *(None if trial.error else _mean(trial.values(name)) for name in metrics),
             Shown(f"{trial.seconds:,.0f}", trial.seconds),
         ]
@@ -77,6 +77,10 @@ def _table(record: SweepRecord) -> tuple[list[str], list[list[Any]]]:
     ]
     titles = (f"{objective.dataset} {name}" for name in metrics)
     return ["rank", "trial", "status", *record.space, *titles, "seconds"], rows
+
+
+def _sortable(text: str) -> str:
+    return Shown(text, value) if is_number(value := scalar(text)) else text
 
 
 def _mean(values: Sequence[float]) -> Shown | None:
@@ -134,4 +138,4 @@ def _csv_rows(record: SweepRecord) -> list[dict[str, Any]]:
 
 def _cell(text: str) -> object:
     """A number stays one, where as text its minus sign would be guarded as a formula's."""
-    return value if type(value := scalar(text)) in (int, float) else text
+    return value if is_number(value := scalar(text)) else text
