@@ -15,8 +15,11 @@ INDIRECT = {
     "OptimizerConfig.nesterov": "optim/rules.py passes on the keys in OPTIONS",
     "NetworksConfig.siglip": "tasks/inpaint/metrics/extractors.py takes the name from the metric's",
     "ProjectionConfig.size": "multitask/model.py reads it from the card",
-    "FilesConfig.val_fraction": "routines/sources.py copies it into a DataConfig",
-    "TableConfig.val_fraction": "routines/sources.py copies it into a DataConfig",
+    **{
+        f"{section}.{key}": "routines/sources.py copies it into a DataConfig"
+        for section in ("FilesConfig", "TableConfig")
+        for key in ("val_fraction", "exclude", "fold")
+    },
 }
 
 
