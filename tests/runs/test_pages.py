@@ -138,15 +138,15 @@ def test_the_review_names_its_method_and_detector(tab, pages):
 def test_columns_sort_by_mouse_and_keyboard(tab, pages):
     tab.goto(pages["comparison"])
     table = tab.locator("table").first
-    names = table.locator("td:first-child")
+    names, best = table.locator("td:first-child"), "run10 best by val score"
     table.get_by_role("button", name="val score").click()
-    assert names.all_inner_texts() == ["run9", "tiny", NAME, "run10", "none"]
+    assert names.all_inner_texts() == ["run9", "tiny", NAME, best, "none"]
     tab.keyboard.press("Enter")
-    assert names.all_inner_texts() == ["run10", NAME, "tiny", "run9", "none"]
+    assert names.all_inner_texts() == [best, NAME, "tiny", "run9", "none"]
     assert table.locator("[aria-sort=descending]").all_inner_texts() == ["val score"]
     tab.keyboard.press("Shift+Tab")
     tab.keyboard.press("Space")
-    assert names.all_inner_texts() == [NAME, "none", "run9", "run10", "tiny"]
+    assert names.all_inner_texts() == [NAME, "none", "run9", best, "tiny"]
     assert table.locator("[aria-sort]").all_inner_texts() == ["run"]
 
 

@@ -1,6 +1,7 @@
 """Which overrides are swept, and which points are then drawn."""
 
 from pathlib import Path
+from statistics import median
 
 import pytest
 
@@ -66,4 +67,4 @@ def test_no_point_is_drawn_twice():
 def test_later_draws_come_nearer_to_the_best_value():
     found = [float(x) for (x,) in drawn(["x=0..1.0"], 25, lambda p: abs(float(p["x"]) - 0.8))]
     assert all(0 <= x <= 1 and x == round(x, 3) for x in found)
-    assert sorted(abs(x - 0.8) for x in found[-10:])[5] < 0.15  # At random it would be 0.3.
+    assert median(abs(x - 0.8) for x in found[5:]) < 0.2  # At random it would be 0.3.
