@@ -15,6 +15,7 @@ from modelyard.config.tree import Problems
 from modelyard.errors import InputError
 from modelyard.supplied import PYTHON, Supplied
 
+StrPath = str | os.PathLike[str]
 Overrides = Sequence[str] | Mapping[str, Any]
 """Each `dotted.key=value`, or a mapping from dotted or nested keys to values."""
 

@@ -51,7 +51,7 @@ def macro_f1(confusion: Confusion) -> Estimate:
 def auc(probabilities: np.ndarray, labels: np.ndarray) -> Estimate:
     """The mean area under the ROC curve of each class that occurs against the rest.
 
-    The variance is DeLong's.
+    The variance is DeLong's. Near 1 that is too small, so Hanley and McNeil's limit bounds it.
     """
     sizes, areas, influence = np.bincount(labels), [], np.zeros(len(labels))
     for label in np.flatnonzero(sizes):
@@ -61,7 +61,8 @@ def auc(probabilities: np.ndarray, labels: np.ndarray) -> Estimate:
         influence[own] += (beaten - area) / len(beaten)
         influence[~own] += (beating - area) / len(beating)
     score = float(np.mean(areas))
-    return wilson(score, _trials(score, np.square(influence / len(areas)).sum(), sizes))
+    trials = _trials(score, np.square(influence / len(areas)).sum(), sizes)
+    return wilson(score, min(trials, 2 * _worth(sizes)))
 
 
 def _below(scores: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ import onnx
 from onnxruntime import quantization
 from torch import Tensor
 
+from modelyard.runs.weights import CARD_KEY, encode_card
 from modelyard.vision import onnx as exporting
 from modelyard.vision.spec import ImageCard
 
@@ -88,6 +89,14 @@ def _store_heads_in_fp16(graph: Any) -> None:
                     "Cast", [tensor.name], [name], to=onnx.TensorProto.FLOAT
                 )
                 graph.node.insert(0, cast)
+
+
+def replace_card(path: Path, card: ImageCard) -> None:
+    model = onnx.load(path)
+    next(each for each in model.metadata_props if each.key == CARD_KEY).value = encode_card(
+        {**card}
+    )
+    onnx.save(model, path)
 
 
 def latency(card: ImageCard, path: Path) -> float:

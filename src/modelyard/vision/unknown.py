@@ -31,6 +31,11 @@ def distances(pooled: Tensor, references: Tensor) -> Tensor:
     return 1 - similarities.topk(min(NEIGHBOURS, len(references))).values.mean(1)
 
 
+def held_out(distances: Tensor) -> list[float]:
+    """For a card. They are rounded up, so that the image that sets the threshold passes it."""
+    return sorted(float(f"{each * 1.001 + 1e-6:.4g}") for each in distances.tolist())
+
+
 def least_rate(count: int) -> float:
     """The lowest rate of false alarms that so many held-out images can vouch for."""
     return 1 / (count + 1)
@@ -38,11 +43,11 @@ def least_rate(count: int) -> float:
 
 def threshold(spec: UnknownSpec, rate: float | None = None) -> float:
     """The conformal quantile: new images like the held-out ones exceed it at most at this rate."""
-    held_out = spec["held_out"]
-    if rate is not None and not least_rate(len(held_out)) <= rate < 1:
+    known = spec["held_out"]
+    if rate is not None and not least_rate(len(known)) <= rate < 1:
         raise InputError(
-            f"--unknown-rate must be below 1 and at least {least_rate(len(held_out)):.2g}, since "
-            f"the threshold comes from {len(held_out):,} images."
+            f"--unknown-rate must be below 1 and at least {least_rate(len(known)):.2g}, since "
+            f"the threshold comes from {len(known):,} images."
         )
-    above = math.floor((rate or spec["rate"]) * (len(held_out) + 1) + 1e-9)
-    return held_out[-max(1, above)]
+    above = math.floor((rate or spec["rate"]) * (len(known) + 1) + 1e-9)
+    return known[-max(1, above)]

@@ -55,7 +55,7 @@ def test_a_default_run_cross_validates_and_keeps_its_out_of_fold_predictions(hom
 
 
 def test_a_plain_winner_is_stored_as_release_0_2_stored_it(home, here):
-    train(home, "run", "task.head=ridge", "task.features=pooled")
+    train(home, "run", "task.head=ridge", "task.features=pooled", "task.unknown=false")
     assert not {"layers", "rich_heads", "linear_scores"} & read_card(here / "run").keys()
     assert {name.split(".")[0] for name in weights("run")} == {"backbone", "head"}
 

@@ -40,6 +40,8 @@ def table_rows(file: Path, keys: TableKeys) -> Iterator[tuple[Path, Columns]]:
         if line <= table.header_line or cells == table.header or not any(cells):
             continue
         name = cell_at(cells, column)
+        if table.width == line == 1 and not table.finder.names_image(name):
+            continue  # the header of a plain list
         paths = table.finder.find(name, cells, None) or [name]
         if len(paths) > 1:
             raise InputError(

@@ -145,7 +145,7 @@ class ImageTask(Task[CardT]):
     def _quantize(self, scorer: Scorer, folder: Path, kind: str, max_drop: float) -> Quantized:
         from modelyard.tasks.image.quantized import replace_with_quantized  # needs the extra
 
-        return replace_with_quantized(scorer, folder, kind, max_drop)
+        return replace_with_quantized(scorer, self._trust, folder, kind, max_drop)
 
     def _explainer(self, head: str) -> Explainer:
         """It builds the model anew, since the one that trained may be sharded or compiled."""

@@ -8,21 +8,27 @@ import torch
 from torch import Tensor
 
 from modelyard.console import log
+from modelyard.engine.config import EvaluationConfig
 from modelyard.engine.device.hardware import name_of
 from modelyard.engine.ranking import Ranking
 from modelyard.engine.scorer import Scorer, scores_of
-from modelyard.errors import InputError, ModelyardError, SampleError
+from modelyard.errors import InputError, ModelyardError
 from modelyard.runs.export.model_card import Quantized
 from modelyard.runs.log import with_ends, with_interval
 from modelyard.runs.schema import Results
 from modelyard.runs.weights import ONNX
-from modelyard.vision.quantize import latency, quantize
+from modelyard.tasks.image.scoring import image_batches
+from modelyard.tasks.image.trust.checks import Trust
+from modelyard.vision.onnx import open_onnx
+from modelyard.vision.quantize import latency, quantize, replace_card
 
-_RANGED_IMAGES, _BATCH = 128, 8
+_RANGED_IMAGES = 128
 
 
-def replace_with_quantized(scorer: Scorer, folder: Path, kind: str, max_drop: float) -> Quantized:
-    """`folder` holds the fp32 export."""
+def replace_with_quantized(
+    scorer: Scorer, trust: Trust, folder: Path, kind: str, max_drop: float
+) -> Quantized:
+    """`folder` holds the fp32 export. The task's card gets the new file's thresholds."""
     task, target = scorer.task, folder / ONNX
     card = task.card()
     if len(list(folder.iterdir())) > 1:
@@ -35,21 +41,16 @@ def replace_with_quantized(scorer: Scorer, folder: Path, kind: str, max_drop: fl
                 "give, without noise. Use --quantize fp16."
             )
         streams = [each.stream for each in task.evaluations().values() if not each.test]
-        images = []
-        for stream in streams:
-            for index in stream.some(min(len(stream), _RANGED_IMAGES // len(streams))):
-                try:
-                    images.append(stream.load(index, 0)["image"])
-                except SampleError:
-                    continue  # Scoring has named it.
-        yield from torch.stack(images).split(_BATCH)
+        return image_batches(streams, _RANGED_IMAGES)
 
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         source = target.rename(Path(scratch, ONNX))
         before = scorer.score(source)
         method = quantize(card, source, target, kind, samples)
         after = scorer.score(target)
-        changes = _require_small_drop(scorer, before, after, kind, max_drop)
+        changes = require_small_drop(before, after, kind, max_drop)
+        trust.reset_thresholds(open_onnx(card, target))
+        replace_card(target, card)
         sizes = [path.stat().st_size / 1e6 for path in (target, source)]
         times = [1000 * latency(card, path) for path in (target, source)]
     facts = {
@@ -66,11 +67,9 @@ def replace_with_quantized(scorer: Scorer, folder: Path, kind: str, max_drop: fl
     return Quantized(facts, scores, remark)
 
 
-def _require_small_drop(
-    scorer: Scorer, before: Results, after: Results, kind: str, max_drop: float
-) -> str:
+def require_small_drop(before: Results, after: Results, kind: str, max_drop: float) -> str:
     """Compares the first score of each set. Returns what fp32 scored, in words."""
-    usual, said = type(scorer.task.config.evaluation)(), []
+    usual, said = EvaluationConfig(), []
     for name in before:
         ranking = Ranking.choose(usual, {name: before[name]})
         assert ranking

@@ -1,23 +1,26 @@
 """For `eval` of an image model: other data, exports in other formats, and a row for each image."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from modelyard.data.config import TableKeys
 from modelyard.data.dataset.image_set import ImageSet
 from modelyard.data.sources.files import FileSource
 from modelyard.data.sources.listed import Columns, merged, table_rows
+from modelyard.data.stream import Stream
 from modelyard.engine.task import Predictor
 from modelyard.errors import InputError, SampleError
 from modelyard.supplied import NO_DATA
 from modelyard.vision.onnx import Outputs
 
 _OWN = ("set", "true_label", "correct")
-_OF_THE_RUN = ("val", "test", "train_count", "val_count", "exclude")
+_OF_THE_RUN = ("val", "test", "train_count", "val_count", "exclude", "fold")
 """The keys of a data section that do not carry over to other data."""
 
 
@@ -50,6 +53,20 @@ class Imported(nn.Module):
                 scale, mean = outputs[name].new_tensor([card["scale"], card["mean"]])
                 outputs[name] = (outputs[name] - mean) / scale
         return None, outputs
+
+
+def image_batches(streams: Sequence[Stream], most: int) -> Iterator[Tensor]:
+    """Evenly spaced images, as uint8 NHWC, without any that scoring has named as unreadable."""
+    places = [
+        (each, n) for each in streams for n in each.some(min(len(each), most // len(streams)))
+    ]
+    for start in range(0, len(places), 8):
+        images = []
+        for stream, index in places[start : start + 8]:
+            with suppress(SampleError):
+                images.append(stream.load(index, 0)["image"])
+        if images:
+            yield torch.stack(images)
 
 
 class ScoredSet(NamedTuple):

@@ -165,7 +165,11 @@ def test_an_export_predicts_as_the_run_did(trained, format):
     with pytest.raises(modelyard.InputError, match="not an empty folder"):
         modelyard.export("run", "out", format)
     shutil.rmtree("run")
-    assert modelyard.load("out").predict("data") == trained.predict("data")
+    absent = ("unknown", "distance") if format == "hf" else ()
+    expected = [
+        {k: v for k, v in row.items() if k not in absent} for row in trained.predict("data")
+    ]
+    assert modelyard.load("out").predict("data") == expected
 
 
 def test_an_hf_export_loads_in_plain_timm_and_serves_as_a_backbone(trained, here):

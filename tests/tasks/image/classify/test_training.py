@@ -88,7 +88,7 @@ def test_only_the_tuned_stages_move_statistics_included(tune, moving):
     moved = [
         name for name, tensor in weights("run").items() if not torch.equal(tensor, start[name])
     ]
-    assert {name.removeprefix("backbone.").split(".")[0] for name in moved} == moving
+    assert {name.removeprefix("backbone.").split(".")[0] for name in moved} - {"unknown"} == moving
 
 
 def test_fine_tuning_that_does_not_help_is_not_kept(caplog):
@@ -216,8 +216,9 @@ def test_a_vit_trains_at_growing_sizes():
 
 
 def test_init_from_keeps_the_head_for_the_same_classes_only(here, caplog):
-    modelyard.train("data", "first", HEAD)
-    modelyard.train("data", "same", [*HEAD, "init_from=first", "task.solve_head=false"])
+    modelyard.train("data", "first", [*HEAD, "task.unknown=false"])
+    same = ["init_from=first", "task.solve_head=false", "task.unknown=false"]
+    modelyard.train("data", "same", [*HEAD, *same])
     torch.testing.assert_close(weights("same"), weights("first"))
     photos(here / "other", 12, ["grey", "green", "red"])
     modelyard.train("other", "new", [*HEAD, "init_from=first", "seed=1"])

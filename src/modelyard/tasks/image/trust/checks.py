@@ -21,6 +21,7 @@ from modelyard.errors import counted
 from modelyard.runs.schema import Panel
 from modelyard.tasks.image import heads
 from modelyard.tasks.image.recipe import can_cross_validate
+from modelyard.tasks.image.scoring import image_batches
 from modelyard.tasks.image.trust.audit import ISSUES, Examined, Finding, audit
 from modelyard.tasks.image.trust.gallery import audit_panels
 from modelyard.vision import unknown
@@ -29,6 +30,7 @@ from modelyard.vision.heads.rich import RichHead
 from modelyard.vision.heads.search import Candidate, Fitted, Search
 from modelyard.vision.heads.targets import Classes
 from modelyard.vision.heads.temperature import fit_temperature
+from modelyard.vision.onnx import Outputs
 from modelyard.vision.probe import keep_rows
 from modelyard.vision.transforms import EvalTransform, ImageStream
 
@@ -204,11 +206,22 @@ class Trust:
                 f"{head.prefix}With {len(distances):,} images to set its threshold, task.unknown "
                 f"comes to about {least:.2g}, not {rate:g}."
             )
-        # Rounded up with room to spare, so that the image that sets the threshold passes it.
-        held_out = sorted(round(each + 1e-4, 4) for each in distances.tolist())
+        held_out = unknown.held_out(distances)
         spec = {"references": len(references), "rate": rate, "held_out": held_out}
         self._task._card.setdefault("unknown", {})[head.name] = spec
         return {f"unknown.{head.name}.features": references}
+
+    def reset_thresholds(self, exported: Outputs) -> None:
+        """Quantising moves the distances, so measure the validation images under the export."""
+        specs = self._task._card.get("unknown", {})
+        view = EvalTransform.of(self._task._card["input"])
+        for head in self._task._class_heads():
+            val, spec = head.splits.sets.get("val"), specs.get(head.name)
+            if not spec or val is None or unknown.least_rate(len(val)) > spec["rate"]:
+                continue
+            output = sorted(specs).index(head.name) - len(specs)
+            batches = image_batches([ImageStream(val, view, True)], _MOST_HELD_OUT)
+            spec["held_out"] = unknown.held_out(torch.cat([exported(x)[output] for x in batches]))
 
     def _encode(self, bench: Workbench, head: ClassHead, split: str, images: ImageSet) -> _Encoded:
         stream = ImageStream(images, EvalTransform.of(self._task._card["input"]), head.skip_errors)

@@ -1,0 +1,91 @@
+"""Opens trained models for prediction."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from modelyard.arguments import StrPath, as_path, checked
+from modelyard.errors import InputError
+from modelyard.tasks import registry
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from modelyard.engine.task import Predictor
+    from modelyard.runs.weights import Weights
+
+Checkpoint = Literal["best", "last"] | int | None
+Variant = Literal["ema", "raw"] | None
+
+
+def load(
+    path: StrPath,
+    *,
+    checkpoint: Checkpoint = None,
+    weights: Variant = None,
+    backbone: "nn.Module | None" = None,
+    **options: Any,
+) -> "Predictor":
+    """Open a run or an export for prediction. No code in it is run.
+
+    `options` are the task's, named as the flags of `predict` are. Nothing is downloaded but the
+    frozen base of an adapter or an operator. A run with a `backbone` of your own needs it again.
+    """
+    card, trained = stored_model(path := as_path(path, "path"), checkpoint, weights)
+    stored = trained if isinstance(trained, Path) else trained.tensors
+    predictor = registry.task_class(task_of(card, path)).predictor
+    if "to" not in inspect.signature(predictor).parameters:
+        options.pop("to", None)  # such a task's results come with no files
+    with with_backbone(card, backbone):
+        return predictor(card, stored, **taken(predictor, options, card))
+
+
+def stored_model(
+    path: Path, checkpoint: Checkpoint, weights: Variant
+) -> "tuple[dict[str, Any], Weights | Path]":
+    """A model's card, and its weights, or else its path if another library must read it."""
+    from modelyard.runs.weights import other_format, read_card, read_weights
+
+    if checkpoint is None and weights is None and (other := other_format(path)):
+        return read_card(other), other
+    trained = read_weights(path, checkpoint, weights)
+    return trained.card, trained
+
+
+def with_backbone(card: Mapping[str, Any], backbone: Any) -> AbstractContextManager[None]:
+    if backbone is not None and card.get("backbone", {}).get("library") != "python":
+        raise InputError("backbone= is for a run that was trained with one. Remove it.")
+    return checked(backbone=backbone).active()
+
+
+def taken(
+    function: Callable[..., Any], options: dict[str, Any], card: Mapping[str, Any]
+) -> dict[str, Any]:
+    if unknown := options.keys() - inspect.signature(function).parameters.keys():
+        names = ", ".join(f"--{name.replace('_', '-')}" for name in sorted(unknown))
+        raise InputError(f"the task {card['task']} does not take {names}")
+    return options
+
+
+def task_of(card: Mapping[str, Any], path: Path) -> str:
+    if "task" not in card:
+        raise InputError(f"{path} was not written by modelyard. Give a run or an export.")
+    return card["task"]
+
+
+def compose(
+    expression: str,
+    operators: Mapping[str, StrPath],
+    inputs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> list[dict[str, Any]]:
+    """Run a tree such as `scene(texture(a.jpg, b.jpg), c.jpg)` on runs or exports by name.
+
+    `inputs` gives words of the tree their values: paths, Pillow images, bytes, tensors or texts.
+    The options are those of `modelyard compose`. Each result has its `embedding`.
+    """
+    from modelyard.tasks.operator.compose.composer import compose
+
+    return compose(expression, operators, inputs, **options)

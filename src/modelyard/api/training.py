@@ -1,0 +1,113 @@
+"""Registers tasks, and trains or checks a config."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from modelyard.api.configs import load_config
+from modelyard.arguments import Overrides, StrPath, as_path, as_texts, checked, overrides_for
+from modelyard.config.dump import spelled_out
+from modelyard.config.references import escape_all
+from modelyard.config.section import Section
+from modelyard.engine.config import Config
+from modelyard.errors import InputError
+from modelyard.runs.schema import Scores
+from modelyard.supplied import Callback
+from modelyard.tasks import registry
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from modelyard.engine.task import Task
+
+TaskClassT = TypeVar("TaskClassT", bound="type[Task]")
+
+
+def register(task: "TaskClassT") -> "TaskClassT":
+    """Let this process use a Task class without installing a package. It can be a decorator.
+
+    Configs name it by the default of its config's `type`, or else by its own name in lower case.
+    """
+    registry.register(task)
+    return task
+
+
+def train(
+    config: "Config[Any] | StrPath | Mapping[str, Any] | type[Task] | Any",
+    out: StrPath,
+    overrides: Overrides = (),
+    *,
+    task: "type[Task] | None" = None,
+    transform: Callable[..., Any] | None = None,
+    backbone: "nn.Module | None" = None,
+    callbacks: Sequence[Callback] = (),
+) -> Scores:
+    """Train into the folder `out`, or resume the run that it holds. Returns the final scores.
+
+    `config` may also be the data: a DataFrame, a datasets.Dataset, a sequence of (image, label),
+    or a mapping of these by split. `task` is a Task class of your own, which is then registered.
+    It may stand for `config` too.
+
+    `transform` changes each training image in place of `task.augment`, and `backbone` is used in
+    place of `task.model`. Each of `callbacks` is given the step and the values of every line of
+    the log, and ends the run early by returning True. No such object is stored, so a run that
+    had data, a transform or a backbone needs it again to resume.
+    """
+    if isinstance(config, type):
+        return train(
+            {},
+            out,
+            overrides,
+            task=config,
+            transform=transform,
+            backbone=backbone,
+            callbacks=callbacks,
+        )
+    data = None
+    if config is None:
+        raise InputError("train needs a config or data, and got None.")
+    if not isinstance(config, Config | str | os.PathLike | Mapping) or _is_split_data(config):
+        config, data = {}, config
+    objects, folder = checked(data, transform, backbone, callbacks), as_path(out, "out")
+    overrides = as_texts(overrides)
+    overrides += overrides_for(objects, overrides)
+    if task:
+        overrides = [f"task.type={registry.register(task)}", *overrides]
+    if not isinstance(config, Config):
+        config = load_config(config, overrides)
+    elif overrides:
+        config = load_config(escape_all(spelled_out(config)), overrides)
+    from modelyard.runs.folder import RunFolder
+
+    with nullcontext() if RunFolder(folder).exists() else config.task._head_start(config):
+        from modelyard.engine import time_budget, trainer
+
+        kind = registry.task_class(config.task.type)
+    if backbone is not None and "transform" not in type(config.task).model_fields:
+        raise InputError(f"backbone= is for image tasks, and this one is {config.task.type}.")
+    if objects.data and config.task.type in ("operator", "anonymize"):
+        raise InputError(f"The task {config.task.type} reads its data from files. Give task.data.")
+    with objects.active():
+        return (time_budget.train if config.train.time else trainer.train)(kind, config, folder)
+
+
+def _is_split_data(value: Any) -> bool:
+    """Whether it is a mapping of data by split, such as a DatasetDict. A config's are mappings."""
+    if not isinstance(value, Mapping) or "task" in value:
+        return False
+    is_setting = Mapping | Section | str | os.PathLike | int | float | None
+    return "train" in value and not any(isinstance(each, is_setting) for each in value.values())
+
+
+def check(config: Config[Any], out: StrPath = ".") -> Config[Any]:
+    """Refuse whatever `train` would, and try one batch. Returns the config with `auto` resolved.
+
+    Without `out`, no run folder is checked, and free space is measured in the working directory.
+    """
+    from modelyard.engine import trainer
+
+    return trainer.check(
+        registry.task_class(config.task.type), config, None if out == "." else Path(out)
+    )
