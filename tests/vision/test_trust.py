@@ -70,7 +70,7 @@ def test_on_a_mean_pooled_network_a_heat_map_is_the_class_activation_map():
 def test_on_a_class_token_a_heat_map_says_what_fading_each_patch_would_cost():
     model, images = classifier("test_vit", 48, img_size=48)
     model.double().normalise = lambda x: x.permute(0, 3, 1, 2).double() / 128 - 1
-    model.classify = model.head  # which computes in fp32
+    model.classify = model.head.forward  # Its own computes in fp32.
     layer = explain.layer_of(model, 48)
     assert isinstance(layer, timm.layers.LayerNorm | torch.nn.LayerNorm)
 
@@ -83,5 +83,5 @@ def test_on_a_class_token_a_heat_map_says_what_fading_each_patch_would_cost():
     costs = torch.cat([margin(-1) - margin(token) for token in range(1, 10)]).relu()
     found = explain.heat_maps(model, layer, "head", images)[0]
     torch.testing.assert_close(
-        found.flatten(), costs / costs.max(), check_dtype=False, atol=1e-3, rtol=0
+        found.flatten(), costs / costs.max(), atol=1e-3, rtol=0
     )
