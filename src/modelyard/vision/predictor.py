@@ -3,8 +3,9 @@
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +23,8 @@ from modelyard.vision.transforms import EvalTransform
 from modelyard.vision.trunk import Trunk
 
 
-class _Input(NamedTuple):
+@dataclass(frozen=True)
+class _Input:
     """A decoded input."""
 
     image: Tensor
@@ -89,6 +91,9 @@ class ImagePredictor(Predictor):
                 yield group, list(pool.map(self._load, group))
 
     def _load(self, item: Any) -> _Input | SampleError:
+        """A server calls this ahead, in any thread, and gives `stream` the result."""
+        if isinstance(item, _Input):
+            return item
         name, spec = name_of(item), self._spec
         try:
             data = encoded(item, deep="window" in spec)
