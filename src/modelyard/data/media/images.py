@@ -70,19 +70,33 @@ def decode(
     differs a little from that of the same image in any other form, such as a Pillow image.
     `window` is for 16-bit and float images, and leaves others as they are.
     """
+    with _opened(data, name, MAX_PIXELS) as image:
+        if window and (values := deep_values(image, data)) is not None:
+            shown, turn = windowed(values, window), _orientation(image)
+            return _render(shown if turn is None else shown.transpose(turn), side, draft)
+        return _render(image, side, draft)
+
+
+@large_images()
+def check_header(data: bytes, name: object, max_pixels: int) -> None:
+    """Refuse what is no image, or is too large, without decoding it."""
+    with _opened(data, name, min(max_pixels, MAX_PIXELS)):
+        pass
+
+
+@contextmanager
+def _opened(data: bytes, name: object, max_pixels: int) -> Iterator[Image.Image]:
+    """Any failure to read it, inside the block too, becomes a SampleError."""
     if not data:
         raise SampleError(f"{name}: the file is empty")
     formats = _formats(data, name)
     try:
         with Image.open(io.BytesIO(data), formats=formats) as image:
-            if image.width * image.height > MAX_PIXELS:
+            if image.width * image.height > max_pixels:
                 raise Image.DecompressionBombError
-            if window and (values := deep_values(image, data)) is not None:
-                shown, turn = windowed(values, window), _orientation(image)
-                return _render(shown if turn is None else shown.transpose(turn), side, draft)
-            return _render(image, side, draft)
+            yield image
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise SampleError(f"{name}: over the limit of {MAX_PIXELS:,} pixels") from error
+        raise SampleError(f"{name}: over the limit of {max_pixels:,} pixels") from error
     except Image.UnidentifiedImageError as error:
         raise SampleError(
             f"{name}: not a JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF image"
