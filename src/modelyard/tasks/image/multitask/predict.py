@@ -1,5 +1,7 @@
 """Every head's answer for new images, from one pass."""
 
+import base64
+import io
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -25,6 +27,8 @@ class RoutinePredictor(ImagePredictor):
     """Gives every head's answer, and writes masks into the folder `to`."""
 
     _batch_size = 16
+    _inline_masks = False
+    """Whether a result holds its mask itself, as a data URL."""
 
     def __init__(self, card: MultitaskCard, outputs: Outputs, to: Path | None) -> None:
         super().__init__(card["input"], outputs)
@@ -64,6 +68,9 @@ class RoutinePredictor(ImagePredictor):
             with replacing(path) as partial:
                 masks.predicted_image(ids.numpy(), card).save(partial, "PNG")
             answer["mask"] = str(path)
+        elif self._inline_masks:
+            masks.predicted_image(ids.numpy(), card).save(file := io.BytesIO(), "PNG")
+            answer["mask"] = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
         return answer
 
     def _free_path(self, folder: Path, item: Any) -> Path:
