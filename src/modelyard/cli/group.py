@@ -72,6 +72,11 @@ device_option = click.option(
     type=click.Choice(["auto", "cpu", "cuda", "mps"]),
     help="Where the models run.  [default: auto]",
 )
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(["fp32", "bf16", "fp16"]),
+    help="vlm: compute in this, not in the run's.",
+)
 weights_option = click.option(
     "--weights", type=click.Choice(["ema", "raw"]), help="Use the averaged or the raw weights."
 )

@@ -13,6 +13,7 @@ from modelyard.cli.group import (
     command,
     device_option,
     given,
+    precision_option,
     split_arguments,
     trust_option,
     weights_option,
@@ -38,11 +39,7 @@ from modelyard.tasks.registry import FORMATS
     help="A .csv or .jsonl file; or a folder, for both and for any images.",
 )
 @click.option("--prompt", metavar="TEXT", help="vlm, operator: the question or the instruction.")
-@click.option(
-    "--precision",
-    type=click.Choice(["fp32", "bf16", "fp16"]),
-    help="vlm: compute in this, not in the run's.",
-)
+@precision_option
 @click.option("--max-new-tokens", type=click.IntRange(1), help="vlm: the longest answer.")
 @click.option(
     "--seed",
