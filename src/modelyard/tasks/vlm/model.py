@@ -15,6 +15,7 @@ from modelyard.tasks.vlm.data.media_loader import MediaLoader
 from modelyard.tasks.vlm.pretrained import PretrainedModel, transformers
 from modelyard.tasks.vlm.runners import packed, support
 from modelyard.tasks.vlm.runners.base import Media, Runner
+from modelyard.tasks.vlm.runners.generation import Decoding, Generation
 from modelyard.tasks.vlm.runners.huggingface import HuggingFaceRunner
 from modelyard.tasks.vlm.text.encoder import RecordEncoder
 from modelyard.tasks.vlm.text.tokens import Example
@@ -136,9 +137,11 @@ class VlmModel:
         return every.keys() - dict(model.named_parameters()).keys()
 
     def answer(self, prompts: Sequence[Example], media: Media, most: int) -> list[str]:
-        answers = self.runner.answer(prompts, media, most, self.encoder.stops())
-        decode = self.base.tokenizer.decode
-        return [decode(each, skip_special_tokens=True).strip() for each in answers]
+        """Decode greedily, up to `most` tokens."""
+        stops = self.encoder.stops()
+        answers = [Generation(Decoding(most), self.base.tokenizer, stops) for _ in prompts]
+        self.runner.generate(prompts, media, answers)
+        return [answer.text() for answer in answers]
 
     def rewards(self, examples: Sequence[Example], media: Media) -> torch.Tensor:
         head = getattr(self.runner.model, tuning.REWARD_HEAD)

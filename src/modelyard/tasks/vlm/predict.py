@@ -2,10 +2,11 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,16 +22,32 @@ from modelyard.tasks.vlm.config import AnswersConfig
 from modelyard.tasks.vlm.model import VlmModel
 from modelyard.tasks.vlm.records.content import VIDEO_SUFFIXES
 from modelyard.tasks.vlm.records.discovery import is_record_file
+from modelyard.tasks.vlm.records.media import verify
 from modelyard.tasks.vlm.records.record import IMAGE, VIDEO, Media, Message, Purpose, Record
 from modelyard.tasks.vlm.records.sets import open_inputs
+from modelyard.tasks.vlm.runners.generation import Decoding, Generation
 from modelyard.tasks.vlm.text.media_processor import Inputs
 from modelyard.tasks.vlm.text.tokens import Example
 
-_BATCH = 8
+_TOKEN_CHARACTERS = 64  # A text with more than this for each token is refused without encoding.
+
+
+class TooLong(SampleError):
+    """A conversation does not fit in `task.max_length`."""
+
+
+class Question(NamedTuple):
+    """A conversation that is ready to be answered."""
+
+    record: Record
+    prompt: Example
+    decoding: Decoding
 
 
 class VlmPredictor(Predictor):
     """Takes files of records; or, with a prompt, images, videos, folders of images, or nothing."""
+
+    _batch_size = 8
 
     def __init__(
         self,
@@ -44,12 +61,13 @@ class VlmPredictor(Predictor):
         self._layout = layout
         self._most = max_new_tokens or (vlm.task.answers or AnswersConfig()).max_new_tokens
         self._rewarding = vlm.task.stage == "rm"
+        self._encoding = threading.Lock()  # A tokenizer changes its own settings as it is called.
         if self._rewarding and (prompt or max_new_tokens):
             raise InputError("a reward model scores records that end with a reply; it writes none")
 
-    def _with(self, options: Mapping[str, Any]) -> Predictor:
+    def _with(self, options: Mapping[str, Any]) -> "VlmPredictor":
         if options.keys() - {"prompt", "max_new_tokens"}:
-            return super()._with(options)
+            super()._with(options)  # refuses them
         prompt = options.get("prompt", self._prompt)
         most = options.get("max_new_tokens", None if self._rewarding else self._most)
         if not (isinstance(prompt, str | None) and isinstance(most, int | None)):
@@ -62,7 +80,7 @@ class VlmPredictor(Predictor):
 
     def stream(self, inputs: Iterable[Any]) -> Iterator[dict[str, Any]]:
         records = self._records(list(inputs))
-        while group := list(itertools.islice(records, _BATCH)):
+        while group := list(itertools.islice(records, self._batch_size)):
             media: dict[str, Inputs] = {}
             results, examples = [], []
             for name, record in group:
@@ -91,6 +109,34 @@ class VlmPredictor(Predictor):
             if self._rewarding:
                 return [{"reward": each} for each in self._vlm.rewards(examples, media).tolist()]
             return [{"answer": each} for each in self._vlm.answer(examples, media, self._most)]
+
+    def _question(self, record: Record, decoding: Decoding) -> Question:
+        """Check and encode a conversation, in any thread. It is refused rather than truncated."""
+        room = self._vlm.task.max_length
+        texts = [record.system or "", *(message.content for message in record.messages)]
+        if sum(map(len, texts)) <= room * _TOKEN_CHARACTERS:
+            verify(record)
+            with self._encoding:
+                tokens = self._vlm.encoder.encode(record, prompt=True)
+            if not tokens.truncated:
+                return Question(record, tokens.examples[0], decoding)
+        raise TooLong(f"{record.label} is over the model's limit of {room:,} tokens")
+
+    def _generate(
+        self, questions: Sequence[Question], listeners: Sequence[Callable[[Generation], bool]]
+    ) -> None:
+        """Answer questions together. Each has a listener, as `Generation` describes."""
+        vlm, media = self._vlm, dict[str, Inputs]()
+        with self._encoding:
+            stops = vlm.encoder.stops()
+            for question in questions:
+                vlm.media_loader.load(question.prompt, question.record, media)
+        answers = [
+            Generation(question.decoding, vlm.base.tokenizer, stops, listener)
+            for question, listener in zip(questions, listeners, strict=True)
+        ]
+        with torch.no_grad(), self._hardware.autocast():
+            vlm.runner.generate([question.prompt for question in questions], media, answers)
 
     def _records(self, inputs: list[Any]) -> Iterator[tuple[str, Record | SampleError]]:
         if not inputs:
@@ -135,7 +181,7 @@ class VlmPredictor(Predictor):
         mark = "" if source is None else VIDEO if is_video else IMAGE
         text = self._prompt if mark in self._prompt else mark + self._prompt
         if text.count(IMAGE) + text.count(VIDEO) != (1 if mark else 0):
-            raise InputError("--prompt may mark only the place of the one image that it is given")
+            raise InputError("the prompt may mark only the place of the one image that it is given")
         shown = () if source is None else (_medium(source, name),)
         images, videos = ((), shown) if is_video else (shown, ())
         return Record(name, (Message("user", text),), images=images, videos=videos)

@@ -1,7 +1,7 @@
 """What the task asks of a model, whichever way it is run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from modelyard.tasks.vlm.config import VlmConfig
 from modelyard.tasks.vlm.data.media_loader import MediaLoader
+from modelyard.tasks.vlm.runners.generation import Generation
 from modelyard.tasks.vlm.text.media_processor import Inputs
 from modelyard.tasks.vlm.text.tokens import Example
 
@@ -62,7 +63,7 @@ class Runner(ABC):
         """The final hidden state of each example's last token."""
 
     @abstractmethod
-    def answer(
-        self, prompts: Sequence[Example], media: Media, most: int, stops: Collection[int]
-    ) -> list[list[int]]:
-        """Decode greedily, up to `most` tokens or a stop token, which is left out."""
+    def generate(
+        self, prompts: Sequence[Example], media: Media, answers: Sequence[Generation]
+    ) -> None:
+        """Give each prompt's answer its tokens, until all are finished."""

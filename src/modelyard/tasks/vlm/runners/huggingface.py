@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from modelyard.tasks.vlm.config import VlmConfig
 from modelyard.tasks.vlm.data.media_loader import MediaLoader, key_of
 from modelyard.tasks.vlm.pretrained import transformers
 from modelyard.tasks.vlm.runners.base import NOTHING, Chain, Media, Runner
+from modelyard.tasks.vlm.runners.generation import Generation
 from modelyard.tasks.vlm.text.media_processor import WHITE
 from modelyard.tasks.vlm.text.tokens import Example
 from modelyard.tasks.vlm.tuning import ModelParts
@@ -95,20 +97,30 @@ class HuggingFaceRunner(Runner):
         ]
         return torch.stack(states)[: len(examples)]
 
-    def answer(
-        self, prompts: Sequence[Example], media: Media, most: int, stops: Collection[int]
-    ) -> list[list[int]]:
+    def generate(
+        self, prompts: Sequence[Example], media: Media, answers: Sequence[Generation]
+    ) -> None:
         spare = self.largest(len(prompts)) - len(prompts)
-        self.model.generation_config = greedy(stops)
-        answers = []
-        for prompt in [*prompts, *[prompts[0]] * spare]:
-            inputs = self._inputs(prompt, media, prompt=True)
-            output = self.model.generate(**inputs, max_new_tokens=most, synced_gpus=self.sharded)
-            tokens = output[0, len(prompt) :].tolist()
-            answers.append([token for token in tokens if token not in stops])
-        return answers[: len(prompts)]
+        # A spare pass keeps this rank in step. By then, the first answer takes no more tokens.
+        for number in [*range(len(prompts)), *[0] * spare]:
+            answer = answers[number]
+            self.model.generation_config = greedy(answer.stops)
+            self.model.generate(
+                **self._inputs(prompts[number], media, prompt=True),
+                max_new_tokens=answer.decoding.max_new_tokens,
+                logits_processor=[partial(_steer, answer)],
+                synced_gpus=self.sharded,
+            )
+
+
+def _steer(answer: Generation, _ids: Tensor, logits: Tensor) -> Tensor:
+    """Make transformers take the answer's own next token, or stop once it is finished."""
+    answer.add(token := int(answer.choose(logits[0])))
+    forced = torch.full_like(logits, -torch.inf)
+    forced[0, min(answer.stops) if answer.finish_reason else token] = 0
+    return forced
 
 
 def greedy(stops: Collection[int]) -> Any:
-    """transformers' settings for answering as `Runner.answer` does."""
+    """transformers' settings for answering as `predict` does."""
     return transformers.GenerationConfig(eos_token_id=sorted(stops), pad_token_id=min(stops))

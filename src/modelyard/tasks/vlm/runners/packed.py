@@ -1,7 +1,8 @@
 """Runs a micro-batch as one row, for the architectures that the fast path supports."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from modelyard.tasks.vlm.data.media_loader import MediaLoader, key_of
 from modelyard.tasks.vlm.runners import attention, kernels
 from modelyard.tasks.vlm.runners.attention import PackedLayout
 from modelyard.tasks.vlm.runners.base import Chain, Media, Runner
+from modelyard.tasks.vlm.runners.generation import Generation
 from modelyard.tasks.vlm.runners.kv_cache import KVCache
 from modelyard.tasks.vlm.runners.support import THREE_AXES
 from modelyard.tasks.vlm.runners.vision_tower import VisionTower
@@ -179,25 +181,21 @@ class PackedRunner(Runner):
         layout, inputs, _ = self._prepare([[example] for example in examples], media)
         return self._last(layout, inputs, layout)
 
-    def answer(
-        self, prompts: Sequence[Example], media: Media, most: int, stops: Collection[int]
-    ) -> list[list[int]]:
+    def generate(
+        self, prompts: Sequence[Example], media: Media, answers: Sequence[Generation]
+    ) -> None:
         layout, inputs, positions = self._prepare([[prompt] for prompt in prompts], media)
         cache, head = KVCache(layout), self.model.get_output_embeddings()
         states = self._last(layout, inputs, cache)
         reached = np.maximum.reduceat(positions.max(0), layout.starts[:-1])
         position = to_device(reached, self.device)[:, None]
         position = position.expand(3, -1, -1) if self._axes == 3 else position
-        answers: list[list[int]] = [[] for _ in prompts]
-        going = set(range(len(prompts)))
-        for step in range(1, most + 1):
-            chosen = head(states).argmax(1)
-            tokens = chosen.tolist()
-            going -= {number for number in going if tokens[number] in stops}
-            for number in going:
-                answers[number].append(tokens[number])
-            if step == most or not self.largest(len(going)):
+        for step in itertools.count(1):
+            rows = zip(answers, head(states), strict=True)
+            chosen = torch.stack([answer.choose(logits) for answer, logits in rows])
+            for answer, token in zip(answers, chosen.tolist(), strict=True):
+                answer.add(token)
+            if not self.largest(sum(not answer.finish_reason for answer in answers)):
                 break
             output = self._decoder(chosen[:, None], position_ids=position + step, layout=cache)
             states = output.last_hidden_state[:, 0]
-        return answers
