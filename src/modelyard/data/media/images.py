@@ -27,6 +27,7 @@ SUFFIXES = frozenset(
     | {".tif", ".tiff", ".bmp", ".heic", ".heif", ".hif"}
 )
 
+_MAX_SIDE = 65_535  # JPEG's own. Resizing takes memory for each row, however narrow it is.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "AVIF")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _UPRIGHT = {
@@ -80,8 +81,10 @@ def decode(
 @large_images()
 def check_header(data: bytes, name: object, max_pixels: int) -> None:
     """Refuse what is no image, or is too large, without decoding it."""
-    with _opened(data, name, min(max_pixels, MAX_PIXELS)):
-        pass
+    with _opened(data, name, min(max_pixels, MAX_PIXELS)) as image:
+        side = max(image.size)
+    if side > _MAX_SIDE:
+        raise SampleError(f"{name}: a side is over the limit of {_MAX_SIDE:,} pixels")
 
 
 @contextmanager
