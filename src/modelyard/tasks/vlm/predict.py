@@ -29,12 +29,6 @@ from modelyard.tasks.vlm.runners.generation import Decoding, Generation
 from modelyard.tasks.vlm.text.media_processor import Inputs
 from modelyard.tasks.vlm.text.tokens import Example
 
-_TOKEN_CHARACTERS = 64  # A text with more than this for each token is refused without encoding.
-
-
-class TooLong(SampleError):
-    """A conversation does not fit in `task.max_length`."""
-
 
 class Question(NamedTuple):
     """A conversation that is ready to be answered."""
@@ -112,15 +106,10 @@ class VlmPredictor(Predictor):
 
     def _question(self, record: Record, decoding: Decoding) -> Question:
         """Check and encode a conversation, in any thread. It is refused rather than truncated."""
-        room = self._vlm.task.max_length
-        texts = [record.system or "", *(message.content for message in record.messages)]
-        if sum(map(len, texts)) <= room * _TOKEN_CHARACTERS:
-            verify(record)
-            with self._encoding:
-                tokens = self._vlm.encoder.encode(record, prompt=True)
-            if not tokens.truncated:
-                return Question(record, tokens.examples[0], decoding)
-        raise TooLong(f"{record.label} is over the model's limit of {room:,} tokens")
+        verify(record)
+        with self._encoding:
+            (prompt,) = self._vlm.encoder.encode(record, prompt=True, truncate=False).examples
+        return Question(record, prompt, decoding)
 
     def _generate(
         self, questions: Sequence[Question], listeners: Sequence[Callable[[Generation], bool]]

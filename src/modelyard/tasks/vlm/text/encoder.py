@@ -21,7 +21,12 @@ from modelyard.tasks.vlm.text.tokens import Example, Piece, SafeTokenizer, Span,
 from modelyard.tasks.vlm.text.truncation import Size, spend, text_ranges
 
 _VERSION = 1  # Raise it when a change here alters any token.
+_TOKEN_CHARACTERS = 64  # A text with more than this for each token is too long without encoding.
 _SHAPING = {"stage", "special_tokens", "max_length", "train_on_prompt", "mask_history", "packing"}
+
+
+class TooLong(SampleError):
+    """A conversation does not fit in `task.max_length`, and may not be truncated."""
 
 
 @dataclass(frozen=True)
@@ -74,16 +79,16 @@ class RecordEncoder:
         ending = self._safe.encode(self.template.pairs(probe)[0][1].rpartition(HOLE)[2]).ids
         return stops | set([token for token in ending.tolist() if token in self._safe.ids][:1])
 
-    def encode(self, record: Record, prompt: bool = False) -> Encoded:
+    def encode(self, record: Record, prompt: bool = False, truncate: bool = True) -> Encoded:
         """With `prompt`, the tokens stop where the last reply would start."""
         try:
             safe = self._guarded(record)
             if self.task.stage == "pretrain":
                 encoded = self._plain(safe.messages[0].content, prompt)
             else:
-                encoded = self._conversation(safe, prompt)
+                encoded = self._conversation(safe, prompt, truncate)
         except SampleError as error:
-            raise SampleError(f"{record.label}: {error}") from error
+            raise type(error)(f"{record.label}: {error}") from error
         return replace(encoded, spelled=self._safe.met())
 
     def _guarded(self, record: Record) -> Record:
@@ -121,7 +126,7 @@ class RecordEncoder:
         ids = np.array((tokens if whole else tokens[: room - 1]) + end, np.int32)
         return Encoded([Example(ids, np.arange(len(ids)) > 0)], truncated=not whole)
 
-    def _conversation(self, record: Record, prompt: bool) -> Encoded:
+    def _conversation(self, record: Record, prompt: bool, truncate: bool) -> Encoded:
         task, messages = self.task, record.messages
         if record.chosen and record.rejected:
             replies = [record.chosen, record.rejected]
@@ -133,8 +138,14 @@ class RecordEncoder:
         record = replace(record, messages=messages)
         newest_first = prompt or self._learns_last_only(record) or task.stage == "rm"
 
+        too_long = f"it is over the model's limit of {task.max_length:,} tokens"
+        written = len(record.system or "") + sum(len(message.content) for message in messages)
+        if not truncate and written > task.max_length * _TOKEN_CHARACTERS:
+            raise TooLong(too_long)
         pairs = self._pairs(record, replies, prompt, measure=False)
         cut = sum(len(s.ids) + max(len(t.ids) for t in ts) for s, ts in pairs) > task.max_length
+        if cut and not truncate:
+            raise TooLong(too_long)
         if cut:
             pairs = self._fitted(record, replies, prompt, newest_first)
         examples = []
