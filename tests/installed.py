@@ -187,6 +187,25 @@ def heic():
     cli("predict", "run", "photo.heic")
 
 
+def serve():
+    from urllib.request import ProxyHandler, Request, build_opener
+
+    train()
+    arguments = [Path(sys.prefix, "bin/modelyard"), "serve", "run", "--port", "0"]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(filter(None, (re.search(r"http://\S+", line) for line in server.stderr)))[0]
+            head = b'--edge\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
+            form = head + Path(PHOTO).read_bytes() + b"\r\n--edge--\r\n"
+            kind = {"Content-Type": "multipart/form-data; boundary=edge"}
+            answer = build_opener(ProxyHandler({})).open(Request(f"{url}/predict", form, kind))
+            assert json.load(answer)[0]["label"] == modelyard.load("run").predict(PHOTO)[0]["label"]
+        finally:
+            server.terminate()
+            server.wait()
+    assert server.returncode == 0
+
+
 def s3():
     import platformdirs
 
@@ -218,7 +237,7 @@ def tracked(name, pattern):
 
 JOBS = {
     **{job.__name__: job for job in (core, git, anonymize, vlm, operator, fid)},
-    **{job.__name__: job for job in (onnx, transformers, heic, parquet, s3)},
+    **{job.__name__: job for job in (onnx, transformers, heic, parquet, s3, serve)},
     "8bit": lambda: train("optimizer.type=adamw_8bit"),
     "demo": lambda: cli("demo"),
     "privacy": lambda: train("privacy={noise_multiplier: 1}"),

@@ -18,6 +18,7 @@ from modelyard.cli import (  # noqa: F401 (they add their commands)
     models,
     operators,
     report,
+    serve,
     storage,
     training,
 )

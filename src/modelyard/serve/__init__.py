@@ -1,0 +1,1 @@
+"""`modelyard serve`: a predictor behind an HTTP server."""
