@@ -137,7 +137,7 @@ def test_text_comes_as_it_is_made_and_a_client_that_leaves_stops_it(server, stre
     answers, left = [], threading.Event()
 
     def add(answer, token, usual=Generation.add):
-        if answer.tokens:
+        if answer.tokens and answer.decoding.max_new_tokens == 2000:
             answers.append(answer)
             left.wait(PATIENCE)
         usual(answer, ord("x") - ord("!"))  # The vocabulary begins with ASCII, from "!".

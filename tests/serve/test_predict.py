@@ -2,12 +2,14 @@
 
 import asyncio
 import base64
+import gc
 import json
 import re
 import select
 import shutil
 import signal
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -171,6 +173,23 @@ def test_the_request_of_a_client_that_left_is_dropped(server):
 def test_a_bad_request_is_refused(server, request_, status, message):
     found = refusal(server.post("/predict", **request_))
     assert found[0] == status and message in found[1]
+
+
+def test_refused_bodies_are_freed_without_the_garbage_collector(server):
+    padding = bytes(90_000)
+    damaged, padded = PHOTO[:500] + padding, PHOTO + padding
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(10):
+            server.post("/predict", content=iter([padding] * 2))
+            server.post("/predict", content=damaged)
+            server.post("/predict", content=padded)
+        kept = tracemalloc.take_snapshot().traces
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert sum(trace.size > 50_000 for trace in kept) < 5
 
 
 def test_a_declared_size_is_refused_before_the_body_and_without_a_reset(server):

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 
 from modelyard.errors import InputError
 from modelyard.serve.gate import Budget, Gate
-from modelyard.serve.responses import HttpError, as_json, server_fault
+from modelyard.serve.responses import HttpError, as_json, drop_traceback, server_fault
 from modelyard.serve.service import Service, Upload
 
 _MOST_FIELDS = 16
@@ -56,6 +56,7 @@ async def _results(
         try:
             return await service.predict(upload, options, held)
         except (InputError, HttpError) as error:
+            drop_traceback(error)
             errors.append(error)
             return {"input": upload.name, "error": str(error)}
 

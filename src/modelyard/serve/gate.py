@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from modelyard.errors import InputError
 from modelyard.serve.limits import MEGA, Limits
-from modelyard.serve.responses import HttpError
+from modelyard.serve.responses import HttpError, drop_traceback
 
 _LINGER_SECONDS = 5
 
@@ -51,13 +51,13 @@ class Gate:
         held = scope.setdefault("state", {})["held"] = ExitStack()
         body = _Body(receive, self._limits, self._bytes, held)
         try:
-            with held, suppress(ClientDisconnect):
+            with held:
                 self._admit(scope, body, held)
                 await _first_of(self._app(scope, body.receive, send), body.disconnected())
-        except HttpError as error:
-            await _refuse(error, body, send)
-        except InputError as error:
-            await _refuse(HttpError(400, str(error)), body, send)
+        except (HttpError, InputError, ClientDisconnect) as error:
+            drop_traceback(error)
+            refusal = error if isinstance(error, HttpError) else HttpError(400, str(error))
+            await _refuse(refusal, body, send)
 
     def _admit(self, scope: Scope, body: "_Body", held: ExitStack) -> None:
         headers = Headers(scope=scope)

@@ -33,6 +33,12 @@ class HttpError(Exception):
         return as_json(self.body, self._status, self._headers)
 
 
+def drop_traceback(error: BaseException | None) -> None:
+    """Its frames hold a request's bytes and pixels, in cycles that are collected only rarely."""
+    while error:
+        error.__traceback__, error = None, error.__cause__ or error.__context__
+
+
 def server_fault() -> HttpError:
     """The cause goes to the log only, since it may name the server's files."""
     return HttpError(500, "The server failed on this request. Its log has the cause.")
