@@ -77,6 +77,11 @@ precision_option = click.option(
     type=click.Choice(["fp32", "bf16", "fp16"]),
     help="vlm: compute in this, not in the run's.",
 )
+unknown_rate_option = click.option(
+    "--unknown-rate",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    help="classify, multitask: the share of ordinary images that may be called unknown.",
+)
 weights_option = click.option(
     "--weights", type=click.Choice(["ema", "raw"]), help="Use the averaged or the raw weights."
 )
