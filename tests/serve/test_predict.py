@@ -271,6 +271,7 @@ def test_a_predictor_from_another_package_is_served_if_it_takes_an_image(monkeyp
         ([STORED / "operator/finished"], "cannot be served: an operator"),
         ([STORED / "anonymize/export"], "cannot be served: its generator"),
         ([RUN, "--prompt", "?"], "does not take --prompt"),
+        ([RUN, "--unknown-rate", "0.1"], "--unknown-rate needs a model"),
         ([RUN, "--weights", "ema", "--checkpoint", "9"], "no checkpoint 9"),
         ([RUN, "--api-key", " "], "The API key is empty"),
         (["nowhere"], "does not exist"),

@@ -14,6 +14,7 @@ from modelyard.cli.group import (
     given,
     precision_option,
     trust_option,
+    unknown_rate_option,
     weights_option,
 )
 from modelyard.errors import import_extra
@@ -52,6 +53,7 @@ def _limit(flag: str, default: int, help: str, most: int | None = None) -> Any:
 @_limit("--max-body-mb", Limits.body_bytes // MEGA, "The largest request.")
 @_limit("--max-megapixels", Limits.pixels // MEGA, "The largest image.", 256)
 @_limit("--max-queue", Limits.queue, "How many requests, or files of forms, may be unanswered.")
+@unknown_rate_option
 @click.option("--prompt", metavar="TEXT", help="vlm: the question, unless a request gives one.")
 @click.option(
     "--max-new-tokens",
