@@ -59,7 +59,7 @@ class Generation:
             self.tokens.append(token)
             if self.decoding.stop and self._stop_in(self._decoded()) is not None:
                 self.finish_reason = "stop"
-            elif len(self.tokens) == self.decoding.max_new_tokens:
+            elif len(self.tokens) >= self.decoding.max_new_tokens:
                 self.finish_reason = "length"
         if self._listener and not self._listener(self):
             self.finish_reason = self.finish_reason or "cancelled"

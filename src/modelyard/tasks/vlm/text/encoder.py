@@ -81,7 +81,10 @@ class RecordEncoder:
 
     def encode(self, record: Record, prompt: bool = False, truncate: bool = True) -> Encoded:
         """With `prompt`, the tokens stop where the last reply would start."""
+        written = len(record.system or "") + sum(len(each.content) for each in record.messages)
         try:
+            if not truncate and written > self.task.max_length * _TOKEN_CHARACTERS:
+                raise self._too_long()
             safe = self._guarded(record)
             if self.task.stage == "pretrain":
                 encoded = self._plain(safe.messages[0].content, prompt)
@@ -90,6 +93,9 @@ class RecordEncoder:
         except SampleError as error:
             raise type(error)(f"{record.label}: {error}") from error
         return replace(encoded, spelled=self._safe.met())
+
+    def _too_long(self) -> TooLong:
+        return TooLong(f"it is over the model's limit of {self.task.max_length:,} tokens")
 
     def _guarded(self, record: Record) -> Record:
         guard = self._safe.guard
@@ -138,14 +144,10 @@ class RecordEncoder:
         record = replace(record, messages=messages)
         newest_first = prompt or self._learns_last_only(record) or task.stage == "rm"
 
-        too_long = f"it is over the model's limit of {task.max_length:,} tokens"
-        written = len(record.system or "") + sum(len(message.content) for message in messages)
-        if not truncate and written > task.max_length * _TOKEN_CHARACTERS:
-            raise TooLong(too_long)
         pairs = self._pairs(record, replies, prompt, measure=False)
         cut = sum(len(s.ids) + max(len(t.ids) for t in ts) for s, ts in pairs) > task.max_length
         if cut and not truncate:
-            raise TooLong(too_long)
+            raise self._too_long()
         if cut:
             pairs = self._fitted(record, replies, prompt, newest_first)
         examples = []
