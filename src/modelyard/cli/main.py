@@ -21,6 +21,7 @@ from modelyard.cli import (  # noqa: F401 (they add their commands)
     report,
     serve,
     storage,
+    sweep,
     training,
 )
 from modelyard.cli.group import modelyard
