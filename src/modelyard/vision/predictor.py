@@ -4,9 +4,10 @@ import itertools
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +31,8 @@ from modelyard.vision.transforms import EvalTransform
 from modelyard.vision.trunk import Trunk, WithDistances
 
 
-class _Input(NamedTuple):
+@dataclass(frozen=True)
+class _Input:
     """A decoded input."""
 
     image: Tensor
@@ -164,6 +166,9 @@ class ImagePredictor(Predictor):
                 yield list(zip(items, columns, pool.map(self._load, items), strict=True))
 
     def _load(self, item: Any) -> _Input | SampleError:
+        """A server calls this ahead, in any thread, and gives `stream` the result."""
+        if isinstance(item, _Input):
+            return item
         name, spec = name_of(item), self._spec
         try:
             data = encoded(item, deep="window" in spec)

@@ -1,5 +1,7 @@
 """Every head's answer for new images, from one pass."""
 
+import base64
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,8 @@ class RoutinePredictor(ImagePredictor):
     """Gives every head's answer, and writes masks into the folder `to`."""
 
     _batch_size = 16
+    _inline_masks = False
+    """Whether a result holds its mask itself, as a data URL."""
 
     def __init__(self, card: MultitaskCard, outputs: Outputs, **options: Any) -> None:
         routines, self._card = card["routines"], card
@@ -60,6 +64,9 @@ class RoutinePredictor(ImagePredictor):
         if self._to:
             mask = masks.predicted_image(ids.numpy(), card)
             answer["mask"] = self._save(mask, Path(card["name"]), item)
+        elif self._inline_masks:
+            masks.predicted_image(ids.numpy(), card).save(file := io.BytesIO(), "PNG")
+            answer["mask"] = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
         return answer
 
 
