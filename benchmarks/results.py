@@ -13,6 +13,7 @@ from typing import Any
 _PACKAGES = (
     *("modelyard", "torch", "timm", "pillow", "transformers", "peft", "diffusers", "opacus"),
     *("lightning", "fastai", "webdataset", "deface", "scikit-learn", "onnxruntime", "openvino"),
+    "cleanlab",
 )
 _LIST = "import importlib.metadata as m; [print(d.name, d.version) for d in m.distributions()]"
 

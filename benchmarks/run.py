@@ -14,7 +14,7 @@ from pathlib import Path
 import results
 from harness import HERE, PEERS, results_folder
 
-USUAL = ["engine", "classify", "heads", "scale", "multitask", "privacy", "vlm", "gan_step"]
+USUAL = ["engine", "classify", "heads", "trust", "scale", "multitask", "privacy", "vlm", "gan_step"]
 USUAL += ["gan", "anonymize", "operators", "tables", "serve"]
 ON_A_GPU = ["gpu.resnet", "gpu.lora", "gpu.private", "gpu.gan", "gpu.operator"]
 

@@ -9,7 +9,7 @@ from operator_helpers import cli
 from runs_helpers import TINY, info, photos, series, toy
 
 import modelyard
-from modelyard.cli import output
+from modelyard.runs.predictions import flat_row
 
 pytestmark = pytest.mark.usefixtures("here")
 MINDSPEED = Path(__file__).parents[1] / "dialects/samples/mindspeed/experts.yaml"
@@ -32,8 +32,8 @@ def test_predict_writes_the_file_that_is_named_with_a_row_for_each_input(capsys,
 
 def test_a_regressions_columns_have_the_names_of_its_targets():
     result = {"area": {"values": {"area": 1.0}}, "box": {"values": {"left": 2.0}}}
-    assert output._row(result) == {"area": 1, "box.left": 2}
-    assert list(output._row({"input": "a", "values": {"input": 1.0}})) == ["input", "values.input"]
+    assert flat_row(result) == {"area": 1, "box.left": 2}
+    assert list(flat_row({"input": "a", "values": {"input": 1.0}})) == ["input", "values.input"]
 
 
 def test_the_help_of_predict_lists_each_tasks_options_apart(capsys):

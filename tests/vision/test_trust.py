@@ -82,6 +82,4 @@ def test_on_a_class_token_a_heat_map_says_what_fading_each_patch_would_cost():
 
     costs = torch.cat([margin(-1) - margin(token) for token in range(1, 10)]).relu()
     found = explain.heat_maps(model, layer, "head", images)[0]
-    torch.testing.assert_close(
-        found.flatten(), costs / costs.max(), atol=1e-3, rtol=0
-    )
+    torch.testing.assert_close(found.flatten(), costs / costs.max(), atol=1e-3, rtol=0)
