@@ -34,6 +34,10 @@ nav:
   - Guides:
       - data.md
       - heads.md
+      - trust.md
+      - sweep.md
+      - distil.md
+      - serve.md
       - commands.md
       - python.md
       - config.md

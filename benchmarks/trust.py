@@ -1,4 +1,4 @@
-"""The audit, unknown images, calibration and quantised exports, on real data with planted faults."""
+"""The audit, unknown images, calibration and quantised exports, on real data."""
 
 import os
 import random
