@@ -43,6 +43,8 @@ class GalleryPanel(TypedDict):
     title: str
     items: list[GalleryItem]
     large: NotRequired[bool]
+    pairs: NotRequired[bool]
+    """Whether each image is two, side by side."""
 
 
 class TablePanel(TypedDict):

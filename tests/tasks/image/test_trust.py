@@ -132,7 +132,7 @@ def test_heat_maps_are_drawn_by_predict_and_beside_the_mistakes(home, run):
     assert Image.open(drawn[0]).size == (32, 32)
     assert cli(["predict", str(run), photo, "--explain"]) == 2
     modelyard.evaluate(run, data=home / "data/train", to="scored")
-    assert re.search('mistakes.*?class="gallery large"', Path("scored/report.html").read_text())
+    assert re.search('mistakes.*?class="gallery large pairs"', Path("scored/report.html").read_text())
 
 
 @pytest.mark.parametrize("more", [[], ["train.ema=0.5", "evaluation.final=last"]])

@@ -49,20 +49,21 @@ def _curve(panel: Mapping[str, Any]) -> Html:
     return line_chart(panel["title"], panel["x"], series)
 
 
-def _figures(items: Sequence[Mapping[str, Any]], large: bool = False) -> Html:
+def _figures(items: Sequence[Mapping[str, Any]], style: str = "") -> Html:
     if not items:
         return note("No images.")
     # A last caption line that all the images share is shown once.
     ends = {tuple(item["caption"][-1:]) if item.get("wide") else () for item in items}
     shared = ends.pop() if len(ends) == 1 and len(items) > 1 else ()
     figures = [figure([item["jpeg"]], item["caption"][: -len(shared) or None]) for item in items]
-    grid = "gallery large" if large else "gallery"
+    grid = f"gallery {style}".strip()
     layout = "sheets" if any(item.get("wide") for item in items) else grid
     return Html(tag("div", *figures, class_=layout) + "".join(map(note, shared)))
 
 
 def _gallery(panel: Mapping[str, Any]) -> Html:
-    return panel_box(panel["title"], _figures(panel["items"], bool(panel.get("large"))), wide=True)
+    style = "large pairs" if panel.get("pairs") else "large" if panel.get("large") else ""
+    return panel_box(panel["title"], _figures(panel["items"], style), wide=True)
 
 
 def _reel(panel: Mapping[str, Any]) -> Html:

@@ -61,7 +61,7 @@ def panels(
         for number, (confidence, index, label, guess) in enumerate(details["mistakes"])
     ]
     title = f"Most confident mistakes ({name})"
-    mistakes: Panel = {"type": "gallery", "title": title, "items": items, "large": bool(heat_maps)}
+    mistakes: Panel = {"type": "gallery", "title": title, "items": items, "pairs": bool(heat_maps)}
     return [*_sureness(name, result), table, matrix, *([mistakes] if items else [])]
 
 

@@ -48,6 +48,6 @@ def audit_panels(
         part = f", the first {most:,} of {len(found):,}" if found[most:] else ""
         heading = f"{ISSUES[issue].capitalize()}s{within}{part}"
         if items:
-            large = issue == "duplicate"
-            panels.append({"type": "gallery", "title": heading, "items": items, "large": large})
+            pairs = issue == "duplicate"
+            panels.append({"type": "gallery", "title": heading, "items": items, "pairs": pairs})
     return panels
