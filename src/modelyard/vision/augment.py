@@ -15,7 +15,7 @@ from torchvision.transforms.v2 import functional
 from modelyard.data.stream import Batch
 from modelyard.vision.autoaugment import Policy
 from modelyard.vision.config import AugmentConfig
-from modelyard.vision.geometry import random_box
+from modelyard.vision.geometry import random_box, to_square
 from modelyard.vision.transforms import Crop, EvalTransform
 
 _SIZE_STAGES = 4
@@ -31,13 +31,15 @@ class TrainTransform:
         draws: int = 1,
         patch: int = 8,
         flip_order: tuple[str, str] = ("hflip", "vflip"),
+        teacher: EvalTransform | None = None,
     ) -> None:
         """Progressive resizing spans `draws` batches, in multiples of `patch` pixels.
 
         Stored runs depend on the order in which the flips are drawn, which differs by task.
+        With a `teacher`, each sample has the same view at that size too, as `teacher_image`.
         """
         self.base, self.config, self.flip_order = base, config, flip_order
-        self.draws, self.patch = draws, patch
+        self.draws, self.patch, self.teacher = draws, patch, teacher
         self.group = 2 if config.mixes else 1
         self.policy = Policy(config.policy) if config.policy else None
         if rand := config.randaugment:
@@ -46,11 +48,24 @@ class TrainTransform:
 
     def __call__(self, pixels: np.ndarray, draw: int) -> tuple[Crop, dict[str, Tensor]]:
         crop = self._random_crop(pixels, self.size_at(draw))
-        image = crop.image(pixels)
+        crops = {"image": crop}
+        if teacher := self.teacher:
+            crops["teacher_image"] = replace(crop, size=teacher.size, geometry=teacher.geometry)
+        sample = self._views(pixels, crops)
+        return crop, sample | self._draw_mix(crop.size) if self.config.mixes else sample
+
+    def _views(self, pixels: np.ndarray, crops: dict[str, Crop]) -> dict[str, Tensor]:
+        """Random changes are made once, to the largest view, so that all views share them."""
+        if not (self.policy or self.config.color or self.config.blur):
+            return {name: crop.image(pixels) for name, crop in crops.items()}
+        image = max(crops.values(), key=lambda crop: crop.size).image(pixels)
         if self.policy:
             image = torch.from_numpy(np.array(self.policy(Image.fromarray(image.numpy()))))
-        sample = {"image": distort(image, self.config)}
-        return crop, sample | self._draw_mix(crop.size) if self.config.mixes else sample
+        changed = distort(image, self.config).numpy()
+        return {
+            name: torch.from_numpy(to_square(changed, crop.size, crop.geometry))
+            for name, crop in crops.items()
+        }
 
     def size_at(self, draw: int) -> int:
         """With progressive resizing, each quarter of the run has one size, in whole patches."""
