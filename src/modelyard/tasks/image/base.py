@@ -76,8 +76,9 @@ class ImageTask(Task[CardT]):
     def __init__(self, config: Config[Any], card: CardT | None = None) -> None:
         self.private, self._trained = config.privacy is not None, card is not None
         self._trust = Trust(self)
+        self.config = config
         if card is not None:
-            self.config, self._card = config, card
+            self._card = card
             self._windows = WindowFinder(window_of(card["input"]))
             self._open_for_evaluation()
             return
@@ -268,7 +269,7 @@ class ImageTask(Task[CardT]):
         base = EvalTransform.of(self._card["input"])
         if not self.config.task.transform:
             return TrainTransform(base, config, draws, patch, **options)
-        then = TrainTransform(base, without_changes(config), draws, patch)
+        then = TrainTransform(base, without_changes(config), draws, patch, **options)
         return OwnTransform(supplied().transform, then)
 
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
