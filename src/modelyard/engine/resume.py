@@ -32,6 +32,7 @@ _PACKAGES = ("torch", "torchvision", "timm", "transformers", "peft", "diffusers"
 _HARMLESS = (
     *("runtime", "checkpoint", "tracking"),
     *("train.log_every", "train.micro_batch_size", "train.recovery", "task.fast_path"),
+    *("task.teacher.run", "task.teacher.unlabelled"),  # The fingerprint covers what they hold.
 )
 _LENGTH = ("train.epochs", "train.steps")  # A recipe sets one if the command sets neither.
 _LEDGER_FORMAT = 1
