@@ -1,6 +1,6 @@
 """The classifier: a backbone and a linear head."""
 
-from typing import NotRequired
+from typing import NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +11,24 @@ from modelyard.vision.spec import ImageCard
 from modelyard.vision.trunk import Trunk
 
 
+class TeacherSpec(TypedDict):
+    """What a model was distilled from, and how."""
+
+    name: str
+    model: str
+    temperature: float
+    weight: float
+    similarity: float
+    unlabelled: int
+
+
 class ClassifierCard(ImageCard):
     """What a classifier stores with its weights."""
 
     classes: list[str]
     held_out: str | None
     feature_norm: NotRequired[float]
+    teacher: NotRequired[TeacherSpec]
     linear_scores: NotRequired[Scores]
     """What the linear head scores, where a rich head predicts in its place."""
 
