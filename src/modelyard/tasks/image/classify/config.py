@@ -7,9 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import (
     Field,
     NonNegativeFloat,
+    PositiveFloat,
 )
 
-from modelyard.data.config import DataConfig
+from modelyard.config.paths import Location
+from modelyard.config.section import Section
+from modelyard.data.config import DataConfig, Images
 from modelyard.data.dataset.early import decoding_meanwhile
 from modelyard.engine.config import Config
 from modelyard.tasks.image.config import DATA_KEYS, ImageTaskConfig
@@ -19,13 +22,37 @@ from modelyard.vision.config import (
     Geometry,
     ModelConfig,
     Pixels,
+    Portion,
 )
+
+
+class TeacherConfig(Section):
+    """Knowledge distillation: the model learns to give a trained classifier's probabilities."""
+
+    shorthand = "run"
+
+    run: Location
+    """The teacher: a run of `classify` with the same classes, or its safetensors export."""
+    temperature: PositiveFloat = 4
+    """Both models' logits are divided by this before they are compared."""
+    weight: Portion = 0.9
+    """The teacher's share of the loss on the logits. The labels have the rest."""
+    similarity: NonNegativeFloat | Literal["auto"] = "auto"
+    """The weight of a further loss, which teaches the backbone which images the teacher's finds
+    alike. `auto` is 8, or 0 if only the head is trained or batches are too small for groups."""
+    group_size: Annotated[int, Field(ge=4)] | Literal["auto"] | None = "auto"
+    """How many images of a batch that loss compares. `auto` is the largest even number up to 16
+    that divides the batch and fits in a micro-batch."""
+    unlabelled: Images | None = None
+    """More images, which only the teacher labels: a folder or a zip file of them, or data that
+    `task.data` could read. Each step takes a batch of them too. Held-out images are left out."""
 
 
 class ClassifyConfig(ImageTaskConfig):
     """One label for each image."""
 
     data_keys = DATA_KEYS
+    former_defaults: ClassVar = {"teacher": None}
     _tries_recipes: ClassVar[bool] = True
 
     type: Literal["classify"] = "classify"
@@ -49,6 +76,8 @@ class ClassifyConfig(ImageTaskConfig):
     """Log the accuracy on the training batches, as `train/accuracy`."""
     class_weights: Literal["balanced"] | dict[str, NonNegativeFloat] | None = None
     """Weights on the training loss by class name (1 if not named), or `balanced`."""
+    teacher: TeacherConfig | None = None
+    """Distil a trained classifier into this model. A location alone is its `run`."""
 
     def usual(self, config: Config[Any]) -> Mapping[str, Any]:
         if not config.privacy:
@@ -62,7 +91,7 @@ class ClassifyConfig(ImageTaskConfig):
         """Decode the images, if this looks like a frozen pass at a size that is known already."""
         is_dinov2 = self.model.name == ModelConfig().name
         size = DINOV2_SIZE if self.image_size == "auto" and is_dinov2 else self.image_size
-        takes_steps = config.train.epochs or config.train.steps or config.privacy
+        takes_steps = config.train.epochs or config.train.steps or config.privacy or self.teacher
         is_frozen = self.model.pretrained and self.tune in ("auto", "head") and not takes_steps
         shaping = self.head, self.decode_size, self.eval_crop, self.data.scan
         is_usual = {*shaping} == {"auto"} and self.geometry != "garden" and self.jpeg_draft != "all"

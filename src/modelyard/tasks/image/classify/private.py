@@ -26,6 +26,8 @@ def refuse_leaks(task: ClassifyConfig) -> None:
     refused = {
         f"task.augment.mixup {mixes}": task.augment.mixup,
         f"task.augment.cutmix {mixes}": task.augment.cutmix,
+        "task.teacher may have learnt from the same images without noise, and would pass that "
+        "on": task.teacher,
         "task.solve_head fits the head to the training images without noise": (
             task.solve_head is True
         ),

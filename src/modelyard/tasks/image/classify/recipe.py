@@ -23,6 +23,7 @@ _LEAST_HEAD_SIZE = 128
 STEP_KEYS = (
     *("optimizer", "optimizers", "schedule", "task.augment", "task.model.dropout", "task.l2"),
     *("task.log_accuracy", "task.transform", "train.ema", "train.recovery", "evaluation.patience"),
+    "task.teacher",
 )
 
 

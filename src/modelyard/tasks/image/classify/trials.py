@@ -43,6 +43,11 @@ def trial_config(config: ClassifyRun, settings: Mapping[str, Any]) -> ClassifyRu
 def next_trial(config: ClassifyRun, done: Trials, left: float) -> Settings | None:
     if not (config.task.model.pretrained or config.init_from):
         raise InputError("train.time starts from a pretrained model. From scratch, give epochs.")
+    if config.task.teacher:
+        raise InputError(
+            "train.time may keep a model that takes no steps, and so never uses task.teacher. "
+            "Give train.epochs instead, or give the time to the teacher's run."
+        )
     if not done.trials:
         return {"task.tune": "head"}
     tried = [each.settings for each in done.trials]
