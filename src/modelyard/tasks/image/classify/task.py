@@ -1,6 +1,7 @@
 """Image classification as a Task."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +28,11 @@ from modelyard.runs.trials import Trials
 from modelyard.runs.weights import Weights
 from modelyard.tasks.image import heads
 from modelyard.tasks.image.base import ImageTask
-from modelyard.tasks.image.classify import export, private, recipe, trials
+from modelyard.tasks.image.classify import export, private, recipe, student, trials
 from modelyard.tasks.image.classify.config import ClassifyConfig
+from modelyard.tasks.image.classify.distillation import Distillation, describe
 from modelyard.tasks.image.classify.model import Classifier, ClassifierCard
+from modelyard.tasks.image.classify.teacher import Teacher
 from modelyard.tasks.image.panels import duplicate_panels, panels
 from modelyard.tasks.image.recipe import class_weights, lr_factor
 from modelyard.tasks.image.scoring import Imported, ScoredSet, only_val
@@ -49,17 +52,22 @@ class ClassifyTask(ImageTask[ClassifierCard]):
 
     config: recipe.ClassifyRun
     model: Classifier
+    _distillation: Distillation | None = None
 
     def _open_for_training(self, config: recipe.ClassifyRun, size: int) -> recipe.ClassifyRun:
         task, from_scratch = config.task, not (config.task.model.pretrained or config.init_from)
         if self.private:
             private.refuse_leaks(task)
+        teacher = Teacher(Path(task.teacher.run), self.runtime) if task.teacher else None
+        if teacher:
+            self._windows = teacher.windows(task.window)
 
         def is_stepless(count: int) -> bool:
             return not self.private and recipe.fits_only_a_head(config, count)
 
         def side(count: int) -> int | None:
-            return recipe.decode_size(task, size, is_stepless(count))
+            largest = max(size, teacher.view.size if teacher else 0)
+            return recipe.decode_size(task, largest, is_stepless(count))
 
         draft = task.jpeg_draft == "all"
         splits = open_splits(
@@ -79,6 +87,9 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         card: ClassifierCard = {**shared, "classes": classes, "held_out": splits.held_out()}
         self._card = card
         self._open_streams(splits, task)
+        if teacher:
+            self._distillation = Distillation(teacher, config, splits, self.class_weights)
+            config, card["teacher"] = self._distillation.config, self._distillation.spec()
 
         if self.private:
             config = private.resolve_defaults(config, len(train), self._earlier)
@@ -99,6 +110,7 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         if config.task.solve_head and "val" in splits.sets:
             config = config.fill({"evaluation.final": "best"})  # in case fine-tuning does worse
         factor = lr_factor(config, card["backbone"])
+        factor = student.lr_factor(factor) if teacher else factor
         return config.replace(optimizer=config.optimizer.resolve(factor))
 
     def _open_for_evaluation(self) -> None:
@@ -217,11 +229,14 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         if self.private and self.config.task.tune == "head":
             return {"train": self.encoded.get("train", plain)}
         steps = train.total_steps(Pace(train.batch_size_of("train"), len(plain)))
-        transform = self._train_transform(self.config.task.augment, steps)
-        return {"train": ImageStream(plain.images, transform, plain.skip_errors)}
+        transform = partial(self._train_transform, self.config.task.augment, steps)
+        if self._distillation:
+            return self._distillation.streams(transform)
+        return {"train": ImageStream(plain.images, transform(), plain.skip_errors)}
 
     def plan(self, step: int) -> Sequence[Update]:
-        return [Update("main", [Term("train", self._loss, {"loss": 1, "accuracy": 0})])]
+        more = self._distillation.terms(self.model) if self._distillation else []
+        return [Update("main", [Term("train", self._loss, {"loss": 1, "accuracy": 0}), *more])]
 
     def _loss(self, batch: Batch) -> Losses:
         task, targets = self.config.task, batch["label"]
@@ -229,9 +244,10 @@ class ClassifyTask(ImageTask[ClassifierCard]):
             targets = functional.one_hot(targets, len(self.classes)).float()
             pixels, share = augment.mix(self.model.normalise(batch["image"]), batch)
             targets = targets.lerp(augment.partners(targets), share.mean((1, 2))[:, None])
-            logits = self.model(pixels)
+            features = self.model.features(pixels)
         else:
-            logits = self.model.classify(self._features(batch))
+            features = self._features(batch)
+        logits = self.model.classify(features)
         self.class_weights = self.class_weights.to(logits.device)
         losses = functional.cross_entropy(
             logits,
@@ -240,6 +256,8 @@ class ClassifyTask(ImageTask[ClassifierCard]):
             reduction="none",
             label_smoothing=task.label_smoothing,
         )
+        if self._distillation:
+            losses = self._distillation.blend(losses, batch, features, logits, targets)
         if task.l2:
             losses = losses + l2.penalty(self.model, task.l2)
         values = {"loss": losses}
@@ -277,10 +295,12 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         return metric
 
     def fingerprint(self) -> dict[str, Any]:
-        return self.splits.fingerprint()
+        more = self._distillation.fingerprint() if self._distillation else {}
+        return self.splits.fingerprint() | more
 
     def records(self) -> Iterable[Mapping[str, str]]:
-        return self.splits.records()
+        yield from self.splits.records()
+        yield from self._distillation.records() if self._distillation else ()
 
     def panels(self, results: Results) -> list[Panel]:
         sets, explainer = self.splits.sets, self._explainer("head")
@@ -356,6 +376,8 @@ class ClassifyTask(ImageTask[ClassifierCard]):
     @classmethod
     def _model_info(cls, card: ClassifierCard, name: str, folder: Path, format: str) -> ModelInfo:
         info = super()._model_info(card, name, folder, format)
+        if "teacher" in card:
+            info.facts = {**info.facts, "Distilled from": describe(card["teacher"])}
         if "linear_scores" in card and "rich_heads" not in card:
             info.scores = card["linear_scores"], f"{export.LINEAR_INSTEAD} These are its scores."
         return export.hf_info(info, card, name) if format == "hf" else info
