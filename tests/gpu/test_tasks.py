@@ -127,3 +127,16 @@ def test_a_resized_position_embedding_trains_deterministically(library):
         with without_tf32():
             modelyard.train(config, device, [f"runtime.device={device}"])
     torch.testing.assert_close(weights("cuda"), weights("cpu"))
+
+
+@pytest.mark.parametrize("task", [classify])
+def test_distilling_agrees_with_the_cpu(train):
+    train("runtime.device=cpu", "task.image_size=40", out="teacher")
+    keys = ["task.teacher={run: teacher, unlabelled: data/train}", "task.augment.cutmix=1"]
+    keys += ["task.class_weights={red: 2}"]
+    train(*keys, "runtime.device=cpu", out="cpu")
+    with without_tf32():
+        train(*keys, out="fp32")
+    assert_close("fp32", "cpu", 2e-3)
+    train(*keys, "runtime.precision=bf16", out="bf16")
+    assert first_losses("bf16") == pytest.approx(first_losses("fp32"), rel=0.2)
