@@ -32,8 +32,8 @@ _SIMILARITY_TEMPERATURE = 0.2
 
 def soft_loss(logits: Tensor, taught: Tensor, temperature: float) -> Tensor:
     """For each sample, T squared times KL(teacher || student), with both softened by T."""
-    student, teacher = ((each.float() / temperature).log_softmax(1) for each in (logits, taught))
-    divergence = functional.kl_div(student, teacher, reduction="none", log_target=True)
+    ours, theirs = ((each.float() / temperature).log_softmax(1) for each in (logits, taught))
+    divergence = functional.kl_div(ours, theirs, reduction="none", log_target=True)
     return divergence.sum(1) * temperature**2
 
 
@@ -66,7 +66,7 @@ class Distillation:
         sets = {}
         if location := config.task.teacher.unlabelled:
             sets[UNLABELLED] = open_unlabelled(location, config.task.data, splits, self._held_out)
-        self._unlabelled, self._count = Splits(("",), sets, False), sum(map(len, sets.values()))
+        self._unlabelled, self._count = Splits(("",), sets, None), sum(map(len, sets.values()))
         self.config = student.resolve_defaults(config, len(splits.sets["train"]), self._count)
         self._settings = cast(TeacherConfig, self.config.task.teacher)
         log.info(f"Distilling from {describe(self.spec())}.")

@@ -31,7 +31,7 @@ def resolve_defaults(config: ClassifyRun, labelled: int, unlabelled: int) -> Cla
 
 
 def lr_factor(usual: float) -> float:
-    """A student does best at about three times the rate of fine-tuning."""
+    """Raises a pretrained ResNet's rate from 3e-4 to 1e-3, and other models' in proportion."""
     return min(1, usual * 10 / 3)
 
 
