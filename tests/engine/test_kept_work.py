@@ -93,6 +93,7 @@ def test_a_failing_final_metric_leaves_the_weights(monkeypatch, caplog):
 
 def test_evaluations_share_their_workers(monkeypatch):
     config = every_task.config(classify, evaluation={"every": 1}, runtime={"workers": 1})
+    config["task"]["unknown"] = False  # whose one pass at the end has workers of its own
     forks, fork = [], os.fork
     monkeypatch.setattr(os, "fork", lambda: forks.append(None) or fork())
     modelyard.train(config, "run")

@@ -132,7 +132,9 @@ def test_each_validation_image_counts_once_on_any_number_of_ranks(count, here):
     for ranks, parallel in [(2, "ddp"), (4, "ddp"), (4, "fsdp")]:
         ended = run("eval", "run", f"runtime.parallel={parallel}", "--json", ranks=ranks).ok()
         theirs = json.loads(ended.out)["val"]
-        assert theirs == scores | {"loss": pytest.approx(scores["loss"], rel=1e-4)}
+        assert theirs == scores | {
+            k: pytest.approx(scores[k], rel=1e-4) for k in ("loss", "calibration_error")
+        }
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])

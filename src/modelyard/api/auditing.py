@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from modelyard.api.configs import is_config, load_config
-from modelyard.arguments import Overrides, StrPath, as_path
+from modelyard.api.configs import config_or_data, is_config, load_config
+from modelyard.arguments import Overrides, StrPath, as_path, as_texts, checked, overrides_for
 from modelyard.config.signed import unsigned
 from modelyard.data.storage.new_folder import new_folder, require_empty
 from modelyard.errors import InputError
@@ -19,12 +19,15 @@ _AUDIT_ADVICE = (
 )
 
 
-def audit(data: StrPath | Mapping[str, Any], to: StrPath, overrides: Overrides = ()) -> None:
+def audit(data: Any, to: StrPath, overrides: Overrides = ()) -> None:
     """Look for wrong labels, near-duplicates and outliers, without changing the data.
 
-    `data` is where labelled images are, or a config. The new folder `to` gets audit.csv and a page.
+    `data` is a config, or labelled images in a form that `train` takes. The new folder `to` gets
+    audit.csv and a page.
     """
-    config, to = load_config(data, overrides), as_path(to, "to")
+    source, given = config_or_data(data, "audit")
+    objects, to, overrides = checked(given), as_path(to, "to"), as_texts(overrides)
+    config = load_config(source, overrides + overrides_for(objects, overrides))
     if "audit" not in type(config.task).model_fields:
         raise InputError(f"The audit is for classifiers, and this task is {config.task.type}.")
     if config.task.audit is False or config.train.time:
@@ -34,19 +37,16 @@ def audit(data: StrPath | Mapping[str, Any], to: StrPath, overrides: Overrides =
             "privacy: an audit names training images. To accept that, add privacy=null."
         )
     require_empty(to)
-    task = config.task.replace(audit=True)
-    if (section := getattr(task, "data", None)) and "val_fraction" not in section.model_fields_set:
-        task = task.replace(data=section.replace(val_fraction=0))  # Every label is cross-validated.
-    config = config.replace(task=task)
-    location = None if isinstance(data, Mapping) else os.fspath(data)
-    if location and not is_config(location):
+    config = config.replace(task=config.task.replace(audit=True))
+    location = None if isinstance(source, Mapping) else os.fspath(source)
+    if objects.data or (location and not is_config(location)):
         config = config.fill({"task.tune": "head"})
     from modelyard.engine import trainer
     from modelyard.runs.files import write_text
     from modelyard.runs.report.standalone import findings_page
 
-    with new_folder(to) as folder:
-        done = trainer.prepare(registry.task_class(task.type), config, folder)
+    with objects.active(), new_folder(to) as folder:
+        done = trainer.prepare(registry.task_class(config.task.type), config, folder)
         title = unsigned(location or "data")
         page = findings_page("audit", title, done._audit_panels(_AUDITED), advice=_AUDIT_ADVICE)
         write_text(folder / "report.html", page)

@@ -10,6 +10,7 @@ from modelyard.arguments import Overrides, StrPath, as_path, as_texts
 from modelyard.config.document import Document
 from modelyard.config.job import JobConfig
 from modelyard.config.references import escape
+from modelyard.config.section import Section
 from modelyard.dialects.loading import LoadedConfig, read, refuse_flags
 from modelyard.engine.config import Config
 from modelyard.errors import InputError
@@ -82,3 +83,19 @@ def _is_data(location: str) -> bool:
         is_shard = bool(re.search(r"-\d+-of-\d+$", path.name))
         return path.suffix.lower() in _DATA_SUFFIXES or is_shard or holds_json_list(path)
     return path.is_dir() or not is_config(path) or ".zip/" in location.lower()
+
+
+def config_or_data(value: Any, function: str) -> tuple[Any, Any]:
+    """What `load_config` takes, and the data if the value is data in memory instead."""
+    if value is None:
+        raise InputError(f"{function} needs a config or data, and got None.")
+    is_source = isinstance(value, str | os.PathLike | Mapping) and not _is_split_data(value)
+    return (value, None) if is_source else ({}, value)
+
+
+def _is_split_data(value: Any) -> bool:
+    """Whether it is a mapping of data by split, such as a DatasetDict. A config's are mappings."""
+    if not isinstance(value, Mapping) or "task" in value:
+        return False
+    is_setting = Mapping | Section | str | os.PathLike | int | float | None
+    return "train" in value and not any(isinstance(each, is_setting) for each in value.values())

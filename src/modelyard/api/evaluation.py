@@ -103,7 +103,9 @@ def scoring_config(
         stored = spelled_out(as_stored(load_config(source))) if folder.exists() else {}
         task = registry.task_class(name)._scoring_keys(card, stored.get("task", {}), data, routine)
         source = escape_all(stored | {"task": {"type": name} | task, "evaluation": {}})
-    saved, config = (as_stored(load_config(source, each)) for each in ((), overrides))
+    saved, config = (load_config(source, each) for each in ((), overrides))
+    if folder.exists():
+        saved, config = as_stored(saved), as_stored(config)
     allowed = _eval_keys(config)
     if data is None and not folder.exists() and not changes(saved.task, config.task):
         raise InputError(f"{folder.path} is no run, and so has no data. Add some: eval MODEL DATA")

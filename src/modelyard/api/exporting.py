@@ -53,6 +53,8 @@ def export(
         raise InputError("--quantize is int8 or fp16, and goes with --format onnx.")
     if not quantize and (data, max_drop) != (None, None):
         raise InputError("--data and --max-drop are for scoring what --quantize writes.")
+    if data is not None:
+        as_path(data, "data")
     require_empty(to)
     require_utf8(to)
     if other_format(run) and not RunFolder(run).exists():
@@ -76,7 +78,8 @@ def export(
             name = to.resolve().name
             info = task._model_info(trained.card, name, folder, format)
             if quantized:
-                quantized.add_to(info, private="privacy" in trained.card)
+                other = None if data is None else os.fspath(data)
+                quantized.add_to(info, "privacy" in trained.card, other)
             write_model_card(folder, name, RunFolder(run), trained, info)
 
 
@@ -90,6 +93,10 @@ def _validating(
     folder, kind = RunFolder(run), registry.task_class(trained.card["task"])
     if not kind.predicts_in_fp32:
         raise InputError(f"the task {trained.card['task']} does not take --quantize")
+    if data is not None and len(trained.card.get("routines", ())) > 1:
+        raise InputError(
+            "A model with several routines is scored on its run's data. Remove --data."
+        )
     if data is None and not folder.exists():
         raise InputError(f"A quantised model is scored, and {run} has no data. Add --data DIR.")
     config = scoring_config(folder, (), None if data is None else os.fspath(data), None)

@@ -1,16 +1,14 @@
 """Registers tasks, and trains or checks a config."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from modelyard.api.configs import load_config
+from modelyard.api.configs import config_or_data, load_config
 from modelyard.arguments import Overrides, StrPath, as_path, as_texts, checked, overrides_for
 from modelyard.config.dump import spelled_out
 from modelyard.config.references import escape_all
-from modelyard.config.section import Section
 from modelyard.engine.config import Config
 from modelyard.errors import InputError
 from modelyard.runs.schema import Scores
@@ -65,11 +63,7 @@ def train(
             backbone=backbone,
             callbacks=callbacks,
         )
-    data = None
-    if config is None:
-        raise InputError("train needs a config or data, and got None.")
-    if not isinstance(config, Config | str | os.PathLike | Mapping) or _is_split_data(config):
-        config, data = {}, config
+    config, data = (config, None) if isinstance(config, Config) else config_or_data(config, "train")
     objects, folder = checked(data, transform, backbone, callbacks), as_path(out, "out")
     overrides = as_texts(overrides)
     overrides += overrides_for(objects, overrides)
@@ -91,14 +85,6 @@ def train(
         raise InputError(f"The task {config.task.type} reads its data from files. Give task.data.")
     with objects.active():
         return (time_budget.train if config.train.time else trainer.train)(kind, config, folder)
-
-
-def _is_split_data(value: Any) -> bool:
-    """Whether it is a mapping of data by split, such as a DatasetDict. A config's are mappings."""
-    if not isinstance(value, Mapping) or "task" in value:
-        return False
-    is_setting = Mapping | Section | str | os.PathLike | int | float | None
-    return "train" in value and not any(isinstance(each, is_setting) for each in value.values())
 
 
 def check(config: Config[Any], out: StrPath = ".") -> Config[Any]:

@@ -14,7 +14,7 @@ from modelyard.cli.pipes import reader_is_gone
 from modelyard.console import advancing, log, progress
 from modelyard.errors import InputError, counted, listing
 from modelyard.runs.log import intervals, worth_showing
-from modelyard.runs.predictions import flat_row, write_rows
+from modelyard.runs.predictions import WithColumns, flat_row, write_rows
 
 
 @contextmanager
@@ -63,6 +63,20 @@ def score_table(scores: Mapping[str, Mapping[str, float]]) -> str:
     return "\n".join(lines)
 
 
+def _printed(result: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    """A result as it is printed, and whether it is unknown. Scripts count on these columns."""
+    own = result.columns if isinstance(result, WithColumns) else ()
+    shown = {key: value for key, value in result.items() if key not in own}
+    is_unknown = False
+    if {"label", "unknown", "distance"} <= shown.keys():
+        is_unknown, _ = shown.pop("unknown"), shown.pop("distance")
+    for key, answer in shown.items():
+        if isinstance(answer, Mapping) and key not in ("scores", "values"):
+            shown[key], is_flagged = _printed(answer)
+            is_unknown |= is_flagged
+    return shown, is_unknown
+
+
 def _cell(value: Any) -> str:
     """One line without tabs, so that each result is one row."""
     return str(value).translate({9: r"\t", 10: r"\n", 13: r"\r"})
@@ -86,7 +100,7 @@ def predictions(results: Iterable[dict[str, Any]], to: Path | None, as_json: boo
     files = {suffix: to / f"predictions{suffix}" for suffix in (".csv", ".jsonl")} if to else {}
     if to and is_table_file(to):
         files = {to.suffix.lower(): to}
-    errors, rows, header, jsonl = [], [], "", None
+    errors, unknown, rows, header, jsonl = [], [], [], "", None
     with ExitStack() as stack:
         if not sys.stdout.isatty():  # on a terminal, the rows show the progress
             advance = stack.enter_context(progress("predicting", None, "results"))
@@ -96,7 +110,10 @@ def predictions(results: Iterable[dict[str, Any]], to: Path | None, as_json: boo
         if ".jsonl" in files:
             jsonl = stack.enter_context(stack.enter_context(replacing(files[".jsonl"])).open("w"))
         for result in results:
-            row = flat_row(result)
+            printed, is_unknown = _printed(result)
+            row = flat_row(printed)
+            if is_unknown:
+                unknown.append(result["input"])
             names = "\t".join(map(_cell, row))
             if "error" in result:
                 errors.append(result["error"])
@@ -108,11 +125,16 @@ def predictions(results: Iterable[dict[str, Any]], to: Path | None, as_json: boo
             if jsonl:
                 jsonl.write(json.dumps(result) + "\n")
             if ".csv" in files:
-                rows.append(row)
+                rows.append(flat_row(result))
             if not to and reader_is_gone():
                 break
     if ".csv" in files:
         write_rows(files[".csv"], rows)
+    if unknown and not as_json:
+        log.warning(
+            "These images are unlike the training data, so doubt their labels. In the output of "
+            f"--json and --to, they are marked as unknown:{listing(unknown)}"
+        )
     if files:
         log.info(f"wrote {' and '.join(map(str, files.values()))}")
     if errors:

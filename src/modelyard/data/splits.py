@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from modelyard.config.signed import unsigned
 from modelyard.console import log
 from modelyard.data.ledger import data_rules
 from modelyard.data.storage.local import File
@@ -130,8 +131,11 @@ def split_files(files: Iterable[File]) -> dict[str, list[File]]:
     return splits
 
 
-def choose_split(found: Mapping[str, T], split: str, location: object) -> T:
+def choose_split(found: Mapping[str, T], split: str, location: object, or_test: bool = False) -> T:
     """That split of the data that a key such as task.data.val names, or its only one."""
+    if or_test and split not in found and "test" in found:
+        log.info(f"{unsigned(str(location))} has no {split} split, so its test split is scored.")
+        return found["test"]
     if split not in found and len(found) != 1:
         raise InputError(f"{location} has no {split} split. Point task.data.{split} at one.")
     return found[split] if split in found else next(iter(found.values()))

@@ -89,8 +89,8 @@ class Scorer:
         write_text(folder / "report.html", findings_page("eval", title, panels, scores_of(results)))
         if (rows := task._sample_rows(list(own), weights)) is None:
             log.info(f"The task {config.task.type} gives no row for each sample. `predict` does.")
-        else:
-            write_rows(folder / "predictions.csv", [flat_row(each) for each in rows])
+        elif flat := [flat_row(each) for each in rows]:
+            write_rows(folder / "predictions.csv", flat)
 
 
 def scores_of(results: Results) -> Scores:

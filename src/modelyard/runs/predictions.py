@@ -1,19 +1,44 @@
 """Predictions as the rows of a table."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from modelyard.runs.table import write_csv
 
+_RESULTS = ("label", "scores", "probability", "unknown", "distance", "heat_map", "error")
 _LISTED = 16  # a longer list of numbers is left out of a table
+
+
+class WithColumns(dict[str, Any]):
+    """A result, and then its input's own columns. A name that is taken gets the prefix input_."""
+
+    columns: Collection[str] = ()
+
+    @classmethod
+    def of(
+        cls, result: dict[str, Any], columns: Mapping[str, Any], *reserved: str
+    ) -> dict[str, Any]:
+        if not columns:
+            return result
+        merged = cls(result)
+        for name, value in columns.items():
+            while name in merged or name in _RESULTS or name in reserved:
+                name = f"input_{name}"
+            merged[name] = value
+        merged.columns = merged.keys() - result.keys()
+        return merged
 
 
 def flat_row(result: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Flatten a result into a table row, with only the highest score and no embedding."""
     row = {}
     for key, value in result.items():
-        if key == "scores":
+        if isinstance(result, WithColumns) and key in result.columns:
+            is_nested = isinstance(value, list | dict)
+            row[key] = json.dumps(value, ensure_ascii=False) if is_nested else value
+        elif key == "scores":
             row[f"{prefix}probability"] = round(max(value.values()), 4)
         elif key == "values" and prefix and isinstance(value, Mapping):
             # A routine's numbers are named `routine.target`, or just `area` for `area.area`.

@@ -40,6 +40,7 @@ def require_layer(model: Trunk, size: int) -> nn.Module:
     return layer
 
 
+@torch.inference_mode(False)
 def heat_maps(model: Trunk, layer: nn.Module, head: str, images: Tensor) -> Tensor:
     """For uint8 NHWC images, a grid each that runs from 0 to 1.
 

@@ -16,13 +16,14 @@ from torch import Tensor
 
 from modelyard.data.media.images import decode, upright_shape
 from modelyard.data.sources.inputs import encoded, name_of
-from modelyard.data.sources.listed import Columns, merged, with_columns
+from modelyard.data.sources.listed import Columns, with_columns
 from modelyard.data.threads import thread_pool
 from modelyard.engine.device.hardware import choose_device, without_tf32
 from modelyard.engine.task import Predictor
 from modelyard.errors import InputError, SampleError
 from modelyard.kernels import frozen
 from modelyard.runs.files import replacing
+from modelyard.runs.predictions import WithColumns
 from modelyard.vision import explain as explaining
 from modelyard.vision import unknown
 from modelyard.vision.onnx import Outputs
@@ -88,7 +89,7 @@ class ImagePredictor(Predictor):
             results = self._results([(i, each) for i, _, each in group if isinstance(each, _Input)])
             for item, columns, each in group:
                 result = {"error": str(each)} if isinstance(each, SampleError) else next(results)
-                yield merged({"input": name_of(item), **result}, columns)
+                yield WithColumns.of({"input": name_of(item), **result}, columns)
 
     def _results(self, batch: Sequence[tuple[Any, _Input]]) -> Iterator[dict[str, Any]]:
         images = torch.stack([each.image for _, each in batch])

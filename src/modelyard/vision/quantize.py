@@ -69,6 +69,7 @@ def _halved(model: Any, heads: list[str]) -> Any:
     from onnxruntime.transformers.onnx_model import OnnxModel
 
     editor = OnnxModel(model)
+    editor.disable_shape_inference()  # which fails on a batch of any size, and prints that
     editor.convert_float_to_float16(False, keep_io_types=True, node_block_list=heads)
     editor.remove_cascaded_cast_nodes()  # those between one node of a head and the next
     editor.topological_sort()

@@ -46,7 +46,7 @@ def threshold(spec: UnknownSpec, rate: float | None = None) -> float:
     known = spec["held_out"]
     if rate is not None and not least_rate(len(known)) <= rate < 1:
         raise InputError(
-            f"--unknown-rate must be below 1 and at least {least_rate(len(known)):.2g}, since "
+            f"--unknown-rate must be below 1 and at least 1 in {len(known) + 1:,}, since "
             f"the threshold comes from {len(known):,} images."
         )
     above = math.floor((rate or spec["rate"]) * (len(known) + 1) + 1e-9)

@@ -90,6 +90,32 @@ def test_the_audit_finds_what_was_planted_and_exclude_takes_its_file(home, run, 
     assert "audit: 0 suspect labels, 0 near-duplicates" in caplog.text
 
 
+def test_of_two_copies_the_one_with_the_likelier_label_stays(home):
+    photos = [(path, path.parent.name) for path in sorted(home.glob("data/train/*/t*.jpg"))]
+    pairs = [(photos[-1][0].read_bytes(), "blue"), *((p.read_bytes(), name) for p, name in photos)]
+    modelyard.audit(pairs, "audit", keys(home, "task.data.val_fraction=0"))
+    assert [row[3] for row in findings("audit") if row[0] == "duplicate"] == ["blue"]
+
+
+def test_a_head_is_no_surer_than_noisy_labels_allow(home):
+    photos, rng = sorted(home.glob("data/*/*/[tv]*.jpg")), np.random.default_rng(0)
+    names = [rng.choice(list(COLOURS)) if rng.random() < 0.5 else p.parent.name for p in photos]
+    modelyard.train(
+        list(zip(map(Image.open, photos), map(str, names), strict=True)), "run", keys(home)
+    )
+    sureness = [max(each["scores"].values()) for each in modelyard.load("run").predict(photos)]
+    assert np.mean(sureness) == pytest.approx(2 / 3, abs=0.12)
+
+
+def test_eval_splits_a_whole_data_set_as_training_would(home, run):
+    rows = [f"{path},{path.parent.name}" for path in home.glob("data/*/*/[tv]*.jpg")]
+    Path("all.csv").write_text("\n".join(["image,label", *rows]))
+    assert modelyard.evaluate(run, data="all.csv")["val"]["count"] == 60
+    shutil.copytree(home / "data", "other")
+    Path("other/val").rename("other/test")
+    assert modelyard.evaluate(run, data="other")["val"]["count"] == 61
+
+
 def test_a_run_that_resumes_after_its_audit_still_reports_it(home, run):
     shutil.copytree(run, "run")
     for name in ("model.safetensors", "report.html", "panels.json"):
@@ -114,9 +140,14 @@ def test_copies_match_in_either_order_and_other_images_do_not():
     assert copies.likeness(whole * 0 + 9, cut * 0 + 9).max() == 0
 
 
-def test_unknown_flags_a_foreign_image_and_the_asked_share_of_ordinary_ones(home, run):
+def test_unknown_flags_a_foreign_image_and_the_asked_share_of_ordinary_ones(
+    home, run, capsys, caplog
+):
     (foreign,) = modelyard.load(run).predict(home / "foreign.png")
     assert foreign["unknown"] is True and foreign["label"] in COLOURS
+    assert cli(["predict", str(run), str(home / "foreign.png")]) == 0
+    assert len(capsys.readouterr().out.split("\t")) == 3  # as in release 0.2.0
+    assert re.search("unlike the training data.*\n.*foreign.png", caplog.text)
     for rate, flagged in ((None, 2), (0.5, 30)):  # of 61, less the one that sets the threshold
         results = list(modelyard.load(run, unknown_rate=rate).stream([home / "data/val"]))
         assert flagged - 2 <= sum(each.get("unknown", 0) for each in results) <= flagged
@@ -131,8 +162,13 @@ def test_heat_maps_are_drawn_by_predict_and_beside_the_mistakes(home, run):
     assert drawn == ["out/heat_maps/val1.png", "out/heat_maps/val1-2.png"]
     assert Image.open(drawn[0]).size == (32, 32)
     assert cli(["predict", str(run), photo, "--explain"]) == 2
+    model = modelyard.load(run, explain=True)
+    with torch.inference_mode():
+        assert np.max(model.predict(photo)[0]["heat_map"]) == 1
     modelyard.evaluate(run, data=home / "data/train", to="scored")
-    assert re.search('mistakes.*?class="gallery large pairs"', Path("scored/report.html").read_text())
+    assert re.search(
+        'mistakes.*?class="gallery large pairs"', Path("scored/report.html").read_text()
+    )
 
 
 @pytest.mark.parametrize("more", [[], ["train.ema=0.5", "evaluation.final=last"]])
@@ -172,6 +208,8 @@ def test_a_private_run_says_what_it_skips_and_stores_nothing_of_its_images(home,
     modelyard.train(home / "data", "run", keys(home, "privacy=8", "train.steps=1"))
     assert "there is no audit" in caplog.text and not Path("run/audit.csv").exists()
     assert not {"unknown", "audit", "temperatures"} & read_card(Path("run")).keys()
+    modelyard.evaluate("run", to="scored")
+    assert not Path("scored/predictions.csv").exists()
     with pytest.raises(InputError, match="names training images"):
         modelyard.audit(home / "data", "audit", ["privacy=8"])
 
@@ -207,9 +245,15 @@ def test_predictions_carry_the_columns_of_a_table_or_of_records(home, run, table
     assert [each.get("label") for each in results] == ["red", None, "blue", None]
     assert ["error" in each for each in results] == [False, True, False, True]
     photo = home / "data/val/blue/val2.jpg"
-    Path("rows.jsonl").write_text(json.dumps({"image": str(photo), "scores": [1], "site": 7}))
+    odd = {"meta": {"scores": [1, 2]}, "north": 51.12345678}
+    Path("rows.jsonl").write_text(
+        json.dumps({"image": str(photo), "scores": [1], "site": 7, **odd})
+    )
     (result,) = modelyard.load(run).predict("rows.jsonl")
     assert (result["label"], result["input_scores"], result["site"]) == ("blue", [1], 7)
+    assert cli(["predict", str(run), "rows.jsonl", "--to", "rows.csv"]) == 0
+    (row,) = read_csv(Path("rows.csv"))
+    assert {key: json.loads(row[key]) for key in odd} == odd
     for text in (f"{photo}\n", f"path\n{photo}\n"):
         Path("paths.csv").write_text(text)
         assert [each["label"] for each in modelyard.load(run).predict("paths.csv")] == ["blue"]

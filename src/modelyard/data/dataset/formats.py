@@ -25,7 +25,7 @@ from modelyard.data.sources.tfrecord.tfds import find_tfds
 from modelyard.data.splits import SPLITS, choose_split, named_splits, warn_of_split_lists
 from modelyard.data.storage.walk import children
 from modelyard.errors import InputError
-from modelyard.supplied import PYTHON, supplied
+from modelyard.supplied import NO_DATA, PYTHON, supplied
 
 _FOR_TABLES = ("path_column", "label_column", "label_columns", "group_column", "images")
 
@@ -53,7 +53,9 @@ def _open(
         return _described(location, "tar shards", shards)
     path = Path(location)
     if path.is_file():
-        return read_classes({wanted[0]: tables.open([path])}, config)
+        # A table that `eval` is given may be a whole data set, which is split as in training.
+        split = "train" if config.train == NO_DATA else wanted[0]
+        return read_classes({split: tables.open([path])}, config)
     if not path.is_dir():
         raise not_found(location, "folder, table or shard")
     if data_rules() > 1 and not config.label_pattern:
@@ -134,7 +136,8 @@ def _given(config: DataConfig, only: Collection[str], known: Collection[str]) ->
     sources = {}
     for split, location in (("val", config.val), ("test", config.test)):
         if location is not None and split in only:
-            sources[split] = choose_split(_open(location, config, [split], known), split, location)
+            found = _open(location, config, [split], known)
+            sources[split] = choose_split(found, split, location, config.train == NO_DATA)
     return sources
 
 

@@ -50,16 +50,3 @@ def table_rows(file: Path, keys: TableKeys) -> Iterator[tuple[Path, Columns]]:
             )
         row = {header: cell_at(cells, n) for n, header in enumerate(names)}
         yield table.finder.root / paths[0], row if table.width > 1 else {}
-
-
-def merged(
-    result: dict[str, Any], columns: Columns, reserved: Iterable[str] = ()
-) -> dict[str, Any]:
-    """A result with its input's columns. One with the name of a result gets the prefix input_."""
-    taken = {*reserved, "label", "scores", "probability", "unknown", "distance", "error"}
-    result = dict(result)
-    for name, value in columns.items():
-        while name in taken or name in result:
-            name = f"input_{name}"
-        result[name] = value
-    return result

@@ -51,10 +51,12 @@ class Quantized:
     scores: Scores
     remark: str
 
-    def add_to(self, info: ModelInfo, private: bool) -> None:
+    def add_to(self, info: ModelInfo, private: bool, data: str | None) -> None:
+        """`data` is what was scored, if not the run's own validation set."""
         info.facts = {**info.facts, **self.facts}
+        other = data and f" The data was not the run's own, but {_plain(public_name(f'./{data}'))}."
         if not private:
-            info.scores = self.scores, self.remark
+            info.scores = self.scores, self.remark + (other or "")
 
 
 def write_model_card(

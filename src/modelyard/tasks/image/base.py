@@ -29,7 +29,7 @@ from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo, Quantized
 from modelyard.runs.schema import Panel
 from modelyard.runs.weights import Weights
-from modelyard.supplied import PYTHON, supplied
+from modelyard.supplied import NO_DATA, PYTHON, supplied
 from modelyard.tasks.image.panels import Explainer
 from modelyard.tasks.image.scoring import ScoredSet, sample_rows
 from modelyard.tasks.image.trust.checks import ClassHead, Trust
@@ -139,9 +139,10 @@ class ImageTask(Task[CardT]):
         stored = weights if isinstance(weights, Path) else weights.tensors
         predictor = self.predictor(self._card, stored, device=self.config.runtime.device)  # type: ignore[call-arg]
         for name in sets:
-            yield from (
-                {"set": name} | row for row in sample_rows(predictor, self._scored_set(name))
-            )
+            if self.private and self._scored_set(name).keys.train != NO_DATA:
+                log.info(f"privacy: {name} gets no rows, which would name images. Give it as DATA.")
+            else:
+                yield from sample_rows(predictor, name, self._scored_set(name))
 
     def _quantize(self, scorer: Scorer, folder: Path, kind: str, max_drop: float) -> Quantized:
         from modelyard.tasks.image.quantized import replace_with_quantized  # needs the extra

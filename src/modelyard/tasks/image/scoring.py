@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from modelyard.data.config import TableKeys
 from modelyard.data.dataset.image_set import ImageSet
 from modelyard.data.sources.files import FileSource
-from modelyard.data.sources.listed import Columns, merged, table_rows
+from modelyard.data.sources.listed import Columns, table_rows
 from modelyard.data.stream import Stream
 from modelyard.engine.task import Predictor
 from modelyard.errors import InputError, SampleError
+from modelyard.runs.predictions import WithColumns
 from modelyard.supplied import NO_DATA
 from modelyard.vision.onnx import Outputs
 
-_OWN = ("set", "true_label", "correct")
 _OF_THE_RUN = ("val", "test", "train_count", "val_count", "exclude", "fold")
 """The keys of a data section that do not carry over to other data."""
 
@@ -81,7 +81,7 @@ class ScoredSet(NamedTuple):
     """The key of its head's answer, if a prediction has several."""
 
 
-def sample_rows(predictor: Predictor, scored: ScoredSet) -> Iterator[dict[str, Any]]:
+def sample_rows(predictor: Predictor, name: str, scored: ScoredSet) -> Iterator[dict[str, Any]]:
     """Each image's prediction, label and table columns. A skipped one has its error."""
     images, keys, names, routine = scored
     source = images.source
@@ -103,8 +103,9 @@ def sample_rows(predictor: Predictor, scored: ScoredSet) -> Iterator[dict[str, A
                 if names:
                     truth = names[labels[row]]
                     result |= {"true_label": truth, "correct": result["label"] == truth}
-            result = {"input": None, **result} | {"input": source.location(row)}
-            yield merged(result, columns.get(Path(source.location(row)), {}), _OWN)
+            place = source.location(row)
+            result = {"set": name, "input": None, **result} | {"input": place}
+            yield WithColumns.of(result, columns.get(Path(place), {}), "true_label", "correct")
 
 
 def _read(images: ImageSet, row: int) -> bytes | SampleError:

@@ -10,6 +10,7 @@ from torch import Tensor
 from modelyard.vision.heads import folds
 from modelyard.vision.heads.ridge import Ridge
 from modelyard.vision.heads.targets import Calibration, Classes, Targets
+from modelyard.vision.heads.temperature import fit_temperature
 
 _PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 _LEAST_PENALTY_PER_ROW = 1e-6
@@ -42,6 +43,12 @@ class Fitted:
     """Out of fold, for all rows. `Targets.predictions` says what they hold."""
     left_out: Tensor
     """For each row, whether its label seemed wrong, and was not learnt."""
+    temperature: float
+    """What the head's outputs are divided by, and `predictions` are not.
+
+    Those take surprising labels for noise, which finds wrong ones. But hard images are surprising
+    too, so the head's probabilities are fitted to the labels as they are.
+    """
 
 
 class Search:
@@ -78,9 +85,14 @@ class Search:
         left_out = self._wrong_labels(predictions, calibration.noise)
         ridge.leave_out(rows[left_out])
         head = ridge.head(penalty)
-        head["weight"] = head["weight"] * calibration.scale
-        head["bias"] = head["bias"] * calibration.scale + calibration.bias
-        return Fitted(candidate, penalty, calibration.losses, head, predictions, left_out)
+        temperature = 1.0
+        if isinstance(targets, Classes):
+            logits = scores * calibration.scale + calibration.bias
+            temperature = fit_temperature(logits, targets.values[self._scored])
+        head["weight"] = head["weight"] * calibration.scale / temperature
+        head["bias"] = (head["bias"] * calibration.scale + calibration.bias) / temperature
+        losses = calibration.losses
+        return Fitted(candidate, penalty, losses, head, predictions, left_out, temperature)
 
     def _best_penalty(self, ridge: Ridge) -> tuple[float, Calibration, Tensor]:
         """Walk from the usual penalty to the nearest minimum of the calibrated loss."""

@@ -37,7 +37,9 @@ def trial_config(config: ClassifyRun, settings: Mapping[str, Any]) -> ClassifyRu
     if name := settings.get("task.model"):
         task = task.replace(model=task.model.replace(name=Written(name)))
     sizes = {key: settings[key] for key in ("task.image_size", "train.epochs") if key in settings}
-    return config.replace(task=task).fill(sizes)
+    # The run's audit goes with the trial that it replaces, so one that takes steps needs its own.
+    audit = {"task.audit": True} if "train.epochs" in settings else {}
+    return config.replace(task=task).fill(sizes | audit)
 
 
 def next_trial(config: ClassifyRun, done: Trials, left: float) -> Settings | None:
@@ -120,7 +122,8 @@ class _Planner:
         if task.tune == "head" and not recipe.step_keys_of(self.config):
             return
         epoch = _PASSES_IN_A_STEP * costs["train"] + costs["validation"]
-        besides = costs["train"] + costs["validation"] + 2 * costs["final validation"]
+        # The probe and the test for unknown images; the audit, calibration and two scorings.
+        besides = 2 * costs["train"] + costs["validation"] + 4 * costs["final validation"]
         tuned = {"task.tune": "full" if task.tune == "auto" else task.tune}
         for start in (self.best, {}):
             settings = tuned | {"task.image_size": self.quick_size} | start | tuned

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from modelyard.config.interval import Pace
+from modelyard.console import log
 from modelyard.data.splits import SPLITS
 from modelyard.data.stream import Stream, TensorStream
 from modelyard.engine.config import Config
@@ -343,8 +344,13 @@ class MultitaskTask(ImageTask[MultitaskCard]):
         return {"tune": "full", **stored, "routines": routines}
 
     def _imported(self, path: Path) -> nn.Module:
-        if any(isinstance(each, ContrastiveRoutine) for each in self.routines.values()):
-            raise InputError("ONNX holds no projection head to score. Evaluate the run instead.")
+        for name, routine in list(self.routines.items()):
+            if isinstance(routine, ContrastiveRoutine):
+                reason = f"{name} cannot be scored from ONNX, which holds no projection head."
+                if len(self.routines) == 1:
+                    raise InputError(reason)
+                log.warning(reason)
+                del self.routines[name]
         cards = {each["name"]: each for each in self._card["routines"] if each.get("probe", True)}
         return Imported(self._runner(self._card, path, self.config.runtime.device), cards)
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -64,15 +64,20 @@ def audit(
         label = classes[labels[row]]
         return Finding(issue, places[row][0], name(row), label, guess, other, round(score, 6))
 
-    found = [
-        finding("label", row, score, guess=classes[guess])
-        for row, guess, score in _wrong_labels([each.predictions for each in sets.values()])
-    ]
+    wrong = _wrong_labels([each.predictions for each in sets.values()])
+    found = [finding("label", row, score, guess=classes[guess]) for row, guess, score in wrong]
     similarities, others = nearest(
         pooled, torch.arange(len(pooled)), min(_NEIGHBOURS, len(pooled) - 1)
     )
     images = [each.images for each in sets.values()]
-    for row, twin, score in _duplicates(images, others[:, 0], check_signals):
+    pairs = [*_alike(images, others[:, 0], check_signals), *_identical(images)]
+    doubts, splits = {row: score for row, _, score in wrong}, list(sets)
+
+    def claim(row: int) -> tuple[int, float, int]:
+        """Excluding the copies should keep held-out images, and then the likelier label."""
+        return -splits.index(places[row][0]), doubts.get(row, 0), row
+
+    for row, twin, score in _copies(pairs, claim):
         crosses = places[row][0] != places[twin][0] or labels[row] != labels[twin]
         other = f"{places[twin][0]}/{name(twin)}"
         found.append(finding("duplicate", row, score + 1 if crosses else score, other=other))
@@ -98,19 +103,18 @@ def _outliers(distances: Tensor) -> list[tuple[int, float]]:
     return [(row, float(distances[row])) for row in rows.tolist()]
 
 
-def _duplicates(
-    sets: Sequence[ImageSet], neighbours: Tensor, check_signals: Callable[[], None]
+def _copies(
+    pairs: Sequence[tuple[int, int, float]], claim: Callable[[int], Any]
 ) -> Iterator[tuple[int, int, float]]:
-    """Each copy, the image of its kind that is to stay, and how alike it is to its best match.
+    """Each copy, the image that is to stay, and how alike the copy is to its best match.
 
-    The one that stays is from the last split, so that excluding the copies keeps held-out images.
+    Of the images that pairs connect, the first by `claim` stays.
     """
     matches: dict[int, dict[int, float]] = defaultdict(dict)
-    for a, b, score in [*_alike(sets, neighbours, check_signals), *_identical(sets)]:
+    for a, b, score in pairs:
         matches[a][b] = matches[b][a] = score
-    split_of = np.repeat(np.arange(len(sets)), [len(each) for each in sets])
     seen = set[int]()
-    for keeper in sorted(matches, key=lambda row: (-split_of[row], row)):
+    for keeper in sorted(matches, key=claim):
         reached = [] if keeper in seen else [keeper]
         seen.add(keeper)
         while reached:

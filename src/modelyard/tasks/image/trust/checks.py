@@ -217,7 +217,14 @@ class Trust:
         view = EvalTransform.of(self._task._card["input"])
         for head in self._task._class_heads():
             val, spec = head.splits.sets.get("val"), specs.get(head.name)
-            if not spec or val is None or unknown.least_rate(len(val)) > spec["rate"]:
+            if not spec or val is None:
+                continue
+            is_whole = len(set(val.labels)) == len(head.splits.classes)
+            if not is_whole or unknown.least_rate(len(val)) > spec["rate"]:
+                log.warning(
+                    f"{head.prefix}The threshold for unknown images stays that of fp32. Setting "
+                    "it again would take more validation images, of every class."
+                )
                 continue
             output = sorted(specs).index(head.name) - len(specs)
             batches = image_batches([ImageStream(val, view, True)], _MOST_HELD_OUT)
@@ -235,7 +242,8 @@ def _predict(fitted: Fitted, held_out: _Encoded) -> Tensor:
     head = RichHead(RichHead.spec_of(fitted.tensors))
     head.load_state_dict(fitted.tensors)
     targets, parts = Classes(held_out.labels, ()), torch.arange(len(held_out.images)).split(1024)
-    return torch.cat([targets.predictions(head(held_out.features[p]), p) for p in parts]).double()
+    found = (targets.predictions(head(held_out.features[p]) * fitted.temperature, p) for p in parts)
+    return torch.cat(list(found)).double()
 
 
 def _spread(count: int) -> np.ndarray:

@@ -24,7 +24,7 @@ def resolve_trust(config: Config[Any], data: Sequence[Splits]) -> Config[Any]:
     off = {f"task.{key}": False for key in _LEAKS}
     if not data and asked:
         raise InputError(
-            f"task.{asked[0]} is for heads that classify, and there is none. Remove it."
+            f"task.{asked[0]} is for heads that give each image one class, and there is none."
         )
     if config.privacy and asked:
         lines = [f"task.{key} {_LEAKS[key]}" for key in asked]

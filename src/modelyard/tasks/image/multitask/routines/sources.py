@@ -13,7 +13,7 @@ from modelyard.data.sources.locate import locate
 from modelyard.data.splits import SPLIT_NAMES, choose_split, find_splits
 from modelyard.data.storage.walk import children, walk
 from modelyard.errors import InputError
-from modelyard.supplied import PYTHON, supplied
+from modelyard.supplied import NO_DATA, PYTHON, supplied
 
 Reader = Callable[[str], Mapping[str, Source]]
 """The splits at a location. Data without any is "train"."""
@@ -39,7 +39,9 @@ def open_files(
             raise InputError(f"{data.train} has no train split. Point data.train at training data.")
     for split, location in given.items():
         if location:
-            sources[split] = choose_split(read(locate(location)), split, location)
+            sources[split] = choose_split(
+                read(locate(location)), split, location, data.train == NO_DATA
+            )
     shared = data.model_dump(include=set(FilesConfig.model_fields))
     config = DataConfig(**shared)
     return check_sources(
