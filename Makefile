@@ -4,7 +4,7 @@ UV := $(BIN)/uv
 # Modules are compiled as they are first imported, which is quicker than compiling all at install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bytecode wheel pytest docs extras lowest bench gpu gpu-wheels gpu-rehearsal
+.PHONY: demo test test-all lint bytecode wheel pytest docs extras lowest bench gpu gpu-wheels gpu-rehearsal
 
 demo: .venv/.demo
 	$(BIN)/modelyard demo
@@ -12,6 +12,10 @@ demo: .venv/.demo
 # The first three each keep one core busy, so they run side by side.
 test: .venv/.dev
 	$(MAKE) --no-print-directory --jobs 2 lint bytecode wheel pytest
+
+# With the few tests that would take `make test` past 15 minutes on a slow machine.
+test-all: export PYTEST_ADDOPTS = --slow
+test-all: test
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -23,6 +23,7 @@ with suppress(ImportError):  # The GPU tests do without it.
 
 
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="Run the tests that are marked slow too.")
     parser.addoption(
         "--auto", choices=["fp32", "bf16"], help="What `precision: auto` means on this CPU."
     )
@@ -52,6 +53,8 @@ def auto(request, monkeypatch):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.option.slow:
+        pytest.skip("slow; `make test-all` runs it")
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -9,9 +9,11 @@ import standin_cuda
 
 
 @pytest.mark.skipif(bool(standin_cuda.misfit()), reason=standin_cuda.misfit() or "")
-def test_the_gpu_tests_pass_on_the_stand_in(tmp_path):
+def test_the_gpu_tests_pass_on_the_stand_in(tmp_path, pytestconfig):
     command = [sys.executable, standin_cuda.__file__, "-m", "pytest", "-q", "-m", "gpu"]
     command += [Path(__file__).with_name("gpu"), f"--basetemp={tmp_path}", "-p", "no:cacheprovider"]
+    if not pytestconfig.option.slow:  # Other tests there train in fp32 and in bf16.
+        command += ["-k", "not (train_resume and not fp16)"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert " passed, 1 skipped" in done.stdout.splitlines()[-1], done.stdout  # the compiler's

@@ -7,7 +7,9 @@ from every_task import TASKS
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
-@pytest.mark.parametrize("name", [*(task.__name__ for task in TASKS), "two-ranks"])
+@pytest.mark.parametrize(
+    "name", [*(task.__name__ for task in TASKS), pytest.param("two-ranks", marks=pytest.mark.slow)]
+)
 def test_random_kills_change_nothing(name, monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     tally = import_module("chaos").chaos(name, kills=4, seed=0)

@@ -136,6 +136,7 @@ def test_two_hosts_train_as_one_process_does(start, hosts, monkeypatch):
     assert_close("run", "one")
 
 
+@pytest.mark.slow
 def test_a_cut_cable_ends_both_hosts_with_the_cause(hosts, monkeypatch, request):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "wire")
     command = ["train", toy(), *ENDLESS, "runtime.parallel.timeout=4", "--out", "run"]

@@ -193,6 +193,7 @@ def test_the_metric_is_found_when_the_first_samples_have_no_label():
     assert modelyard.train(config, "run")["val"]["loss"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_inductor_trains_a_task_to_the_same_weights(here, monkeypatch):
