@@ -25,6 +25,7 @@ from modelyard.vision.onnx import noise, open_onnx
 
 SEEDS = range(1 if SMOKE else 3)
 FLIPPED, COPIES = 0.08, 120
+BLANK = 4  # grey levels of standard deviation
 RESNET = ["task.model=resnet18.a1_in1k", "task.image_size=128"]
 
 
@@ -117,10 +118,14 @@ def copies(data: Path) -> None:
                 altered(photo, number % 4, rng, images / copy)
                 planted.add((photo.relative_to(images).as_posix(), copy))
             rows = audited(images, "duplicate")
+            greys = {a: np.array(Image.open(images / a).convert("L")) for a, _ in planted}
         # Each row names the image that stays, which may be a third one.
         keeper = {f"{row['split']}/{row['path']}": row["other"] for row in rows}
-        found = sum(keeper.get(a, a) == keeper.get(b, b) for a, b in planted)
+        missed = [a for a, b in planted if keeper.get(a, a) != keeper.get(b, b)]
+        found = COPIES - len(missed)
         record(f"{name}: found", "%", 100 * found / COPIES, target="95")
+        blank = sum(int(greys[each].std() < BLANK) for each in missed)
+        record(f"{name}: nearly blank, of the {len(missed)} that were missed", "images", blank)
         others = 100 * (len(rows) - found) / count
         record(f"{name}: other pairs", "in 100 images", others, target="at most 1")
 

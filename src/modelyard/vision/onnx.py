@@ -33,8 +33,14 @@ def gap(ours: Tensor, exported: Tensor) -> float:
 
 def normalise(card: ImageCard, images: Tensor) -> Tensor:
     """From uint8 NHWC images to an export's input."""
-    mean, std = torch.tensor([card["input"]["mean"], card["input"]["std"]])
-    return ((images / 255 - mean) / std).permute(0, 3, 1, 2).contiguous()
+    # In NumPy, since torch's idle threads would spin on the cores that onnxruntime needs next.
+    mean, std = np.array([card["input"]["mean"], card["input"]["std"]], np.float32)[..., None, None]
+    pixels = np.ascontiguousarray(images.numpy().transpose(0, 3, 1, 2), np.float32)
+    return torch.from_numpy((pixels / 255 - mean) / std)
+
+
+def feed(card: ImageCard, images: Tensor) -> dict[str, np.ndarray]:
+    return {"pixel_values": normalise(card, images).numpy()}
 
 
 def noise(card: ImageCard, count: int) -> Tensor:
@@ -101,8 +107,8 @@ def open_onnx(card: ImageCard, path: Path, device: str = "auto") -> Outputs:
     singly = any(node.op_type == "DynamicQuantizeLinear" for node in model.graph.node)
 
     def outputs(images: Tensor) -> list[Tensor]:
-        parts = normalise(card, images).split(1 if singly else len(images))
-        found = [session.run(None, {"pixel_values": part.numpy()}) for part in parts]
+        parts = images.split(1 if singly else len(images))
+        found = [session.run(None, feed(card, part)) for part in parts]
         return [torch.from_numpy(np.concatenate(each)) for each in zip(*found, strict=True)]
 
     return outputs

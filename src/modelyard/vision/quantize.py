@@ -4,7 +4,7 @@ import logging
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +15,7 @@ import onnx
 from onnxruntime import quantization
 from torch import Tensor
 
+from modelyard.errors import InputError
 from modelyard.runs.weights import CARD_KEY, encode_card
 from modelyard.vision import onnx as exporting
 from modelyard.vision.spec import ImageCard
@@ -25,9 +26,9 @@ _TIMED = 15
 
 
 def quantize(
-    card: ImageCard, source: Path, target: Path, kind: str, samples: Callable[[], Iterable[Tensor]]
+    card: ImageCard, source: Path, target: Path, kind: str, samples: Iterable[Tensor] | None
 ) -> str:
-    """Returns the method. `samples` gives batches of uint8 images, if activations need ranges."""
+    """Returns the method. `samples` are batches of uint8 images. A private model has none."""
     model = onnx.load(source)
     outputs = len(model.graph.output)
     # As outputs, the distances are neither pruned nor rounded.
@@ -38,8 +39,9 @@ def quantize(
     del model.graph.value_info[:]  # The exporter's shapes of weights stop the quantiser.
     heads = [node.name for node in model.graph.node if node.name.startswith(exporting.HEAD)]
     operations = Counter(node.op_type for node in model.graph.node if node.name not in heads)
+    spared = heads + [f"{name}_MatMul" for name in heads]  # as the quantiser renames a Gemm
     # Seven bits, since x86 without VNNI saturates on eight, and would score lower than the card.
-    shared = {"nodes_to_exclude": heads, "per_channel": True, "reduce_range": True}
+    shared = {"nodes_to_exclude": spared, "per_channel": True, "reduce_range": True}
     with ExitStack() as stack:
         root = logging.getLogger()
         stack.callback(root.removeHandler, quiet := logging.NullHandler())
@@ -47,7 +49,12 @@ def quantize(
         if kind == "fp16":
             method, model = "fp16", _halved(model, heads)
         elif operations["Conv"] > operations["MatMul"] + operations["Gemm"]:
-            feeds = ({"pixel_values": exporting.normalise(card, x).numpy()} for x in samples())
+            if samples is None:
+                raise InputError(
+                    "privacy: int8 for a convolutional net stores the ranges that held-out images "
+                    "give, without noise. Use --quantize fp16."
+                )
+            feeds = (exporting.feed(card, images) for images in samples)
             quantization.quantize_static(
                 model,
                 target,
@@ -66,11 +73,10 @@ def quantize(
 
 
 def _halved(model: Any, heads: list[str]) -> Any:
+    from onnxruntime.transformers.float16 import convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel
 
-    editor = OnnxModel(model)
-    editor.disable_shape_inference()  # which fails on a batch of any size, and prints that
-    editor.convert_float_to_float16(False, keep_io_types=True, node_block_list=heads)
+    editor = OnnxModel(convert_float_to_float16(model, keep_io_types=True, node_block_list=heads))
     editor.remove_cascaded_cast_nodes()  # those between one node of a head and the next
     editor.topological_sort()
     return editor.model

@@ -303,6 +303,11 @@ def test_a_transformer_is_quantised_dynamically_and_no_image_sways_another(home)
         assert target.stat().st_size < share * source.stat().st_size
         found = open_onnx(card, target)(images)
         torch.testing.assert_close(found, exact, atol=tolerance, rtol=tolerance)
+    rounded = [
+        node.name for node in onnx.load(target).graph.node if node.op_type == "MatMulInteger"
+    ]
+    # A kernel head's weights nearly cancel each other, and would not survive rounding.
+    assert rounded and not [name for name in rounded if name.startswith("head/")]
     assert open_onnx(card, target)(images[2:3])[0].equal(found[0][2:3])
 
 

@@ -1,11 +1,9 @@
 """`export --quantize`: shrinks an ONNX export, and scores it against the one that it replaces."""
 
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from modelyard.console import log
 from modelyard.engine.config import EvaluationConfig
@@ -22,7 +20,7 @@ from modelyard.tasks.image.trust.checks import Trust
 from modelyard.vision.onnx import open_onnx
 from modelyard.vision.quantize import latency, quantize, replace_card
 
-_RANGED_IMAGES = 128
+_SAMPLED_IMAGES = 128
 
 
 def replace_with_quantized(
@@ -33,19 +31,11 @@ def replace_with_quantized(
     card = task.card()
     if len(list(folder.iterdir())) > 1:
         raise InputError("--quantize takes models of up to 2 GB, and this one is larger.")
-
-    def samples() -> Iterator[Tensor]:
-        if "privacy" in card:
-            raise InputError(
-                "privacy: int8 for a convolutional net stores the ranges that held-out images "
-                "give, without noise. Use --quantize fp16."
-            )
-        streams = [each.stream for each in task.evaluations().values() if not each.test]
-        return image_batches(streams, _RANGED_IMAGES)
-
+    streams = [each.stream for each in task.evaluations().values() if not each.test]
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         source = target.rename(Path(scratch, ONNX))
         before = scorer.score(source)
+        samples = None if "privacy" in card else image_batches(streams, _SAMPLED_IMAGES)
         method = quantize(card, source, target, kind, samples)
         after = scorer.score(target)
         changes = require_small_drop(before, after, kind, max_drop)
