@@ -19,7 +19,7 @@ from modelyard.console import log
 from modelyard.data.storage.new_folder import new_folder, require_empty
 from modelyard.engine.config import Config, RuntimeConfig
 from modelyard.errors import InputError
-from modelyard.runs.schema import Scores
+from modelyard.runs.schema import Scores, scores_of
 from modelyard.tasks import registry
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def evaluate(
     final &= checkpoint is None and weights is None
     final &= not objects.data or bool(objects.data.keys() & {"train", "test"})
     final |= not folder.exists()  # whose only test data is what the overrides name
-    from modelyard.engine.scorer import scores_of, scoring
+    from modelyard.engine.scorer import scoring
 
     card, trained = stored_model(folder.path, checkpoint, weights)
     if isinstance(trained, Path):

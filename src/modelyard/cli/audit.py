@@ -5,13 +5,13 @@ from pathlib import Path
 import click
 
 from modelyard.cli import output
-from modelyard.cli.group import PATH, command, overrides_argument
+from modelyard.cli.group import command, new_folder_option, overrides_argument
 
 
 @command()
 @click.argument("data", metavar="DATA|CONFIG")
 @overrides_argument
-@click.option("--to", type=PATH, metavar="DIR", required=True, help="A new or empty folder.")
+@new_folder_option
 def audit(data: str, overrides: tuple[str, ...], to: Path) -> None:
     """Find wrong labels, near-duplicates and outliers.
 

@@ -72,6 +72,9 @@ device_option = click.option(
     type=click.Choice(["auto", "cpu", "cuda", "mps"]),
     help="Where the models run.  [default: auto]",
 )
+new_folder_option = click.option(
+    "--to", type=PATH, metavar="DIR", required=True, help="A new or empty folder."
+)
 precision_option = click.option(
     "--precision",
     type=click.Choice(["fp32", "bf16", "fp16"]),

@@ -13,6 +13,7 @@ from modelyard.cli.group import (
     command,
     device_option,
     given,
+    new_folder_option,
     precision_option,
     split_arguments,
     trust_option,
@@ -114,7 +115,7 @@ def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **option
 
 @command()
 @click.argument("run", type=PATH)
-@click.option("--to", type=PATH, metavar="DIR", required=True, help="A new or empty folder.")
+@new_folder_option
 @click.option(
     "--format",
     type=click.Choice(FORMATS),

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from modelyard.cli import output
-from modelyard.cli.group import PATH, as_json, command, device_option, given
+from modelyard.cli.group import PATH, as_json, command, device_option, given, new_folder_option
 from modelyard.console import log
 
 
@@ -14,7 +14,7 @@ from modelyard.console import log
 @click.argument("mode", type=click.Choice(["texture", "scene", "union"]))
 @click.argument("objects", type=PATH)
 @click.argument("backgrounds", type=PATH, required=False)
-@click.option("--to", type=PATH, metavar="DIR", required=True, help="A new or empty folder.")
+@new_folder_option
 @click.option(
     "--per-object",
     type=click.IntRange(1),

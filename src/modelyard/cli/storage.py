@@ -7,13 +7,13 @@ from pathlib import Path
 import click
 
 from modelyard.cli import completion
-from modelyard.cli.group import PATH, as_json, command
+from modelyard.cli.group import as_json, command, new_folder_option
 from modelyard.console import log
 
 
 @command()
 @click.argument("source", shell_complete=completion.paths)
-@click.option("--to", type=PATH, metavar="DIR", required=True, help="A new or empty folder.")
+@new_folder_option
 @click.option(
     "--max-side",
     type=click.IntRange(1),

@@ -6,7 +6,7 @@ from modelyard.engine.config import EvaluationConfig
 from modelyard.engine.state import TrainState
 from modelyard.errors import InputError
 from modelyard.runs.objective import Objective, metrics_in
-from modelyard.runs.schema import Results, ScoredStep
+from modelyard.runs.schema import Results, ScoredStep, scores_of
 
 
 class Ranking(Objective):
@@ -15,7 +15,7 @@ class Ranking(Objective):
     @classmethod
     def choose(cls, config: EvaluationConfig, trial: Results) -> "Ranking | None":
         """Check the metric's name against the results of a trial evaluation."""
-        scores = {dataset: result["values"] for dataset, result in trial.items()}
+        scores = scores_of(trial)
         if not (names := metrics_in(scores)):
             if config.metric or config.patience or config.final == "best" or config.goal != "auto":
                 raise InputError("evaluation asks for a best checkpoint, but nothing is held out")

@@ -161,14 +161,16 @@ def require_same_run(run: RunFolder, task: Task, ledger: Ledger) -> None:
         f"init_from={run.path} --out NEW_FOLDER"
     )
     if keys := outside(changed, harmless_keys(saved, config)):
-        lines = _lines({key: changed[key] for key in keys})
+        lines = change_lines({key: changed[key] for key in keys})
         raise InputError(f"{run.path} holds a run with another config:{listing(lines)}{way_on}")
     changed = differences(run.info()["data"], task.fingerprint())
     # Files that were skipped are no samples, and so may come and go.
     changed = {key: pair for key, pair in changed.items() if not key.endswith(".skipped")}
     files = ledger.changed()
     if changed or len(files) > MAX_BAD_SHARE * len(ledger.seen):
-        lines = _lines(changed) + _changed_samples(run, task) + [f"changed: {f}" for f in files]
+        lines = (
+            change_lines(changed) + _changed_samples(run, task) + [f"changed: {f}" for f in files]
+        )
         if any(line.startswith("gone: ") for line in lines):
             way_on = f"\nTo go on without a file, leave an empty one in its place.{way_on}"
         raise InputError(f"{run.path} holds a run on other data:{listing(lines, 16)}{way_on}")
@@ -188,12 +190,12 @@ def report_changes(run: RunFolder, now: Mapping[str, Any]) -> bool:
     if changed:
         log.warning(
             "the run goes on with the same samples, but not bit for bit, because these changed:"
-            + listing(_lines(changed))
+            + listing(change_lines(changed))
         )
     return not changed
 
 
-def _lines(changed: Mapping[str, tuple[Any, Any]]) -> list[str]:
+def change_lines(changed: Mapping[str, tuple[Any, Any]]) -> list[str]:
     return [f"{key}: {old} -> {new}" for key, (old, new) in changed.items()]
 
 

@@ -27,7 +27,7 @@ from modelyard.runs.files import write_json, write_text
 from modelyard.runs.folder import RunFolder
 from modelyard.runs.predictions import flat_row, write_rows
 from modelyard.runs.report.standalone import findings_page
-from modelyard.runs.schema import Results, Scores
+from modelyard.runs.schema import Results, scores_of
 from modelyard.runs.table import read_csv
 from modelyard.runs.weights import Weights, load_strictly
 
@@ -91,10 +91,6 @@ class Scorer:
             log.info(f"The task {config.task.type} gives no row for each sample. `predict` does.")
         elif flat := [flat_row(each) for each in rows]:
             write_rows(folder / "predictions.csv", flat)
-
-
-def scores_of(results: Results) -> Scores:
-    return {name: result["values"] for name, result in results.items()}
 
 
 def _warn_of_overlap(run: RunFolder, task: Task) -> None:

@@ -42,7 +42,7 @@ from modelyard.runs.folder import RunFolder
 from modelyard.runs.log import headline, listed
 from modelyard.runs.report.build import write_report
 from modelyard.runs.report.live import LiveReport
-from modelyard.runs.schema import Results, ScoredStep, Scores
+from modelyard.runs.schema import Results, ScoredStep, Scores, scores_of
 from modelyard.runs.trials import Trials
 from modelyard.runs.weights import Weights, read_checkpoint, read_weights
 
@@ -390,7 +390,7 @@ class Trainer:
                 "last_step": state.step,
                 "final_step": final["step"],
                 "best_step": state.best[0]["step"] if state.best else None,
-                "results": {name: result["values"] for name, result in results.items()},
+                "results": scores_of(results),
                 "unreadable": {name: len(bad) for name, bad in state.unreadable.items()},
                 "speed": speed,
             }

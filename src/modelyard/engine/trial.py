@@ -37,5 +37,5 @@ def shared_settings(config: Config[Any]) -> dict[str, Any]:
 
 def require_same_settings(holder: str, before: dict[str, Any], now: dict[str, Any]) -> None:
     if changed := differences(before, now):
-        lines = [f"{key}: {old} -> {new}" for key, (old, new) in changed.items()]
+        lines = resume.change_lines(changed)
         raise InputError(f"{holder}:{listing(lines)}\nTo start afresh, choose another --out.")

@@ -37,8 +37,9 @@ class Classification(Metric):
         bins = (confidence.nan_to_num() * _BINS).ceil().clamp(1, _BINS).long().numpy() - 1
         weights = None, confidence.numpy(), (guesses == labels).numpy()
         self.bins = np.array([np.bincount(bins, each, _BINS) for each in weights], float)
-        keeps = len(classes) <= _MOST_CLASSES_FOR_AUC
-        self.samples = [(ids.cpu().numpy(), probabilities.numpy(), labels.numpy())] * keeps
+        self.samples = []
+        if len(classes) <= _MOST_CLASSES_FOR_AUC:
+            self.samples.append((ids.cpu().numpy(), probabilities.numpy(), labels.numpy()))
 
     def merge(self, other: Self) -> None:
         self.means.merge(other.means)

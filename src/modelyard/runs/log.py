@@ -12,7 +12,7 @@ from modelyard.console import log
 
 def headline(values: Mapping[str, float]) -> dict[str, float]:
     """The scores of a set without those for single classes, and without the ends of intervals."""
-    ends = {f"{name}_{end}" for name in intervals(values) for end in ("low", "high")}
+    ends = _ends(values)
     return {name: value for name, value in values.items() if "/" not in name and name not in ends}
 
 
@@ -23,6 +23,10 @@ def intervals(values: Mapping[str, float]) -> dict[str, tuple[float, float]]:
         for name in values
         if f"{name}_low" in values and f"{name}_high" in values
     }
+
+
+def _ends(values: Mapping[str, float]) -> list[str]:
+    return [f"{name}_{end}" for name in intervals(values) for end in ("low", "high")]
 
 
 def worth_showing(values: Mapping[str, float]) -> dict[str, float]:
@@ -39,17 +43,16 @@ def worth_showing(values: Mapping[str, float]) -> dict[str, float]:
 
 def with_ends(values: Mapping[str, float]) -> dict[str, float]:
     """The scores that are worth showing, and the ends of their intervals."""
-    ends = (f"{name}_{end}" for name in intervals(values) for end in ("low", "high"))
-    return worth_showing(values) | {name: values[name] for name in ends}
+    return worth_showing(values) | {name: values[name] for name in _ends(values)}
 
 
 def listed(values: Mapping[str, float]) -> str:
     return ", ".join(f"{key} {value:.4g}" for key, value in values.items() if key != "count")
 
 
-def with_interval(values: Mapping[str, float], spec: str = ".4g") -> str:
+def with_interval(values: Mapping[str, float]) -> str:
     """The scores that are worth showing, in a line. The first that has an interval shows it."""
-    shown = {name: f"{name} {value:{spec}}" for name, value in worth_showing(values).items()}
+    shown = {name: f"{name} {value:.4g}" for name, value in worth_showing(values).items()}
     for name, (low, high) in list(intervals(values).items())[:1]:
         shown[name] += f" (95% interval {low:.3f} to {high:.3f})"
     return ", ".join(text for name, text in shown.items() if name != "count")

@@ -18,6 +18,10 @@ Results = dict[str, Result]
 Scores = dict[str, dict[str, float]]
 
 
+def scores_of(results: Results) -> Scores:
+    return {name: result["values"] for name, result in results.items()}
+
+
 class ScoredStep(TypedDict):
     """The evaluation of one step."""
 
@@ -79,6 +83,9 @@ class CurvePanel(TypedDict):
 Panel = GalleryPanel | TablePanel | MatrixPanel | CurvePanel
 
 
-def gallery(title: str, items: list[GalleryItem]) -> list[Panel]:
+def gallery(title: str, items: list[GalleryItem], pairs: bool = False) -> list[Panel]:
     """A gallery, unless there is nothing to show."""
-    return [{"type": "gallery", "title": title, "items": items}] if items else []
+    panel: GalleryPanel = {"type": "gallery", "title": title, "items": items}
+    if pairs:
+        panel["pairs"] = True
+    return [panel] if items else []

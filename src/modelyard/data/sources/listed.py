@@ -18,10 +18,10 @@ _TABLES = (".csv", ".tsv", ".parquet")
 def with_columns(inputs: Iterable[Any]) -> Iterator[tuple[Any, Columns]]:
     """As `expand`, and it reads tables too. An image that is not in one has no columns."""
     for item in expand(inputs, "image", lists=False):
-        suffix = item.suffix.lower() if isinstance(item, Path) and item.is_file() else ""
-        if suffix == ".jsonl":
+        suffix = item.suffix.lower() if isinstance(item, Path) else ""
+        if suffix == ".jsonl" and item.is_file():
             yield from ((path, row if len(row) > 1 else {}) for path, row in records(item, "image"))
-        elif suffix in _TABLES:
+        elif suffix in _TABLES and item.is_file():
             yield from table_rows(item, TableKeys())
         else:
             yield item, {}

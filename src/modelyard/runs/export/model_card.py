@@ -15,7 +15,7 @@ from modelyard.errors import InputError
 from modelyard.runs.files import write_text
 from modelyard.runs.folder import RunFolder
 from modelyard.runs.log import headline, intervals, with_ends
-from modelyard.runs.schema import Scores
+from modelyard.runs.schema import Scores, scores_of
 from modelyard.runs.weights import Weights, read_card
 
 _LONGEST_LIST = 30
@@ -143,7 +143,7 @@ def _scores(run: RunFolder, trained: Weights, config: Mapping[str, Any]) -> tupl
     else:
         evaluated = run.checkpoints.state(trained.step or 0)["progress"]["evaluated"]
         if evaluated and evaluated["step"] == trained.step:
-            results = {name: each["values"] for name, each in evaluated["results"].items()}
+            results = scores_of(evaluated["results"])
     precision = info.get("hardware", {}).get("precision", "fp32")
     rescored = final and info["versions"]["modelyard"] not in ("0.1.0", "0.2.0")
     if precision != "fp32" and not (rescored or "precision" in trained.card):

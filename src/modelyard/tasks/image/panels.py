@@ -10,7 +10,7 @@ from modelyard.data.dataset.image_set import ImageSet
 from modelyard.errors import SampleError
 from modelyard.runs.log import intervals
 from modelyard.runs.report.thumbnails import side_by_side
-from modelyard.runs.schema import GalleryItem, Panel, Result
+from modelyard.runs.schema import GalleryItem, Panel, Result, gallery
 
 _DUPLICATES = 200
 
@@ -60,9 +60,8 @@ def panels(
         }
         for number, (confidence, index, label, guess) in enumerate(details["mistakes"])
     ]
-    title = f"Most confident mistakes ({name})"
-    mistakes: Panel = {"type": "gallery", "title": title, "items": items, "pairs": bool(heat_maps)}
-    return [*_sureness(name, result), table, matrix, *([mistakes] if items else [])]
+    mistakes = gallery(f"Most confident mistakes ({name})", items, pairs=bool(heat_maps))
+    return [*_sureness(name, result), table, matrix, *mistakes]
 
 
 def _sureness(name: str, result: Result) -> list[Panel]:

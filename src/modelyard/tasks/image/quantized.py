@@ -6,14 +6,13 @@ from pathlib import Path
 import torch
 
 from modelyard.console import log
-from modelyard.engine.config import EvaluationConfig
 from modelyard.engine.device.hardware import name_of
-from modelyard.engine.ranking import Ranking
-from modelyard.engine.scorer import Scorer, scores_of
+from modelyard.engine.scorer import Scorer
 from modelyard.errors import InputError, ModelyardError
 from modelyard.runs.export.model_card import Quantized
 from modelyard.runs.log import with_ends, with_interval
-from modelyard.runs.schema import Results
+from modelyard.runs.objective import Objective
+from modelyard.runs.schema import Results, scores_of
 from modelyard.runs.weights import ONNX
 from modelyard.tasks.image.scoring import image_batches
 from modelyard.tasks.image.trust.checks import Trust
@@ -59,18 +58,18 @@ def replace_with_quantized(
 
 def require_small_drop(before: Results, after: Results, kind: str, max_drop: float) -> str:
     """Compares the first score of each set. Returns what fp32 scored, in words."""
-    usual, said = EvaluationConfig(), []
-    for name in before:
-        ranking = Ranking.choose(usual, {name: before[name]})
-        assert ranking
-        old, new = (each[name]["values"][ranking.metric] for each in (before, after))
+    said = []
+    for name, values in scores_of(before).items():
+        objective = Objective.among({name: values}, None, "auto")
+        assert objective
+        old, new = (each[name]["values"][objective.metric] for each in (before, after))
         # An error has its own units, so its rise counts as a share of it.
-        drop = old - new if ranking.sign > 0 else (new - old) / max(old, 1e-12)
+        drop = old - new if objective.sign > 0 else (new - old) / max(old, 1e-12)
         if not drop <= max_drop + 1e-9:
             other = " Or try --quantize fp16." if kind == "int8" else ""
             raise ModelyardError(
-                f"In {kind}, the {ranking.metric} on {name} goes from {old:.4f} to {new:.4f}, so "
+                f"In {kind}, the {objective.metric} on {name} goes from {old:.4f} to {new:.4f}, so "
                 f"nothing is written. To accept that, give a --max-drop above {drop:.3f}.{other}"
             )
-        said.append(f"{ranking.metric} on {name} is {old:.4g}")
+        said.append(f"{objective.metric} on {name} is {old:.4g}")
     return f"In fp32, {' and '.join(said)}."

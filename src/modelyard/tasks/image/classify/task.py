@@ -129,8 +129,7 @@ class ClassifyTask(ImageTask[ClassifierCard]):
 
     def _open_streams(self, splits: Splits, task: ClassifyConfig) -> None:
         self.splits, self.classes = splits, self._card["classes"]
-        transform = EvalTransform.of(self._card["input"])
-        self._skips_errors = skip = task.data.on_error == "skip"
+        transform, skip = EvalTransform.of(self._card["input"]), task.data.on_error == "skip"
         self.plain = {
             name: ImageStream(each, transform, skip) for name, each in splits.sets.items()
         }
@@ -189,7 +188,9 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         self._trust.audit(bench, fresh)
 
     def _class_heads(self) -> list[ClassHead]:
-        return [ClassHead("head", "head", "", self.splits, self._skips_errors)]
+        return [
+            ClassHead("head", "head", "", self.splits, self.config.task.data.on_error == "skip")
+        ]
 
     def _choose_head(self, bench: Workbench) -> None:
         rows = self._encode(bench, "train")

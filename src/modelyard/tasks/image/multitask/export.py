@@ -23,7 +23,8 @@ def to_onnx(card: MultitaskCard, tensors: dict[str, Tensor], folder: Path) -> No
     onnx.write(model, card, folder / ONNX, [f"output.{name}" for name in names])
     images = onnx.noise(card, 3)
     exported = onnx.open_onnx(card, folder / ONNX)(images)
-    for name, ours, theirs in zip(names, model(model.normalise(images)), exported, strict=False):
+    del exported[len(exported) - len(onnx.distances(card)) :]
+    for name, ours, theirs in zip(names, model(model.normalise(images)), exported, strict=True):
         if not (gap := onnx.gap(ours, theirs)) <= onnx.TOLERANCE:
             raise ModelyardError(f"under onnxruntime, the output {name} is off by {gap:.2g}")
     log.info(f"checked under onnxruntime: {', '.join(names)} agree to {onnx.TOLERANCE:.0e}")

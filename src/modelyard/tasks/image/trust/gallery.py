@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from modelyard.data.dataset.image_set import ImageSet
 from modelyard.runs.report.thumbnails import side_by_side
-from modelyard.runs.schema import GalleryItem, Panel
+from modelyard.runs.schema import GalleryItem, Panel, gallery
 from modelyard.tasks.image.panels import image_of
 from modelyard.tasks.image.trust.audit import ISSUES, Finding
 
@@ -47,7 +47,5 @@ def audit_panels(
         items = [item(each) for each in found[:most] if f"{each.split}/{each.path}" in places]
         part = f", the first {most:,} of {len(found):,}" if found[most:] else ""
         heading = f"{ISSUES[issue].capitalize()}s{within}{part}"
-        if items:
-            pairs = issue == "duplicate"
-            panels.append({"type": "gallery", "title": heading, "items": items, "pairs": pairs})
+        panels += gallery(heading, items, pairs=issue == "duplicate")
     return panels
