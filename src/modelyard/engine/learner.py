@@ -16,7 +16,7 @@ from modelyard.data.sampler import derive_seed
 from modelyard.data.stream import Batch
 from modelyard.engine.config import Config
 from modelyard.engine.distributed.model import DistributedModel
-from modelyard.engine.task import Losses, Task, Term, Update
+from modelyard.engine.task import Losses, SurveyedTerm, Task, Term, Update
 from modelyard.errors import InputError, ModelyardError, listing
 from modelyard.optim.config import OptimizerConfig
 from modelyard.optim.ema import EMA
@@ -141,9 +141,10 @@ class Learner:
         inputs = parameters if len(self.optimizers) > 1 and not self.distributed.sharded else None
         work = []
         for term in update.terms:
-            counts = self._global_counts(term, batches[term.stream])
+            parts = batches[term.stream]
+            counts, means = self._global_counts(term, parts), self._surveyed(term, parts)
             work += [
-                (term, counts, n == 0, part.batch) for n, part in enumerate(batches[term.stream])
+                (term, counts, n == 0, {**part.batch, **means}) for n, part in enumerate(parts)
             ]
         for number, (term, counts, first, batch) in enumerate(work, 1):
             self.distributed.seed(derive_seed(self.config.seed, *seed, self.world.rank, number))
@@ -168,6 +169,19 @@ class Learner:
         counts = [_declared(term, part.batch) for part in parts]
         totals = self.world.sum([sum(each[name] for each in counts) for name in counts[0]])
         return dict(zip(counts[0], totals, strict=True))
+
+    def _surveyed(self, term: Term, parts: Sequence[MicroBatch]) -> dict[str, float]:
+        if not isinstance(term, SurveyedTerm):
+            return {}
+        found = [self.distributed.infer(term.survey, part.batch) for part in parts]
+        self.distributed.release()
+        means = {}
+        for name in found[0]:
+            total, count = self.world.sum(
+                [sum(float(each[name][side]) for each in found) for side in (0, 1)]
+            )
+            means[name] = total / (count or 1)
+        return means
 
     def _loss(self, term: Term, counts: Counts, batch: Batch, sums: dict[str, Tensor]) -> Tensor:
         """This micro-batch's share of the step's loss. Its plain sums go into `sums`."""

@@ -57,6 +57,14 @@ class Term:
     """The counts that `loss` will return, known before the forward pass; one, or one a name."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class SurveyedTerm(Term):
+    """A term whose loss depends on means over the whole step, however that is divided."""
+
+    survey: Callable[[Batch], Losses]
+    """Runs first, without gradients. `loss` then finds its means in the batch, by name."""
+
+
 @dataclass(frozen=True)
 class Update:
     """One step of one optimiser, on the weighted sum of its terms' means."""

@@ -110,7 +110,8 @@ def test_the_loss_types_and_each_record_of_a_pack():
     batch = batch_of(vlm)
     (row,) = batch["rows"]
     chains = [[example] for example in row]
-    alone = [vlm.vlm_model.runner.loss(chains, one, batch["media"])[0] for one in np.eye(len(row))]
+    by_token, _ = vlm.vlm_model.runner.token_losses(chains, batch["media"])
+    alone = [part.sum() for part in by_token.split([each.labelled.sum() for each in row])]
     torch.testing.assert_close(sorted(alone), sorted(sums), atol=0, rtol=1e-5)
 
 

@@ -273,13 +273,10 @@ def test_matches(answer, truth, exact, near):
 def test_models_that_are_refused():
     folder = Path(shutil.copytree(tiny("llama"), "model")).absolute()
     config = json.loads((folder / "config.json").read_text())
-    for change, message in (
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
-        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "--trust-code"),
-    ):
-        (folder / "config.json").write_text(json.dumps(config | change))
-        with pytest.raises(InputError, match=message):
-            PretrainedModel(VlmModelConfig(name=str(folder)))
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(config | own))
+    with pytest.raises(InputError, match="--trust-code"):
+        PretrainedModel(VlmModelConfig(name=str(folder)))
     with pytest.raises(InputError, match="do_splitting is unknown"):
         PretrainedModel(
             VlmModelConfig(name=tiny("idefics3"), processor_options={"do_splitting": False})

@@ -61,11 +61,15 @@ class VlmModel:
     def __init__(self, task: VlmConfig, card: VlmCard) -> None:
         """Only `chat_template` and `adapter` are read from `card`."""
         self.base = base = PretrainedModel(task.model)
+        if quantised := getattr(base.config, "quantization_config", None):
+            raise InputError(
+                f"task.model: {base.name} is quantised ({quantised.get('quant_method', 'unknown')})"
+                ", which cannot be trained here. Name the model that it was made from."
+            )
         self.task = task.replace(model=task.model.replace(revision=base.revision))
         self._template, self.adapter = card.get("chat_template"), card.get("adapter")
         self.encoder = RecordEncoder(self.task, base, self._template)
-        fast = task.fast_path and support.is_known(base)
-        self.media_loader = MediaLoader(self.encoder.media_processor, apart=fast)
+        self.media_loader = MediaLoader(self.encoder.media_processor)
         experts = getattr(base.text, "num_experts_per_tok", None)
         if task.router_loss and (not experts or task.stage == "rm"):
             raise InputError("task.router_loss needs a mixture of experts, and not the stage rm")
@@ -103,7 +107,7 @@ class VlmModel:
         sharded: bool = False,
         **options: Any,
     ) -> Any:
-        """Build the model and set `runner`. `options` are those of `PackedRunner`."""
+        """Build the model and set `runner`. `options` are those of `Runner`."""
         task = self.task
         held = precision if task.model.dtype == "auto" and task.lora else task.model.dtype
         if held == "bf16" and precision == "fp32":
@@ -114,19 +118,18 @@ class VlmModel:
         if held == "fp16":
             tuning.halve_frozen_layers(model)
         self.precision = precision
-        if self.media_loader.apart and (missing := support.missing_internal(model)):
+        fast = task.fast_path and support.is_known(self.base)
+        if fast and (missing := support.missing_internal(model)):
             log.warning(
                 f"transformers {transformers.__version__} is not built as the fast path expects "
                 f"({missing}), so the model's own, slower forward pass is used. "
                 "task.fast_path=false does the same without this warning."
             )
-            self.media_loader.apart = False
-        arguments: tuple[Any, VlmConfig, MediaLoader, bool]
-        arguments = (model, task, self.media_loader, sharded)
-        if self.media_loader.apart:
-            self.runner = packed.PackedRunner(*arguments, kernel=kernel, device=device, **options)
-        else:
-            self.runner = HuggingFaceRunner(*arguments)
+            fast = False
+        runner = packed.PackedRunner if fast else HuggingFaceRunner
+        self.runner = runner(
+            model, task, self.media_loader, sharded, kernel=kernel, device=device, **options
+        )
         return model
 
     def borrowed(self, model: Any) -> Collection[str]:

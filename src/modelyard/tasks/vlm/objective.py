@@ -1,5 +1,6 @@
 """The losses of training and validation, and the scoring of answers."""
 
+import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
@@ -61,9 +62,13 @@ class VlmObjective:
     def _summed(
         self, batch: Batch, scales: list[float], joined: bool
     ) -> tuple[Tensor, Tensor | None]:
-        rows = [row for row in batch["rows"] if row]
-        chains = rows if joined else [[example] for row in rows for example in row]
-        return self.vlm_model.runner.loss(chains or [[NOTHING]], scales or [0], batch["media"])
+        rows = [row for row, real in zip(batch["rows"], batch["weight"], strict=True) if real]
+        examples = [example for row in rows for example in row]
+        chains = [row for row in rows if row] if joined else [[example] for example in examples]
+        losses, router = self.vlm_model.runner.token_losses(chains or [[NOTHING]], batch["media"])
+        counts = [int(example.labelled.sum()) for example in examples]
+        by_token = np.repeat([scale for scale in scales if scale], counts)
+        return (losses * to_device(by_token, losses.device, losses.dtype)).sum(), router
 
     def _rank(self, batch: Batch) -> Losses:
         examples = [example for row in batch["rows"] for example in row] or [NOTHING] * 2

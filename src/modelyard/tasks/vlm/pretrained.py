@@ -10,7 +10,7 @@ import torch
 from modelyard import hub
 from modelyard.config.trust import is_trusted
 from modelyard.errors import InputError, import_extra
-from modelyard.tasks.vlm.config import VlmModelConfig
+from modelyard.tasks.vlm.model_config import VlmModelConfig
 
 transformers: Any = import_extra("transformers", "vlm", "The task vlm")
 
@@ -54,11 +54,6 @@ class PretrainedModel:
         self._configure(model.processor_options)
 
     def _refuse_unsupported(self) -> None:
-        if quantised := getattr(self.config, "quantization_config", None):
-            raise InputError(
-                f"task.model: {self.name} is quantised ({quantised.get('quant_method', 'unknown')})"
-                ", which cannot be trained here. Name the model that it was made from."
-            )
         if self.config.is_encoder_decoder:
             raise InputError(f"task.model: {self.name} has an encoder; give a causal model")
 
@@ -97,9 +92,11 @@ class PretrainedModel:
         listed = getattr(kind, "_compatible_flash_implementations", None)
         return kind._supports_flash_attn and (listed is None or "flash_attention_2" in listed)
 
-    def model(self, weights: bool, dtype: torch.dtype, attention: str | None) -> Any:
-        """The model, with its published weights or random ones."""
-        options: dict[str, Any] = {"dtype": dtype, "attn_implementation": attention, **self._trust}
+    def model(
+        self, weights: bool, dtype: torch.dtype, attention: str | None, **options: Any
+    ) -> Any:
+        """The model, with its published weights or random ones. `options` go to transformers."""
+        options |= {"dtype": dtype, "attn_implementation": attention, **self._trust}
         config = type(self.config).from_dict(self.config.to_dict())  # A model modifies its config.
         with loading("task.model", self.name):
             if weights:

@@ -12,7 +12,8 @@ from modelyard import hub
 from modelyard.config.patterns import select
 from modelyard.console import log
 from modelyard.errors import InputError, import_extra, listing
-from modelyard.tasks.vlm.config import FreezeConfig, LoraConfig
+from modelyard.tasks.vlm.model_config import FreezeConfig, LoraConfig
+from modelyard.tasks.vlm.parts import ModelParts, within
 from modelyard.tasks.vlm.pretrained import loading
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -23,25 +24,6 @@ _MERGE_FIRST = "Merge it with peft first, and name the result in task.model."
 
 def _peft() -> Any:
     return import_extra("peft", "vlm", "LoRA")
-
-
-def _within(name: str, parent: str | None) -> bool:
-    return parent is not None and f"{name}.".startswith(f"{parent}.")
-
-
-class ModelParts:
-    """Classifies the name of a module or parameter as `vision`, `projector` or `language`."""
-
-    def __init__(self, model: Any) -> None:
-        names = {module: name for name, module in model.named_modules() if name}
-        self.tower = names.get(model.get_encoder(modality="image"))
-        self.decoder = names.get(model.get_decoder())
-        self.head = names[model.get_output_embeddings()]
-
-    def of(self, name: str) -> str:
-        if self.tower is None or _within(name, self.decoder) or _within(name, self.head):
-            return "language"
-        return "vision" if _within(name, self.tower) and "merger" not in name else "projector"
 
 
 def _chosen_layers(model: Any, parts: ModelParts, freeze: FreezeConfig) -> list[str]:
@@ -189,4 +171,4 @@ def add_reward_head(model: Any) -> None:
 
 def is_added(name: str) -> bool:
     """Whether a tensor belongs to an adapter or the reward head, rather than to the base."""
-    return ".lora_" in name or _within(name, REWARD_HEAD)
+    return ".lora_" in name or within(name, REWARD_HEAD)

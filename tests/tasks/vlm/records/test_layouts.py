@@ -106,7 +106,7 @@ def test_one_line_says_how_a_file_was_read(caplog):
         ({"question": "q", "label": 0}, "columns.response", {"response": "label"}, ["q", "0"]),
         (
             {"prompt": "q", "chosen": "a", "rejected": "b"},
-            "task.stage=rm.*columns.response=chosen",
+            "task.stage=dpo.*columns.response=chosen",
             {"response": "chosen"},
             ["q", "a"],
         ),
@@ -118,7 +118,7 @@ def test_one_line_says_how_a_file_was_read(caplog):
         ),
         (
             chat("q", "a", rejected_response="b"),
-            "task.stage=rm.*columns.rejected=null",
+            "task.stage=dpo.*columns.rejected=null",
             {"rejected": None},
             ["q", "a"],
         ),

@@ -19,8 +19,9 @@ class MediaLoader:
     """Loads the media of examples, in loader workers too."""
 
     media_processor: MediaProcessor
-    apart: bool
-    """Whether each image is processed alone, rather than all of an example's together."""
+    apart: bool = False
+    """Whether each image is processed alone, rather than all of an example's together. The runner
+    sets it."""
     features: FeatureCache | None = None
     """The cached outputs of a frozen vision tower. The first forward pass sets it."""
 

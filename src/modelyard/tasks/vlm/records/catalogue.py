@@ -43,10 +43,14 @@ def resolve(config: SetConfig, purpose: Purpose) -> SetConfig:
             "Remove them, and name the files with file_name."
         )
     if bool(entry.get("ranking")) != (purpose == "rm"):
-        raise InputError(f"{where}: the stage rm takes the sets with ranking: true, and no others.")
+        raise InputError(
+            f"{where}: the stages rm and dpo take the sets with ranking: true, and no others."
+        )
     try:
         tags = {key.removesuffix("_tag"): name for key, name in entry.get("tags", {}).items()}
         columns = dict.fromkeys(get_args(Column)) | entry.get("columns", _COLUMNS)
+        if "kto_tag" in columns:
+            columns["label"] = columns.pop("kto_tag")
         formatting = entry.get("formatting", "alpaca")
         return config.replace(
             path=str(path.parent / entry["file_name"]),

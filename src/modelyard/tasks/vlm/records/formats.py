@@ -51,8 +51,15 @@ class Format:
     def read(self, row: Any, label: str) -> Record:
         """Read one row. An error gives only the cause, and the caller adds the label."""
         fields = self.fields(row)
+        if self.purpose != "kto":
+            return self._read(fields, label)
+        desirable = meaning.take_label(fields)
+        record = replace(self, purpose="sft")._read(fields, label, labelled=True)
+        return replace(record, desirable=desirable)
+
+    def _read(self, fields: Fields, label: str, labelled: bool = False) -> Record:
         if self.old_rules:
-            parts = layouts.arrange_as_before(row, self.config, self.purpose)
+            parts = layouts.arrange_as_before(fields.row, self.config, self.purpose)
         else:
             if self.purpose in ("sft", "pretrain"):
                 meaning.require_no_pair(fields)
@@ -65,6 +72,8 @@ class Format:
             system, turns = reader.conversation(parts.messages, parts.given)
         if not self.old_rules:
             meaning.require_plain(fields, self.purpose, turns)
+            if self.purpose in ("sft", "pretrain") and not labelled:
+                meaning.require_wanted(fields)
             self._require_train(fields)
         record = self._record(label, parts, system, turns, reader)
         if groups := self._groups(fields, media):
@@ -114,7 +123,7 @@ class Format:
         if self.purpose == "sft" and not answered:
             raise SampleError("roles out of order: it does not end with the assistant's reply")
         if self.purpose == "rm" and answered:
-            raise SampleError("roles out of order: the stage rm needs it to end before the reply")
+            raise SampleError("roles out of order: a ranked pair must follow the user's turn")
 
     def _require_train(self, fields: Fields) -> None:
         split = fields.peek("split", ["split"]) if self.streaming else None

@@ -19,6 +19,7 @@ _UNSUPPORTED = {
     "completions": "several completions or steps",
 }
 _UNSUPPORTED_IN_PAIRS = ("margin", "rejected_images", "rejected_videos", "rejected_tools")
+_LABELS = ("label", "kto_tag")
 _FLAGS = {"true": 1, "1": 1, "1.0": 1, "false": 0, "0": 0, "0.0": 0}
 
 
@@ -58,7 +59,7 @@ def require_no_pair(fields: Fields) -> None:
         whole = is_whole(fields.row[chosen[0]])
         fix = f"columns.{'messages' if whole else 'response'}={chosen[0]}"
     raise InputError(
-        "it ranks two replies. Set task.stage=rm to learn a reward from such pairs, or "
+        "it ranks two replies. Set task.stage=dpo to learn from such pairs, or "
         f"{fields.key(fix)} to learn the better reply alone"
     )
 
@@ -82,8 +83,6 @@ def require_plain(fields: Fields, purpose: Purpose, turns: list[Message]) -> Non
             raise SampleError(f"{name} is not supported. Remove it")
     for name in fields.find("weight", _RECORD_WEIGHTS):
         _require_weight_of_one(fields, name)
-    if purpose != "rm":
-        _require_wanted(fields)
 
 
 def _require_weight_of_one(fields: Fields, name: str) -> None:
@@ -99,9 +98,23 @@ def _require_weight_of_one(fields: Fields, name: str) -> None:
         raise InputError(f"{name} is {weight:g}, but a record's weight must be 0 or 1. {fix}")
 
 
-def _require_wanted(fields: Fields) -> None:
+def take_label(fields: Fields) -> bool:
+    """Whether the record marks its reply as good."""
+    names = fields.find("label", _LABELS)
+    if not names:
+        raise SampleError(
+            "no field says whether its reply is good, as the stage kto needs. Name one that holds "
+            f"true or false in {fields.key('columns.label')}"
+        )
+    value = fields.use(names[0])
+    if _flag(value) is None:
+        raise SampleError(f"{names[0]} is {value!r:.40}, but only 0, 1, false and true are read")
+    return bool(_flag(value))
+
+
+def require_wanted(fields: Fields) -> None:
     """Unpaired preferences. A label of 0 or 1 is more often a class, except beside `completion`."""
-    for name in fields.find("label", ("label", "kto_tag", "loss")):
+    for name in fields.find("label", (*_LABELS, "loss")):
         value = fields.row[name]
         numbers_count = (
             "label" in fields.columns or name == "kto_tag" or fields.spelled("completion")
@@ -110,6 +123,7 @@ def _require_wanted(fields: Fields) -> None:
             fields.use(name)
             if not _flag(value):
                 raise UnwantedRecord(
-                    f"{name} is false, which marks a reply as bad. To learn it all the same, set "
+                    f"{name} is false, which marks a reply as bad. To learn from that, set "
+                    "task.stage=kto. To learn the reply all the same, set "
                     f"{fields.key('columns.label')}=null"
                 )

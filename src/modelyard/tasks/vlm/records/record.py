@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 IMAGE, VIDEO, AUDIO = "<image>", "<video>", "<audio>"
 
-Purpose = Literal["sft", "pretrain", "rm", "predict"]
-"""What records are read for. `predict` is `sft` with the last reply optional."""
+Purpose = Literal["sft", "pretrain", "rm", "kto", "predict"]
+"""What records are read for. `rm` is any stage that takes ranked pairs, `kto` is `sft` with a
+label, and `predict` is `sft` with the last reply optional."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,3 +70,5 @@ class Record:
     """Every right form of the last reply, if the record gives several."""
     groups: tuple[str, ...] = ()
     """What must stay on one side of every split, such as its patient."""
+    desirable: bool | None = None
+    """For `kto`, whether the last reply is a good one."""

@@ -27,9 +27,26 @@ class Runner(ABC):
     """Runs a model to get losses, final hidden states or generated answers."""
 
     def __init__(
-        self, model: Any, task: VlmConfig, media_loader: MediaLoader, sharded: bool
+        self,
+        model: Any,
+        task: VlmConfig,
+        media_loader: MediaLoader,
+        sharded: bool,
+        *,
+        kernel: str,
+        device: torch.device,
+        own_units: bool = False,
+        cached: bool = True,
     ) -> None:
+        """`own_units` says that the user chose the units to shard. Without `cached`, no features
+        are stored."""
         self.model, self.task, self.media_loader, self.sharded = model, task, media_loader, sharded
+        self._kernel, self._own_units, self._cached = kernel, own_units, cached
+        self._set_up(device)
+
+    @abstractmethod
+    def _set_up(self, device: torch.device) -> None:
+        """Adapt the model, which is not yet on the device."""
 
     @property
     def device(self) -> torch.device:
@@ -53,10 +70,8 @@ class Runner(ABC):
         """Called when a checkpoint may have replaced the frozen weights."""
 
     @abstractmethod
-    def loss(
-        self, chains: Sequence[Chain], scales: Sequence[float], media: Media
-    ) -> tuple[Tensor, Tensor | None]:
-        """The summed loss of labelled tokens, scaled by example, and the router's loss."""
+    def token_losses(self, chains: Sequence[Chain], media: Media) -> tuple[Tensor, Tensor | None]:
+        """The fp32 cross entropy of each labelled token, in order, and the router's loss."""
 
     @abstractmethod
     def last_states(self, examples: Sequence[Example], media: Media) -> Tensor:

@@ -12,23 +12,20 @@ from torch.nn import functional
 
 from modelyard.engine.device.transfer import to_device
 from modelyard.errors import InputError
-from modelyard.tasks.vlm.config import VlmConfig
-from modelyard.tasks.vlm.data.media_loader import MediaLoader, key_of
+from modelyard.tasks.vlm.data.media_loader import key_of
+from modelyard.tasks.vlm.parts import ModelParts
 from modelyard.tasks.vlm.pretrained import transformers
 from modelyard.tasks.vlm.runners.base import NOTHING, Chain, Media, Runner
 from modelyard.tasks.vlm.runners.generation import Generation
 from modelyard.tasks.vlm.text.media_processor import WHITE
 from modelyard.tasks.vlm.text.tokens import Example
-from modelyard.tasks.vlm.tuning import ModelParts
 
 
 class HuggingFaceRunner(Runner):
     """Runs one example at a time through the model's own forward pass."""
 
-    def __init__(
-        self, model: Any, task: VlmConfig, media_loader: MediaLoader, sharded: bool
-    ) -> None:
-        super().__init__(model, task, media_loader, sharded)
+    def _set_up(self, device: torch.device) -> None:
+        model, task = self.model, self.task
         self._parts = parts = ModelParts(model)
         trained = {parts.of(name) for name, p in model.named_parameters() if p.requires_grad}
         self._needs_image = bool(trained - {"language"})
@@ -69,25 +66,21 @@ class HuggingFaceRunner(Runner):
         inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         return {name: to_device(value, self.device) for name, value in inputs.items()}
 
-    def loss(
-        self, chains: Sequence[Chain], scales: Sequence[float], media: Media
-    ) -> tuple[Tensor, Tensor | None]:
-        examples, totals, routers = [example for (example,) in chains], [], []
+    def token_losses(self, chains: Sequence[Chain], media: Media) -> tuple[Tensor, Tensor | None]:
+        examples, losses, routers = [example for (example,) in chains], [], []
         spare = self.largest(len(examples)) - len(examples)
         routing = {"output_router_logits": True} if self.task.router_loss else {}
-        examples, scales = examples + [NOTHING] * spare, [*scales, *[0] * spare]
-        for example, scale in zip(examples, scales, strict=True):
+        for example in examples + [NOTHING] * spare:
             inputs = self._inputs(example, media)
             places = to_device(np.flatnonzero(example.labelled), self.device)
             kept = {"logits_to_keep": places - 1} if self._keeps else {}
             output = self.model(**inputs, use_cache=False, **kept, **routing)
             logits = output.logits[0] if self._keeps else output.logits[0, places - 1]
             targets = inputs["input_ids"][0, places]
-            loss = functional.cross_entropy(logits.float(), targets, reduction="sum")
-            totals.append(loss * scale)
-            routers += [output.aux_loss] if routing and scale else []
-        total = torch.stack(totals).sum()
-        return total, sum(routers, total * 0) / max(len(routers), 1) if routing else None
+            losses.append(functional.cross_entropy(logits.float(), targets, reduction="none"))
+            routers += [output.aux_loss] if routing and example is not NOTHING else []
+        joined = torch.cat(losses)
+        return joined, sum(routers, joined.sum() * 0) / max(len(routers), 1) if routing else None
 
     def last_states(self, examples: Sequence[Example], media: Media) -> Tensor:
         spare = self.largest(len(examples)) - len(examples)

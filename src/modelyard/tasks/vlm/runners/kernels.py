@@ -24,47 +24,61 @@ def _computing(like: Tensor, *tensors: Tensor | None) -> list[Any]:
     return [None if each is None else each.to(dtype) for each in tensors]
 
 
+def _log_softmax(hidden: Tensor, weight: Tensor) -> Tensor:
+    return functional.linear(hidden, weight).log_softmax(1, dtype=torch.float32)
+
+
+def _logit_gradients(logs: Tensor, targets: Tensor) -> Tensor:
+    """Of each row's cross entropy. It overwrites `logs`."""
+    return logs.exp_().scatter_add_(1, targets, -torch.ones_like(targets, dtype=logs.dtype))
+
+
 class _ChunkedHead(torch.autograd.Function):
-    """Fused head and cross entropy. Gradients are taken by chunk, so that no logits are kept."""
+    """Fused head and cross entropy by token. It works by chunk, and keeps no logits.
+
+    A frozen head's gradients are taken at once. A trained head computes its logits again.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, scales: Tensor, size: int
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, size: int, training: bool
     ) -> Tensor:
-        total = hidden.new_zeros((), dtype=torch.float32)
-        wants_hidden, wants_weight = ctx.needs_input_grad[:2]
-        d_hidden = torch.empty_like(hidden) if wants_hidden else None
-        d_weight = torch.zeros_like(weight, dtype=torch.float32) if wants_weight else None
-        for start in range(0, len(hidden), size):
-            rows = slice(start, start + size)
-            wanted, scale = targets[rows, None], scales[rows, None]
-            logs = functional.linear(hidden[rows], weight).log_softmax(1, dtype=torch.float32)
-            total -= (logs.gather(1, wanted) * scale).sum()
-            if d_hidden is None and d_weight is None:
-                continue
-            d_logits = logs.exp_().scatter_add_(1, wanted, -torch.ones_like(scale)).to(hidden.dtype)
-            if d_hidden is not None:
-                d_hidden[rows] = (d_logits @ weight) * scale
-            if d_weight is not None:
-                d_weight += d_logits.T @ (hidden[rows] * scale).to(hidden.dtype)
-        ctx.gradients = d_hidden, d_weight
-        return total
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        ctx.chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
+        at_once = training and not ctx.needs_input_grad[1]
+        d_hidden = torch.empty_like(hidden)
+        for rows in ctx.chunks:
+            logs, wanted = _log_softmax(hidden[rows], weight), targets[rows, None]
+            losses[rows] = -logs.gather(1, wanted)[:, 0]
+            if at_once:
+                d_hidden[rows] = _logit_gradients(logs, wanted).to(hidden.dtype) @ weight
+        ctx.save_for_backward(*[d_hidden] if at_once else [hidden, weight, targets])
+        return losses
 
     @staticmethod
-    def backward(ctx: Any, d_total: Tensor) -> Any:
-        gradients = [None if each is None else each * d_total for each in ctx.gradients]
-        return *gradients, None, None, None
+    def backward(ctx: Any, d_losses: Tensor) -> Any:
+        scales = d_losses[:, None]
+        if not ctx.needs_input_grad[1]:
+            return ctx.saved_tensors[0] * scales, None, None, None, None
+        hidden, weight, targets = ctx.saved_tensors
+        d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+        for rows in ctx.chunks:
+            logs = _log_softmax(hidden[rows], weight)
+            d_logits = _logit_gradients(logs, targets[rows, None]).to(hidden.dtype)
+            d_hidden[rows] = (d_logits @ weight) * scales[rows]
+            d_weight += d_logits.T @ (hidden[rows] * scales[rows]).to(hidden.dtype)
+        return d_hidden, d_weight, None, None, None
 
 
 def _head(layer: nn.Linear, hidden: Tensor, *loss: Any) -> Tensor:
     if not loss:
         return functional.linear(hidden, layer.weight)
-    weight = layer.weight if torch.is_grad_enabled() else layer.weight.detach()
-    return _ChunkedHead.apply(*_computing(hidden, hidden, weight), *loss)
+    tensors = _computing(hidden, hidden, layer.weight)
+    return _ChunkedHead.apply(*tensors, *loss, torch.is_grad_enabled())
 
 
 def fuse_head(layer: nn.Linear) -> None:
-    """Let `layer(hidden, targets, scales, chunk size)` give the scaled sum of cross entropies.
+    """Let `layer(hidden, targets, chunk size)` give each token's cross entropy.
 
     It is one call of the module, so that a sharded head is gathered once on every rank.
     """

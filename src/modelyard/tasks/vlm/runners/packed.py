@@ -12,8 +12,7 @@ from torch import Tensor
 
 from modelyard.engine.device.transfer import to_device
 from modelyard.errors import ModelyardError
-from modelyard.tasks.vlm.config import VlmConfig
-from modelyard.tasks.vlm.data.media_loader import MediaLoader, key_of
+from modelyard.tasks.vlm.data.media_loader import key_of
 from modelyard.tasks.vlm.runners import attention, kernels
 from modelyard.tasks.vlm.runners.attention import PackedLayout
 from modelyard.tasks.vlm.runners.base import Chain, Media, Runner
@@ -48,22 +47,11 @@ def _add_features(states: Tensor, places: Tensor, rows: Tensor) -> Tensor:
 class PackedRunner(Runner):
     """The fast path: no padding, fused kernels, and each image through the tower once."""
 
-    def __init__(
-        self,
-        model: Any,
-        task: VlmConfig,
-        media_loader: MediaLoader,
-        sharded: bool,
-        *,
-        kernel: str,
-        device: torch.device,
-        own_units: bool = False,
-        cached: bool = True,
-    ) -> None:
-        super().__init__(model, task, media_loader, sharded)
-        self._kernel, self._cached, self._decoder = kernel, cached, model.get_decoder()
+    def _set_up(self, device: torch.device) -> None:
+        model, media_loader = self.model, self.media_loader
+        self._decoder, media_loader.apart = model.get_decoder(), True
         has_vision = bool(media_loader.media_processor.slots)
-        self._tower = VisionTower(model, media_loader, own_units) if has_vision else None
+        self._tower = VisionTower(model, media_loader, self._own_units) if has_vision else None
         self._axes = 3 if model.config.model_type in THREE_AXES else 1
         attention.register()
         self._decoder.config._attn_implementation = attention.NAME
@@ -148,28 +136,23 @@ class PackedRunner(Runner):
                 inputs |= {"visual_pos_masks": places, "deepstack_visual_embeds": later}
         return layout, inputs, positions
 
-    def loss(
-        self, chains: Sequence[Chain], scales: Sequence[float], media: Media
-    ) -> tuple[Tensor, Tensor | None]:
+    def token_losses(self, chains: Sequence[Chain], media: Media) -> tuple[Tensor, Tensor | None]:
         layout, inputs, _ = self._prepare(chains, media)
         routing = {"output_router_logits": True} if self.task.router_loss else {}
         output = self._decoder(**inputs, layout=layout, **routing)
         examples = [example for chain in chains for example in chain]
-        by_token = np.concatenate([e.labelled * s for e, s in zip(examples, scales, strict=True)])
-        (tokens,) = by_token.nonzero()
+        tokens = np.flatnonzero(np.concatenate([example.labelled for example in examples]))
         targets = np.concatenate([example.ids for example in examples])[tokens]
-        on = partial(to_device, device=self.device)
-        total = self.model.get_output_embeddings()(
+        losses = self.model.get_output_embeddings()(
             output.last_hidden_state[0].index_select(0, layout.places_of(tokens - 1)),
-            on(targets, dtype=torch.long),
-            on(by_token[tokens], dtype=torch.float32),
+            to_device(targets, self.device, torch.long),
             self.task.loss_chunk_size,
         )
         if not routing:
-            return total, None
+            return losses, None
         balance = inspect.getmodule(type(self.model)).load_balancing_loss_func  # type: ignore[union-attr]
         text = self._decoder.config
-        return total, balance(output.router_logits, text.num_experts, text.num_experts_per_tok)
+        return losses, balance(output.router_logits, text.num_experts, text.num_experts_per_tok)
 
     def _last(
         self, layout: PackedLayout, inputs: dict[str, Any], through: PackedLayout | KVCache

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from modelyard.engine.device.transfer import to_device
 from modelyard.engine.features import FeatureCache, digest
 from modelyard.tasks.vlm.data.media_loader import MediaLoader
+from modelyard.tasks.vlm.parts import ModelParts
 from modelyard.tasks.vlm.pretrained import transformers
 from modelyard.tasks.vlm.text.media_processor import Inputs
-from modelyard.tasks.vlm.tuning import ModelParts
 
 
 def grid_of(inputs: Inputs) -> Tensor:

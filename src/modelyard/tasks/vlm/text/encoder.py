@@ -142,7 +142,7 @@ class RecordEncoder:
             replies = []
         replies = [Message("assistant", "?")] if prompt else replies
         record = replace(record, messages=messages)
-        newest_first = prompt or self._learns_last_only(record) or task.stage == "rm"
+        newest_first = prompt or self._learns_last_only(record) or task.compares
 
         pairs = self._pairs(record, replies, prompt, measure=False)
         cut = sum(len(s.ids) + max(len(t.ids) for t in ts) for s, ts in pairs) > task.max_length
@@ -168,7 +168,7 @@ class RecordEncoder:
         return Encoded(examples, truncated=cut)
 
     def _learns(self, reply: Message, last: bool) -> bool:
-        if self.task.stage == "rm" and last:
+        if self.task.compares and last:
             return True
         if reply.learnt == "with_prompt":
             return self.task.train_on_prompt

@@ -1,0 +1,18 @@
+"""The names of conversation formats. A config is checked without importing torch."""
+
+from typing import Literal
+
+TemplateName = Literal[
+    "chatml",
+    "llama3",
+    "qwen2_vl",
+    "qwen3",
+    "qwen3_nothink",
+    "qwen3_vl",
+    "qwen3_vl_nothink",
+    "qwen3_omni",
+    "qwen3_omni_nothink",
+    "qwen3_6",
+    "qwen3_6_nothink",
+    "step3_vl",
+]
