@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 
 from modelyard.console import log
+from modelyard.data.loader import seed_host
+from modelyard.data.sampler import derive_seed
 from modelyard.engine.config import Config
 from modelyard.engine.task import Task
 from modelyard.errors import InputError, listing
@@ -21,6 +23,16 @@ def source_card(config: Config[Any]) -> dict[str, Any]:
     with suppress(InputError):
         return read_card(Path(config.init_from)) if config.init_from else {}
     return {}
+
+
+def starting_model(task: Task, fresh: bool = True) -> nn.Module:
+    """The model as it is before step 1. Unless `fresh`, its weights will be overwritten."""
+    seed_host(derive_seed(task.config.seed, "build"))
+    source = task.config.init_from
+    model = task.build(load=fresh and not source)
+    if fresh and source:
+        load_initial_weights(Path(source), task, model)
+    return model
 
 
 def load_initial_weights(path: Path, task: Task, model: nn.Module) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,7 @@ from modelyard.engine import resume
 from modelyard.engine.config import Config
 from modelyard.engine.defaults import open_task
 from modelyard.engine.device.hardware import Hardware
+from modelyard.engine.device.timer import Timer
 from modelyard.engine.distributed.model import DistributedModel
 from modelyard.engine.distributed.signals import Signals
 from modelyard.engine.distributed.startup import start_runtime
@@ -20,8 +22,10 @@ from modelyard.engine.distributed.world import World
 from modelyard.engine.error_hints import with_hints
 from modelyard.engine.evaluator import Evaluator
 from modelyard.engine.inference import Inference
+from modelyard.engine.init_from import starting_model
 from modelyard.engine.privacy.mechanism import privacy_of
 from modelyard.engine.task import Task
+from modelyard.engine.workbench import EngineWorkbench
 from modelyard.errors import InputError
 from modelyard.runs.files import write_json, write_text
 from modelyard.runs.folder import RunFolder
@@ -67,13 +71,21 @@ class Scorer:
         task = self.task
 
         def build() -> nn.Module:
+            if task._scores_against_start:
+                return starting_model(task)
             if isinstance(weights, Path):
                 return task._imported(weights)
             model = task.build(load=False)
             return load_strictly(model, weights.tensors, task.borrowed(model))
 
         model = DistributedModel(task, build, task.config.runtime, self._hardware, self.world)
-        evaluator = Evaluator(task, Inference(task.config, model, Signals(self.world)))
+        inference = Inference(task.config, model, Signals(self.world))
+        evaluator = Evaluator(task, inference)
+        if task._scores_against_start:
+            assert isinstance(weights, Weights)
+            with TemporaryDirectory() as folder:
+                task.prepare(EngineWorkbench(inference, Timer(self._hardware), Path(folder)), True)
+            model.assign(weights.tensors)
         names = [name for name, each in evaluator.sets.items() if test or not each.test]
         if not names:
             raise InputError("the run has no validation data. Name some, as in task.data.val=DIR.")

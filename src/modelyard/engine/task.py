@@ -187,6 +187,9 @@ class Task(ABC, Generic[CardT]):
     _is_trial = False
     """Whether `train.time` may discard this model, which must then be scored on no test set."""
 
+    _scores_against_start = False
+    """Whether `eval` must first call `prepare` on the model as it was before step 1."""
+
     _final: Callable[[], Weights] | None = None
     """For `panels`: reads the weights that were scored, if they are in our format."""
 

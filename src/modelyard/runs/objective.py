@@ -11,6 +11,7 @@ from modelyard.runs.log import headline
 
 Values = Mapping[str, float]
 
+_LOWER_IS_BETTER = re.compile("loss|error|^[cw]er$")
 _VAL_DIGEST = re.compile(r"(^|\.)val\.(digest|fingerprint)$")
 
 
@@ -32,7 +33,7 @@ class Objective:
         """The one that `evaluation.metric` and `evaluation.goal` mean, if the scores have it."""
         for dataset, metric in metrics_in(scores):
             if name in (None, metric, f"{dataset}|{metric}", f"{dataset}/{metric}"):
-                lower = "loss" in metric or "error" in metric if goal == "auto" else goal == "min"
+                lower = bool(_LOWER_IS_BETTER.search(metric)) if goal == "auto" else goal == "min"
                 return cls(dataset, metric, -1 if lower else 1)
         return None
 

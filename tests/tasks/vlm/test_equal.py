@@ -147,7 +147,7 @@ def test_the_reward_loss(kind):
         state = model(**inputs, output_hidden_states=True).hidden_states[-1][0, -1]
         rewards.append(vlm.model.reward_head(state)[0])
     expected = -functional.logsigmoid(rewards[0] - rewards[1])
-    torch.testing.assert_close(losses(vlm)["loss"], (expected, 1.0))
+    torch.testing.assert_close(losses(vlm)["loss"], (expected, 1))
 
 
 def test_a_frozen_tower_sees_each_image_once_and_a_hit_decodes_nothing(monkeypatch):

@@ -4,8 +4,11 @@ from functools import partial
 from itertools import groupby
 
 import numpy as np
+import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from vlm_helpers import batch_of, built, chat, losses
 
 from modelyard.tasks.vlm.data import packing
 
@@ -49,3 +52,32 @@ def test_the_records_of_a_subject_follow_each_other(names, seed):
     samples = epoch(packing.GroupedSampler(seed, len(names), 2, arrangement=arrangement), 3)
     assert sorted(samples) == list(range(len(names)))
     assert sorted(name for name, _ in groupby(names[n] for n in samples)) == sorted(set(names))
+
+
+@pytest.mark.usefixtures("here")
+@pytest.mark.parametrize("packing", ["isolated", "joined"])
+def test_a_packed_stream_gives_every_record_once_in_fuller_samples(packing):
+    records = [chat(f"Add {n}", "x" * (n % 7)) for n in range(40)]
+    task = {"data": {"streaming": True}, "max_length": 128}
+    one_each = batch_of(built("llama", records, **task))
+    alone = losses(built("llama", records, **task))["loss"][0]
+    packed = built("llama", records, packing=packing, **task)
+    assert len(packed.streams()["train"]) < len(one_each["rows"]) / 3
+    batches = one_each, batch_of(packed)
+    examples = [[each.dumps() for row in batch["rows"] for each in row] for batch in batches]
+    assert len(examples[0]) == 40 and examples[0] == examples[1]
+    same = torch.isclose(alone, losses(packed)["loss"][0], rtol=1e-5)
+    assert same == (packing == "isolated")
+    chains = packed._objective._chains(batch_of(packed), joined=True)
+    assert max(sum(map(len, chain)) for chain in chains) <= 128
+
+
+@pytest.mark.usefixtures("here")
+def test_streamed_texts_are_joined_and_cut_into_rows():
+    texts = ["a" * 9, "b" * 9, "c" * 9, "d" * 40]
+    task = {"stage": "pretrain", "packing": "joined", "max_length": 36}
+    vlm = built("llama", [{"text": text} for text in texts], data={"streaming": True}, **task)
+    blocks = [each.ids for row in batch_of(vlm)["rows"] for each in row]
+    assert max(map(len, blocks)) == 36
+    whole = "".join(map(vlm.encoder.tokenizer.decode, blocks))
+    assert whole == "".join(f"{text}<|im_end|>" for text in texts)

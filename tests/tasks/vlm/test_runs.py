@@ -16,6 +16,7 @@ from vlm_helpers import built, chat, config, losses, mixed, stock, stock_answer,
 import modelyard
 from modelyard import api
 from modelyard.errors import InputError
+from modelyard.runs.log import headline
 from modelyard.tasks.vlm.runners import kernels
 from modelyard.tasks.vlm.text.encoder import RecordEncoder
 
@@ -127,7 +128,7 @@ def test_an_adapter_from_training_to_plain_transformers():
     sections = {"train": {"steps": 70, "batch_size": 2}, "optimizer": {"lr": 0.015}}
     settings = config("idefics3", records, records, task, evaluation={"every": 70}, **sections)
     scores = modelyard.train(settings, "run")
-    assert scores["answers"] == {"count": 2, "relaxed_accuracy": 1, "exact_match": 1}
+    assert headline(scores["answers"]) == {"count": 2, "relaxed_accuracy": 1, "exact_match": 1}
     assert scores["val"]["loss"] < series("run", "val/loss")[0] / 2
     assert modelyard.evaluate("run") == scores
     assert all(".lora_" in name for name in weights("run"))

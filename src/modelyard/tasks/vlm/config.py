@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import (
     Field,
     NonNegativeFloat,
+    PositiveFloat,
     PositiveInt,
     ValidationInfo,
     model_validator,
@@ -16,7 +17,42 @@ from modelyard.config.spellings import respell
 from modelyard.engine.config import Precision, TaskConfig
 from modelyard.tasks.vlm.model_config import FreezeConfig, LoraConfig, VlmModelConfig
 from modelyard.tasks.vlm.records.config import MediaConfig, RecordsConfig
+from modelyard.tasks.vlm.records.record import Purpose
 from modelyard.tasks.vlm.text.names import TemplateName
+
+AnswerMetric = Literal[
+    "relaxed_accuracy", "exact_match", "anls", "cer", "wer", "rouge_l", "valid_json", "json_fields"
+]
+_ACCURACIES: tuple[AnswerMetric, ...] = ("relaxed_accuracy", "exact_match")
+
+
+class PreferenceConfig(Section):
+    """The loss of the stages `dpo` and `kto`. A word alone is `loss`."""
+
+    shorthand = "loss"
+
+    loss: Literal["sigmoid", "hinge", "ipo", "orpo", "simpo"] = "sigmoid"
+    """For `dpo`. `sigmoid` is DPO itself. `orpo` and `simpo` need no reference."""
+    beta: PositiveFloat = 0.1
+    """The scale of the rewards. With a reference, a higher one keeps the model closer to it."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0
+    """For `sigmoid`: the share of pairs that are thought to be ranked wrongly."""
+    margin: NonNegativeFloat = 0.5
+    """For `simpo`: how far the chosen reply's reward should lead. Its paper calls this gamma."""
+    sft_weight: NonNegativeFloat = 0
+    """For `dpo`: the weight of a further loss, the chosen reply's cross entropy per token."""
+    desirable_weight: PositiveFloat = 1
+    """For `kto`: the weight of a good reply."""
+    undesirable_weight: PositiveFloat = 1
+    """For `kto`: the weight of a bad reply."""
+
+    def unused(self, stage: str) -> list[str]:
+        """The keys that differ from their defaults, and that this stage and loss do not read."""
+        read = {"kto": ["beta", "desirable_weight", "undesirable_weight"]}.get(stage, [])
+        if stage == "dpo":
+            own = {"sigmoid": ["label_smoothing"], "simpo": ["margin"]}.get(self.loss, [])
+            read = ["loss", "beta", "sft_weight", *own]
+        return [key for key in self.model_dump(exclude_defaults=True) if key not in read]
 
 
 class AnswersConfig(Section):
@@ -24,8 +60,12 @@ class AnswersConfig(Section):
 
     shorthand = "limit"
 
-    limit: PositiveInt = 256
-    """How many records are answered, spread evenly over the set."""
+    former_defaults: ClassVar = {"metrics": _ACCURACIES}
+
+    limit: PositiveInt | None = 256
+    """How many records are answered, spread evenly over the set. With null, all are."""
+    metrics: Annotated[tuple[AnswerMetric, ...], Field(min_length=1)] = _ACCURACIES
+    """How answers are compared with the truth."""
     max_new_tokens: PositiveInt = 64
     """The longest answer. It is also the default of `predict`."""
     before: bool = True
@@ -37,7 +77,11 @@ class VlmConfig(TaskConfig):
 
     data_keys = ("data.train", "data.val", "data.on_error")
 
-    former_defaults: ClassVar = {"fast_path": True}
+    former_defaults: ClassVar = {
+        "fast_path": True,
+        "preference": PreferenceConfig(),
+        "token_loss": "cross_entropy",
+    }
 
     type: Literal["vlm"] = "vlm"
     """The task."""
@@ -47,8 +91,11 @@ class VlmConfig(TaskConfig):
     """Limits on the size of images, and on the frames of videos."""
     model: VlmModelConfig = VlmModelConfig()
     """The model to start from. A word alone is its name."""
-    stage: Literal["sft", "pretrain", "rm"] = "sft"
-    """`sft` learns the replies, `pretrain` plain text, and `rm` a reward from ranked pairs."""
+    stage: Literal["sft", "pretrain", "rm", "dpo", "kto"] = "sft"
+    """`sft` learns the replies, and `pretrain` plain text. From ranked pairs, `dpo` learns to
+    prefer the chosen reply, and `rm` a reward. `kto` learns from replies labelled good or bad."""
+    preference: PreferenceConfig = PreferenceConfig()
+    """The loss of the stages `dpo` and `kto`. A word alone is its kind."""
     tune: str | None = Field(None, pattern=r"^(full|(last|first|lora):[1-9]\d*)$", exclude=True)
     """What is trained, as in the other tasks: `lora:RANK`, the `last:N` or `first:N` layers, or
     `full` for all that is not frozen. It is saved as `lora` and `freeze.train_layers`."""
@@ -77,7 +124,7 @@ class VlmConfig(TaskConfig):
     packing: Literal["auto", "none", "isolated", "joined"] = "auto"
     """Fill rows of `max_length` with records, which are `isolated`, or `joined` so that they see
     earlier ones. The batch size then counts rows. `auto` is joined for `pretrain`, where texts
-    continue across rows, and otherwise none. A stream is never packed."""
+    continue across rows, and otherwise, or for a stream, none."""
     pack_window: PositiveInt = 1000
     """Rows are filled from this many neighbouring records at a time."""
     shuffle: bool = True
@@ -94,6 +141,8 @@ class VlmConfig(TaskConfig):
     loss: Literal["per_token", "per_sample", "per_micro_batch"] = "per_token"
     """How the loss is averaged: over the step's labelled tokens, over its records, or over its
     micro-batches. The last depends on how the step is divided."""
+    token_loss: Literal["cross_entropy", "dft"] = "cross_entropy"
+    """`dft` weighs each token's cross entropy by its probability. Validation does not."""
     loss_chunk_size: PositiveInt = 256
     """The most positions whose logits exist at a time. No result depends on it."""
     router_loss: NonNegativeFloat = 0
@@ -105,6 +154,16 @@ class VlmConfig(TaskConfig):
     def compares(self) -> bool:
         """Whether the stage judges each record's last reply, rather than learns its text."""
         return self.stage not in ("sft", "pretrain")
+
+    @property
+    def purpose(self) -> Purpose:
+        """What the records are read for."""
+        return "rm" if self.stage == "dpo" else self.stage
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether the loss compares the model with what it was before step 1."""
+        return self.stage in ("dpo", "kto") and self.preference.loss not in ("orpo", "simpo")
 
     def precision_on(self, device: str) -> Precision | None:
         return "bf16" if device == "mps" and self.lora and self.model.dtype != "fp32" else None
@@ -124,10 +183,35 @@ class VlmConfig(TaskConfig):
             raise ValueError("give template or chat_template, not both")
         if self.train_on_prompt and self.mask_history:
             raise ValueError("train_on_prompt and mask_history contradict each other")
-        if self.stage == "rm" and self.packing not in ("auto", "none"):
-            raise ValueError("the stage rm compares pairs of records, which cannot be packed")
         if self.group_by_length + self.group_by_image + (not self.shuffle) > 1:
             raise ValueError("choose one of group_by_length, group_by_image and shuffle: false")
         if self.model.dtype == "bf16" and not self.lora:
             raise ValueError("model.dtype bf16 is for a base under lora; see runtime.precision")
+        return self
+
+    @model_validator(mode="after")
+    def _stage_takes_its_options(self) -> Self:
+        if unused := self.preference.unused(self.stage):
+            loss = f" with the loss {self.preference.loss}" if self.stage == "dpo" else ""
+            raise ValueError(f"the stage {self.stage}{loss} does not use preference.{unused[0]}")
+        if self.compares and self.packing not in ("auto", "none"):
+            raise ValueError(f"the stage {self.stage} compares records, which cannot be packed")
+        if self.compares and self.token_loss == "dft":
+            raise ValueError("token_loss dft is for the stages sft and pretrain")
+        if self.has_reference and self.data.streaming:
+            raise ValueError(
+                "the reference scores every record before step 1, so data.streaming saves nothing. "
+                "Turn it off."
+            )
+        obstacles = {
+            "train_on_prompt": self.train_on_prompt,
+            "loss": self.loss != "per_token",
+            "router_loss": self.router_loss,
+            "lora.dropout": self.lora and self.lora.dropout,
+        }
+        if self.stage in ("dpo", "kto") and (found := [k for k, on in obstacles.items() if on]):
+            raise ValueError(
+                f"the stage {self.stage} scores each last reply as a whole, without dropout. "
+                f"Leave out {', '.join(found)}."
+            )
         return self

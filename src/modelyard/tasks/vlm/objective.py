@@ -1,95 +1,108 @@
-"""The losses of training and validation, and the scoring of answers."""
+"""The losses of training and validation, for the stages that learn text or a reward."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
-from modelyard.data.stream import Batch
+from modelyard.data.stream import Batch, Stream
 from modelyard.engine.device.transfer import to_device
-from modelyard.engine.task import Losses, Term
-from modelyard.tasks.vlm.answers import Answers, closest
+from modelyard.engine.task import Losses, Term, Workbench
+from modelyard.tasks.vlm.data import packing
+from modelyard.tasks.vlm.data.streams import real_rows
 from modelyard.tasks.vlm.model import VlmModel
-from modelyard.tasks.vlm.runners.base import NOTHING
+from modelyard.tasks.vlm.runners.base import NOTHING, Chain
 
 
-def _weights(batch: Batch) -> list[float]:
-    """Each example's weight: 1, or 0 for padding."""
-    weights = zip(batch["rows"], batch["weight"].tolist(), strict=True)
-    return [weight for row, weight in weights for _ in row]
-
-
-def _count_pairs(batch: Batch) -> float:
-    return sum(_weights(batch)) / 2
-
-
-def _scales(batch: Batch, mean: str) -> tuple[list[float], float]:
-    """Each example's factor for its token losses, and the count to divide their sum by."""
-    weights = _weights(batch)
-    labels = [int(example.labelled.sum()) for row in batch["rows"] for example in row]
-    total = sum(weight * count for weight, count in zip(weights, labels, strict=True))
-    if mean == "per_sample":
-        return [weight / count for weight, count in zip(weights, labels, strict=True)], sum(weights)
-    if mean == "per_micro_batch":
-        return [weight / (total or 1) for weight in weights], float(total > 0)
-    return weights, total
-
-
-class VlmObjective:
-    """Computes a batch's losses, or generates and scores its answers."""
+class Objective(ABC):
+    """What one stage learns, and how it scores held-out records."""
 
     def __init__(self, vlm_model: VlmModel) -> None:
         self.vlm_model, self.task = vlm_model, vlm_model.task
 
+    def prepare(  # noqa: B027
+        self, bench: Workbench, streams: Mapping[str, Stream], fresh: bool
+    ) -> None:
+        """Work before step 1, on all the streams that will be trained on or scored."""
+
+    @abstractmethod
+    def term(self) -> Term: ...
+
+    @abstractmethod
+    def score(self, batch: Batch) -> Losses: ...
+
+
+def _scales(chains: list[Chain], mean: str) -> tuple[np.ndarray, float]:
+    """Each labelled token's factor, and the count to divide the sum of their losses by."""
+    labels = np.array([example.labelled.sum() for chain in chains for example in chain], int)
+    total = int(labels.sum())
+    if mean == "per_sample":
+        return 1 / labels.repeat(labels), len(labels)
+    if mean == "per_micro_batch":
+        return np.ones(total) / (total or 1), float(total > 0)
+    return np.ones(total), total
+
+
+class TextObjective(Objective):
+    """The stages sft and pretrain: the cross entropy of the labelled tokens."""
+
     def term(self) -> Term:
-        if self.task.stage == "rm":
-            return Term("train", self._rank, {"loss": 1, "accuracy": 0}, _count_pairs)
         weights = {"loss": 1, "router_loss": self.task.router_loss}
         return Term("train", self._loss, weights, self._count)
 
+    def _chains(self, batch: Batch, joined: bool = False) -> list[Chain]:
+        chains: list[Chain] = []
+        room = self.task.max_length
+        for row in real_rows(batch):
+            if not joined:
+                chains += [[example] for example in row]
+            elif sum(map(len, row)) <= room:
+                chains.append(row)
+            else:  # A stream's sample fills a row only on average.
+                plan = packing.pack(list(map(len, row)), room, len(row))
+                chains += [[row[number] for number in numbers] for numbers in plan]
+        return chains
+
     def _count(self, batch: Batch) -> dict[str, float]:
-        _, count = _scales(batch, self.task.loss)
+        _, count = _scales(self._chains(batch), self.task.loss)
         return {"loss": count, "router_loss": float(count > 0)}
 
     def _loss(self, batch: Batch) -> Losses:
         task = self.task
-        scales, count = _scales(batch, task.loss)
-        total, router = self._summed(batch, scales, joined=task.packing == "joined")
-        losses = {"loss": (total, count)}
+        chains = self._chains(batch, task.packing == "joined")
+        by_token, router = self.vlm_model.runner.token_losses(chains or [[NOTHING]], batch["media"])
+        if task.token_loss == "dft":
+            by_token = by_token * (-by_token.detach()).exp()
+        scales, count = _scales(chains, task.loss)
+        total = (by_token * to_device(scales, by_token.device, by_token.dtype)).sum()
+        losses: dict[str, tuple[Tensor, float]] = {"loss": (total, count)}
         if router is not None:
             losses["router_loss"] = (router, 1.0) if count > 0 else (router * 0, 0.0)
         return losses
 
-    def _summed(
-        self, batch: Batch, scales: list[float], joined: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        rows = [row for row, real in zip(batch["rows"], batch["weight"], strict=True) if real]
-        examples = [example for row in rows for example in row]
-        chains = [row for row in rows if row] if joined else [[example] for example in examples]
-        losses, router = self.vlm_model.runner.token_losses(chains or [[NOTHING]], batch["media"])
-        counts = [int(example.labelled.sum()) for example in examples]
-        by_token = np.repeat([scale for scale in scales if scale], counts)
-        return (losses * to_device(by_token, losses.device, losses.dtype)).sum(), router
+    def score(self, batch: Batch) -> Losses:
+        chains = self._chains(batch) or [[NOTHING]]
+        by_token, _ = self.vlm_model.runner.token_losses(chains, batch["media"])
+        return {"loss": (by_token.sum(), len(by_token))}
 
-    def _rank(self, batch: Batch) -> Losses:
-        examples = [example for row in batch["rows"] for example in row] or [NOTHING] * 2
-        chosen, rejected = self.vlm_model.rewards(examples, batch["media"]).view(-1, 2).T
-        weights = to_device(_weights(batch)[::2] or [0], chosen.device, chosen.dtype)
-        count = _count_pairs(batch)
-        return {
-            "loss": ((functional.softplus(rejected - chosen) * weights).sum(), count),
-            "accuracy": (((chosen > rejected) * weights).sum(), count),
-        }
+
+def _count_pairs(batch: Batch) -> float:
+    return sum(map(len, real_rows(batch))) // 2
+
+
+class RewardObjective(Objective):
+    """The stage rm: a head learns to give the chosen reply the higher reward."""
+
+    def term(self) -> Term:
+        return Term("train", self.score, {"loss": 1, "accuracy": 0}, _count_pairs)
 
     def score(self, batch: Batch) -> Losses:
-        if self.task.stage == "rm":
-            return self._rank(batch)
-        scales, count = _scales(batch, "per_token")
-        return {"loss": (self._summed(batch, scales, joined=False)[0], count)}
-
-    def answer(self, batch: Batch) -> Answers:
-        assert self.task.answers
-        prompts, most = [prompt for (prompt,) in batch["rows"]], self.task.answers.max_new_tokens
-        answers = self.vlm_model.answer(prompts, batch["media"], most)
-        truths = map(closest, answers, batch["truths"])
-        answered = zip(batch["index"], answers, truths, strict=True)
-        return Answers(each for each, real in zip(answered, batch["weight"], strict=True) if real)
+        examples = [example for row in real_rows(batch) for example in row]
+        rewards = self.vlm_model.rewards(examples or [NOTHING], batch["media"])
+        chosen, rejected = rewards[: len(examples)].view(-1, 2).T
+        return {
+            "loss": (functional.softplus(rejected - chosen).sum(), len(chosen)),
+            "accuracy": ((chosen > rejected).float().sum(), len(chosen)),
+        }

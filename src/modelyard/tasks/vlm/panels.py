@@ -73,7 +73,8 @@ def panels(result: Result, records: Records, media_processor: MediaProcessor) ->
     for index, answer, truth in result["details"].get("answers", []):
         record = records[index]
         given = {"before": before[index]} if index in before else {}
-        cells = {"question": _short(PLACEHOLDER.sub("", record.messages[-2].content).strip())}
+        asked = record.messages[-1 if record.chosen else -2].content
+        cells = {"question": _short(PLACEHOLDER.sub("", asked).strip())}
         for name, text in (given | {"after": answer}).items():
             cells[name] = f"{_short(text)} ({'right' if is_near(text, truth) else 'wrong'})"
         cells["truth"] = _short(truth)

@@ -1,7 +1,9 @@
 """Fine-tuning a vision-language or language model as a Task."""
 
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 
 from modelyard.console import log
 from modelyard.data.splits import require_same_split
-from modelyard.data.stream import Stream
+from modelyard.data.stream import Batch, Stream
 from modelyard.engine.config import Config, Precision
 from modelyard.engine.device import hardware
 from modelyard.engine.init_from import source_card
@@ -19,12 +21,14 @@ from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo
 from modelyard.runs.schema import Panel, Results
 from modelyard.tasks.vlm import export, panels
+from modelyard.tasks.vlm.answers import Answers
 from modelyard.tasks.vlm.config import VlmConfig
 from modelyard.tasks.vlm.data import packing, streams
 from modelyard.tasks.vlm.data.corpus import Corpus
 from modelyard.tasks.vlm.model import VlmCard, VlmModel
-from modelyard.tasks.vlm.objective import VlmObjective
+from modelyard.tasks.vlm.objective import Objective, RewardObjective, TextObjective
 from modelyard.tasks.vlm.predict import VlmPredictor
+from modelyard.tasks.vlm.preferences import KtoObjective, PairObjective
 from modelyard.tasks.vlm.records.sets import layout_of, open_train, open_val
 from modelyard.tasks.vlm.records.views import Records
 from modelyard.tasks.vlm.tuning import is_added, require_lora_alone
@@ -32,6 +36,13 @@ from modelyard.text import read_text
 
 _MICRO_BATCH_TOKENS = 4096
 _FEW_STEPS = 10
+_OBJECTIVES: dict[str, type[Objective]] = {
+    "sft": TextObjective,
+    "pretrain": TextObjective,
+    "rm": RewardObjective,
+    "dpo": PairObjective,
+    "kto": KtoObjective,
+}
 
 
 def _resolve_defaults(config: Config[VlmConfig]) -> Config[VlmConfig]:
@@ -46,18 +57,17 @@ def _resolve_defaults(config: Config[VlmConfig]) -> Config[VlmConfig]:
     joins = task.stage == "pretrain" and not task.data.streaming
     config = config.fill({"task.packing": "joined" if joins else "none"})
     task = config.task
-    if task.data.streaming and task.packing != "none":
-        raise InputError("task.packing needs the records' lengths, so not task.data.streaming")
     grouped = task.group_by_length or task.group_by_image
     if grouped and (task.data.streaming or task.packing != "none"):
         raise InputError("records that are packed or streamed cannot be grouped as well")
     if config.runtime.compile is True:
         raise InputError("runtime.compile: a vlm's rows change shape at every step. Turn it off.")
-    return config.replace(optimizer=config.optimizer.resolve(0.1 if task.lora else 0.01))
+    lr_factor = (0.1 if task.lora else 0.01) / (10 if task.stage in ("dpo", "kto") else 1)
+    return config.replace(optimizer=config.optimizer.resolve(lr_factor))
 
 
 class VlmTask(Task[VlmCard]):
-    """Fine-tunes a transformers model on conversations, plain text or ranked pairs."""
+    """Fine-tunes a transformers model on conversations, plain text or preferences."""
 
     config_class = VlmConfig
     host_keys = ("weight",)
@@ -70,19 +80,21 @@ class VlmTask(Task[VlmCard]):
         self.vlm_model = VlmModel(task, card or {"chat_template": template})
         self.encoder, self.media_loader = self.vlm_model.encoder, self.vlm_model.media_loader
         config = config.replace(task=self.vlm_model.task)
-        self._objective = VlmObjective(self.vlm_model)
+        self._objective = _OBJECTIVES[task.stage](self.vlm_model)
+        self._further: dict[str, Stream] = {}
+        self._is_eval, self._scores_against_start = card is not None, task.has_reference
         self.corpora: dict[str, Corpus] = {}
         if card is None:
-            self._records, val = open_train(task.data, task.stage, seed)
+            self._records, val = open_train(task.data, task.purpose, seed)
             self._train, typical_length = self._training_rows(config.task, self._records)
             micro_batch_size = max(1, _MICRO_BATCH_TOKENS // typical_length)
             if micro_batch_size < config.train.batch_size:
                 config = config.fill({"train.micro_batch_size": micro_batch_size})
         else:
-            val = open_val(task.data, task.stage, seed)
+            val = open_val(task.data, task.purpose, seed)
         self.config = config
         first = (task.data.val or task.data.train)[0]
-        self._layout = card["layout"] if card else layout_of(first, task.stage)
+        self._layout = card["layout"] if card else layout_of(first, task.purpose)
         self._held_out = val.fingerprint() if val else None
         if card and not task.data.val:
             require_same_split(self._held_out, card["held_out"])
@@ -92,6 +104,8 @@ class VlmTask(Task[VlmCard]):
         log.info(f"data: {', '.join(counts) or 'streamed'} records; model: {task.model.name}")
         if card is None:
             self._warn_of_thin_defaults()
+            if task.stage == "kto" and len({each.desirable for each in self._records}) == 1:
+                log.warning("Every training record has the same label, but KTO needs both kinds.")
 
     def _warn_of_thin_defaults(self) -> None:
         train = self.config.train
@@ -112,14 +126,20 @@ class VlmTask(Task[VlmCard]):
         """Held-out records are never packed, so each is truncated and scored alone."""
         return Corpus(name, records, self.encoder.unpacked())
 
+    def _unpacked(self, corpus: Corpus) -> streams.TokenisedStream:
+        if self.vlm_model.task.stage != "kto":
+            return streams.TokenisedStream(self.encoder, self.media_loader, corpus)
+        return streams.LabelledStream(self.encoder, self.media_loader, corpus)
+
     def _training_rows(self, task: VlmConfig, records: Records) -> tuple[streams.RowStream, int]:
         """The training stream, and the tokens in a typical row of it."""
         rows = self.encoder, self.media_loader
         if records.streaming:
-            return streams.LazyStream(*rows, records), task.max_length
+            lazy = streams.LazyStream if task.packing == "none" else streams.PackedLazyStream
+            return lazy(*rows, records), task.max_length
         corpus = self.corpora["train"] = Corpus("train", records, self.encoder)
         if task.packing == "none":
-            return streams.TokenisedStream(*rows, corpus), int(corpus.lengths.mean())
+            return self._unpacked(corpus), int(corpus.lengths.mean())
         if task.packing == "joined" and task.stage == "pretrain":
             return streams.BlockStream(*rows, corpus), task.max_length
         plan = packing.pack(corpus.lengths.tolist(), task.max_length, task.pack_window)
@@ -157,6 +177,9 @@ class VlmTask(Task[VlmCard]):
     def prepare(self, bench: Workbench, fresh: bool) -> None:
         if not fresh and not self.config.task.lora:
             self.vlm_model.runner.weights_changed()
+        sets = {} if self._is_eval else {"train": self._train}
+        sets |= {"val": self._unpacked(self.corpora["val"])} if "val" in self.corpora else {}
+        self._objective.prepare(bench, sets | self._further, fresh)
 
     def streams(self) -> Mapping[str, Stream]:
         return {"train": self._train}
@@ -167,26 +190,47 @@ class VlmTask(Task[VlmCard]):
     def evaluations(self) -> Mapping[str, Evaluation]:
         if "val" not in self.corpora:
             return {}
-        task, val, rows = self.config.task, self.corpora["val"], (self.encoder, self.media_loader)
-        before = not task.answers or task.answers.before
-        stream = streams.TokenisedStream(*rows, val)
-        sets = {"val": Evaluation(stream, self._objective.score, before=before)}
-        if task.answers and task.stage == "sft":
-            questions, limit = streams.QuestionStream(*rows, val.records), task.answers.limit
+        task, answers = self.config.task, self.config.task.answers
+        before = not answers or answers.before
+        stream = self._unpacked(self.corpora["val"])
+        sets = {
+            "val": Evaluation(
+                stream, self._objective.score, before=before and not task.has_reference
+            )
+        }
+        if answers and task.stage not in ("pretrain", "rm") and len(self._questions):
+            questions = streams.QuestionStream(self.encoder, self.media_loader, self._questions)
             sets["answers"] = Evaluation(
-                questions, self._objective.answer, test=True, before=before, limit=limit
+                questions, self._answer, test=not self._is_eval, before=before, limit=answers.limit
             )
         return sets
+
+    @cached_property
+    def _questions(self) -> Records:
+        """The validation records whose replies are right answers."""
+        records = self.corpora["val"].records
+        if self.config.task.stage != "kto":
+            return records
+        return records.select([n for n, record in enumerate(records) if record.desirable])
+
+    def _answer(self, batch: Batch) -> Answers:
+        config = self.config.task.answers
+        assert config
+        prompts = [prompt for (prompt,) in batch["rows"]]
+        answers = self.vlm_model.answer(prompts, batch["media"], config.max_new_tokens)
+        answered = zip(batch["index"], answers, batch["truths"], strict=True)
+        real = itertools.compress(answered, batch["weight"])
+        return Answers(real, config.metrics, keep_all=self._is_eval)
 
     def evaluation_on(self, data: str, routine: str | None) -> Evaluation:
         if routine:
             raise InputError("evaluation.sets: the task vlm has no routines")
         task = self.config.task
         section = task.data.replace(val={"path": data, **self._layout})
-        records = open_val(section, task.stage, self.config.seed)
+        records = open_val(section, task.purpose, self.config.seed)
         assert records
         corpus = self._corpus(Path(data).name, records)
-        stream = streams.TokenisedStream(self.encoder, self.media_loader, corpus)
+        stream = self._further[data] = self._unpacked(corpus)
         return Evaluation(stream, self._objective.score)
 
     def fingerprint(self) -> dict[str, Any]:
@@ -214,8 +258,7 @@ class VlmTask(Task[VlmCard]):
     def panels(self, results: Results) -> list[Panel]:
         if "answers" not in results:
             return []
-        records = self.corpora["val"].records
-        return panels.panels(results["answers"], records, self.encoder.media_processor)
+        return panels.panels(results["answers"], self._questions, self.encoder.media_processor)
 
     @classmethod
     def predictor(

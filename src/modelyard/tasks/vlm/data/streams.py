@@ -1,7 +1,10 @@
 """Rows of examples with the images that they need, as the loader serves them."""
 
+import math
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,8 +21,15 @@ from modelyard.tasks.vlm.data.packing import GroupedSampler
 from modelyard.tasks.vlm.records.record import Record
 from modelyard.tasks.vlm.records.sets import Records
 from modelyard.tasks.vlm.text.encoder import RecordEncoder
-from modelyard.tasks.vlm.text.templates import written
+from modelyard.tasks.vlm.text.templates import PLACEHOLDER, written
 from modelyard.tasks.vlm.text.tokens import Example
+
+_MEASURED_WINDOWS = 32
+
+
+def real_rows(batch: Batch) -> list[list[Example]]:
+    """A batch's rows, without padding and without those that are empty."""
+    return [row for row, real in zip(batch["rows"], batch["weight"], strict=True) if real and row]
 
 
 class RowStream(Stream):
@@ -91,6 +101,19 @@ class TokenisedStream(RowStream):
         return super()._arrangement()
 
 
+class LabelledStream(TokenisedStream):
+    """For KTO: each row also has the record's prompt with the previous record's reply."""
+
+    def load(self, index: int, draw: int) -> Mapping[str, Any]:
+        records = self.corpus.records
+        record, other = records[index], records[(index - 1) % len(records)].messages[-1]
+        other = replace(other, content=PLACEHOLDER.sub("", other.content))
+        mismatched = replace(record, messages=(*record.messages[:-1], other))
+        row = self.corpus.examples(index) + self.encoder.encode(mismatched).examples
+        row = self._with_media(row, record)
+        return {"rows": row, "index": index, "desirable": record.desirable}
+
+
 class BlockStream(RowStream):
     """Joins all texts, and cuts them into rows of `max_length`."""
 
@@ -114,7 +137,7 @@ class BlockStream(RowStream):
         first, last = np.searchsorted(self._ends, [index * size, (index + 1) * size - 1], "right")
         ids = np.concatenate([self.corpus.examples(n)[0].ids for n in range(first, last + 1)])
         skip = index * size - (self._ends[first] - self.corpus.lengths[first])
-        return {"rows": [Example(ids[skip : skip + size], np.arange(size) > 0)], "index": index}
+        return {"rows": [_block(ids[skip : skip + size])], "index": index}
 
 
 class _Untokenised(RowStream):
@@ -132,6 +155,10 @@ class LazyStream(_Untokenised):
     """Checks and tokenises streamed records as it reads them. A row may have none, or several."""
 
     def load(self, index: int, draw: int) -> Mapping[str, Any]:
+        row, problems = self._read(index)
+        return {"rows": row, "index": index, LEFT_OUT: "; ".join(problems)}
+
+    def _read(self, index: int) -> tuple[list[Example], list[str]]:
         row = []
         records, problems = self.records.window(index)
         for record in records:
@@ -147,7 +174,37 @@ class LazyStream(_Untokenised):
                 _warn(f"{record.label} is truncated to task.max_length")
             if encoded.spelled:
                 _warn(f"{record.label} spells a special token")
-        return {"rows": row, "index": index, LEFT_OUT: "; ".join(problems)}
+        return row, problems
+
+
+class PackedLazyStream(LazyStream):
+    """A sample is as many neighbouring windows as fill `max_length` at the start of the stream."""
+
+    def __init__(self, encoder: RecordEncoder, media_loader: MediaLoader, records: Records) -> None:
+        super().__init__(encoder, media_loader, records)
+        tokens, head = 0, range(min(len(records), _MEASURED_WINDOWS))
+        for record in (record for window in head for record in records.window(window)[0]):
+            with suppress(SampleError):
+                tokens += len(encoder.encode(record).examples[0])
+        self._windows = max(1, self.task.max_length * len(head) // max(tokens, len(head)))
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.records) / self._windows)
+
+    def _read(self, index: int) -> tuple[list[Example], list[str]]:
+        row, problems = list[Example](), list[str]()
+        for window in range(len(self.records))[index * self._windows :][: self._windows]:
+            examples, found = super()._read(window)
+            row, problems = row + examples, problems + found
+        if row and self.task.stage == "pretrain" and self.task.packing == "joined":
+            ids, size = np.concatenate([example.ids for example in row]), self.task.max_length
+            # A last token that is left alone has nothing to be learnt from.
+            row = [_block(ids[start : start + size]) for start in range(0, len(ids) - 1, size)]
+        return row, problems
+
+
+def _block(ids: np.ndarray) -> Example:
+    return Example(ids, np.arange(len(ids)) > 0)
 
 
 def _warn(message: str) -> None:
@@ -156,10 +213,10 @@ def _warn(message: str) -> None:
 
 
 class QuestionStream(_Untokenised):
-    """Serves each record as a prompt, with its last reply as the first of its `truths`."""
+    """Serves each record as a prompt. Its last or chosen reply is the first of its `truths`."""
 
     def load(self, index: int, draw: int) -> Mapping[str, Any]:
         record = self.records[index]
         row = self._with_media(self.encoder.encode(record, prompt=True).examples, record)
-        truths = [written(record.messages[-1]), *record.answers]
+        truths = [written(record.chosen or record.messages[-1]), *record.answers]
         return {"rows": row, "index": index, "truths": truths}

@@ -168,6 +168,8 @@ class RecordEncoder:
         return Encoded(examples, truncated=cut)
 
     def _learns(self, reply: Message, last: bool) -> bool:
+        if self.task.stage in ("dpo", "kto"):
+            return last
         if self.task.compares and last:
             return True
         if reply.learnt == "with_prompt":
