@@ -40,10 +40,9 @@ def adapter(change=False, **options):
     return {"adapter": "adapter"}
 
 
-@pytest.mark.parametrize("more", [{"bias": "all"}, {"trainable_token_indices": [1]}])
-def test_an_adapter_that_also_changes_its_base_is_refused(more):
+def test_an_adapter_that_also_changes_its_base_is_refused():
     with pytest.raises(InputError, match="holds more than LoRA"):
-        built("qwen2", [chat("a", "b")], lora=adapter(**more))
+        built("qwen2", [chat("a", "b")], lora=adapter(bias="all"))
 
 
 @pytest.mark.parametrize("change", [False, True])

@@ -26,7 +26,7 @@ from transformers import AutoProcessor, {kind}
 
 processor = AutoProcessor.from_pretrained({path})
 base = {kind}.from_pretrained({base})
-model = PeftModel.from_pretrained(base, {path})"""
+{resize}model = PeftModel.from_pretrained(base, {path})"""
 TREE = """\
 import modelyard
 

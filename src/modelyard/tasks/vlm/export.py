@@ -11,37 +11,72 @@ from torch import Tensor
 from modelyard.console import log
 from modelyard.engine.config import Precision, RuntimeConfig
 from modelyard.engine.device import hardware
-from modelyard.engine.device.hardware import Hardware
+from modelyard.engine.device.hardware import DTYPES, Hardware
 from modelyard.errors import InputError
 from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import public_name
-from modelyard.runs.files import write_json
 from modelyard.runs.weights import load_strictly
+from modelyard.tasks.vlm import quantization
+from modelyard.tasks.vlm.adapter_files import ADAPTER_CONFIG, write_adapter
+from modelyard.tasks.vlm.config import VlmConfig
 from modelyard.tasks.vlm.model import VlmCard, VlmModel, settings_of
+from modelyard.tasks.vlm.records.sets import layout_of
 from modelyard.tasks.vlm.runners.huggingface import greedy
-from modelyard.tasks.vlm.tuning import ADAPTER_CONFIG, ADAPTER_WEIGHTS, REWARD_HEAD
+from modelyard.tasks.vlm.tuning import REWARD_HEAD, merge_adapters
+from modelyard.text import read_text
 
 _REWARD_FILE = f"{REWARD_HEAD}.safetensors"
 
 
-def to_hf(card: VlmCard, tensors: dict[str, Tensor], folder: Path, merge: bool) -> None:
-    vlm = VlmModel(settings_of(card), card)
-    if merge and not vlm.adapter:
+def card_of(task: VlmConfig) -> tuple[VlmCard, dict[str, Tensor]]:
+    """The card and tensors of a base model, alone or with `task.lora.adapter`, without a run.
+
+    No weights are read. The card says where they are, so there are no tensors.
+    """
+    if task.stage == "rm":
+        raise InputError("task.stage rm: only a run or its export has a reward head")
+    if not (task.lora and task.lora.adapter):
+        task = task.replace(tune=None, lora=None, model=task.model.replace(dtype="auto"))
+    template = read_text(Path(task.chat_template)) if task.chat_template else None
+    card: VlmCard = {"task": "vlm", "pretrained": True, "settings": {}, "chat_template": template}
+    layout = layout_of((task.data.val or task.data.train)[0], task.purpose)
+    return card | VlmModel(task, card).description() | {"held_out": None, "layout": layout}, {}
+
+
+def to_hf(
+    card: VlmCard,
+    tensors: dict[str, Tensor],
+    folder: Path,
+    merge: bool,
+    dtype: Precision | None = None,
+) -> None:
+    task = settings_of(card)
+    if merge and not task.lora:
         raise InputError("the run has no adapter to merge. Leave out --merge.")
+    if dtype not in (None, *DTYPES):
+        raise InputError(f"--dtype is one of {', '.join(DTYPES)}, not {dtype!r}")
+    whole = merge or not task.lora
+    if card.get("pretrained") and not whole:
+        raise InputError("the adapter is in peft's format already. Add --merge.")
+    if quantize := task.model.quantize:
+        task = task.replace(model=task.model.replace(quantize=None))
+    vlm = VlmModel(task, card)
+    if whole and vlm.quantized:
+        log.warning(f"{vlm.base.name} is quantised. Its weights are exported at full size.")
+    elif quantize:
+        log.warning(
+            f"the run's base was in {quantize.bits} bits. On the original weights, which "
+            f"{'this export holds' if whole else 'peft loads by default'}, answers may shift."
+        )
     if head := {name: each for name, each in tensors.items() if name.startswith(REWARD_HEAD)}:
         save_file(head, folder / _REWARD_FILE)
-    if vlm.adapter and not merge:
-        source = {"base_model_name_or_path": vlm.base.name, "revision": vlm.base.revision}
-        write_json(folder / ADAPTER_CONFIG, {**vlm.adapter, **source})
-        renamed = {
-            f"base_model.model.{name.replace('.default.', '.')}": tensor
-            for name, tensor in tensors.items()
-            if name not in head
-        }
-        save_file(renamed, folder / ADAPTER_WEIGHTS, {"format": "pt"})
-        greedy(vlm.encoder.stops()).save_pretrained(folder)  # the base may stop elsewhere
+    if whole:
+        _whole_model(vlm, tensors, DTYPES[dtype] if dtype else None).save_pretrained(folder)
     else:
-        _whole_model(vlm, tensors).save_pretrained(folder)
+        source = {"base_model_name_or_path": vlm.base.name, "revision": vlm.base.revision}
+        own = {name: each for name, each in tensors.items() if name not in head}
+        write_adapter(folder, {**(vlm.adapter or {}), **source}, own, DTYPES[dtype or "fp32"])
+        greedy(vlm.encoder.stops()).save_pretrained(folder)  # the base may stop elsewhere
     processor = vlm.base.processor
     if template := vlm.encoder.template.source:
         processor.chat_template = vlm.base.tokenizer.chat_template = template
@@ -58,19 +93,22 @@ def hf_snippet(card: VlmCard, path: str, folder: Path) -> tuple[str, str]:
     model = card["settings"]["model"]
     base, revision = public_name(model["name"]), model["revision"]
     source = f'"{base}", revision="{revision}"' if revision else snippets.quoted(f"./{base}")
-    return "peft", snippets.ADAPTER.format(path=path, kind=kind, base=source)
+    rows = card.get("vocab_size")
+    resize = f"base.resize_token_embeddings({rows})\n" if rows else ""
+    return "peft", snippets.ADAPTER.format(path=path, kind=kind, base=source, resize=resize)
 
 
-def _whole_model(vlm: VlmModel, tensors: dict[str, Tensor]) -> Any:
-    model = vlm.assemble(weights=False, dtype=torch.float32)
+def _whole_model(vlm: VlmModel, tensors: dict[str, Tensor], dtype: torch.dtype | None) -> Any:
+    """By default in the type of its weights: fp32 if the run trained them, or else the base's."""
+    own = vlm.base.config.dtype if vlm.adapter or vlm.pretrained else None
+    own = own or torch.float32
+    held = own if dtype in (None, own) else torch.float32
+    model = vlm.assemble(weights=False, dtype=held)
     load_strictly(model, tensors, vlm.borrowed(model))
-    for name, module in list(model.named_modules()):
-        if hasattr(module, "base_layer"):
-            module.merge()
-            model.set_submodule(name, module.base_layer)
-    for added in ("peft_config", REWARD_HEAD):
-        if hasattr(model, added):
-            delattr(model, added)
+    quantization.unpack(model)
+    merge_adapters(model, held)
+    if dtype not in (None, held):
+        model.to(dtype)
     model.generation_config = greedy(vlm.encoder.stops())
     return model
 
@@ -92,8 +130,9 @@ def reopen(
         if task.lora and (weights / ADAPTER_CONFIG).is_file():
             task = task.replace(model=model, lora=task.lora.replace(adapter=here))
         else:
-            model = model.replace(name=here, revision=None, dtype="auto")
+            model = model.replace(name=here, revision=None, dtype="auto", quantize=None)
             task = task.replace(model=model, lora=None)
+        card = card | {"pretrained": True}
         weights = load_file(weights / _REWARD_FILE) if task.stage == "rm" else {}
     stored = None if precision else card.get("precision")
     dtype = task.model.dtype if stored else "auto"

@@ -8,8 +8,10 @@ import torch
 from modelyard.console import log
 from modelyard.engine.config import Precision
 from modelyard.errors import InputError
+from modelyard.optim.bitsandbytes import import_bitsandbytes
 from modelyard.runs.weights import BaseCard
-from modelyard.tasks.vlm import tuning
+from modelyard.tasks.vlm import quantization, tuning
+from modelyard.tasks.vlm.adapter_files import SavedAdapter
 from modelyard.tasks.vlm.config import VlmConfig
 from modelyard.tasks.vlm.data.media_loader import MediaLoader
 from modelyard.tasks.vlm.pretrained import PretrainedModel, transformers
@@ -19,6 +21,7 @@ from modelyard.tasks.vlm.runners.generation import Decoding, Generation
 from modelyard.tasks.vlm.runners.huggingface import HuggingFaceRunner
 from modelyard.tasks.vlm.text.encoder import RecordEncoder
 from modelyard.tasks.vlm.text.tokens import Example
+from modelyard.tasks.vlm.vocabulary import NewTokens
 
 
 class VlmCard(BaseCard, total=False):
@@ -29,6 +32,10 @@ class VlmCard(BaseCard, total=False):
     chat_template: str | None
     adapter: dict[str, Any] | None
     """peft's config."""
+    vocab_size: int
+    """The rows of the embeddings, if they are not the base's."""
+    pretrained: bool
+    """No tensors are stored: the model is the base and the adapter that `settings` name."""
     precision: Precision
     held_out: str | None
     layout: dict[str, Any]
@@ -52,6 +59,18 @@ def _kernel(wanted: str, base: PretrainedModel, device: torch.device, half: bool
     return "flash_attention_2" if wanted == "auto" and flash and base.takes_flash() else wanted
 
 
+def _is_quantized(task: VlmConfig, base: PretrainedModel, trained: bool) -> bool:
+    stored = quantization.is_stored_quantized(base)
+    if stored and task.model.quantize:
+        raise InputError(f"task.model.quantize: {base.name} is quantised already. Leave it out.")
+    if not (stored or task.model.quantize):
+        return False
+    if trained and not task.lora:
+        raise InputError("task.lora: quantised weights cannot be trained, so they need adapters")
+    import_bitsandbytes("A quantised base")
+    return True
+
+
 class VlmModel:
     """A pretrained model with its adapters. Opening it reads no weights; `build` does."""
 
@@ -59,44 +78,90 @@ class VlmModel:
     precision: Precision
 
     def __init__(self, task: VlmConfig, card: VlmCard) -> None:
-        """Only `chat_template` and `adapter` are read from `card`."""
+        """A card without `settings` starts a new run. No card's settings are read."""
         self.base = base = PretrainedModel(task.model)
-        if quantised := getattr(base.config, "quantization_config", None):
-            raise InputError(
-                f"task.model: {base.name} is quantised ({quantised.get('quant_method', 'unknown')})"
-                ", which cannot be trained here. Name the model that it was made from."
-            )
-        self.task = task.replace(model=task.model.replace(revision=base.revision))
+        self._is_new, self.pretrained = "settings" not in card, card.get("pretrained", False)
         self._template, self.adapter = card.get("chat_template"), card.get("adapter")
+        self._rows = card.get("vocab_size")
+        self.quantized = _is_quantized(task, base, self._is_new)
+        model, self._saved = task.model.replace(revision=base.revision), None
+        if task.lora and task.lora.adapter and (self.pretrained or not self.adapter):
+            self._saved = SavedAdapter(task.lora.adapter, self.quantized)
+            self.adapter = self._saved.config
+            if task.stage in ("dpo", "kto") and "lora_dropout" in self.adapter:
+                self.adapter["lora_dropout"] = 0.0  # The reference is computed without it.
+        self._new_tokens = NewTokens(model, base.tokenizer, self._saved)
+        self.task = task.replace(model=self._new_tokens.model)
         self.encoder = RecordEncoder(self.task, base, self._template)
         self.media_loader = MediaLoader(self.encoder.media_processor)
         experts = getattr(base.text, "num_experts_per_tok", None)
         if task.router_loss and (not experts or task.stage == "rm"):
             raise InputError("task.router_loss needs a mixture of experts, and not the stage rm")
 
-    def card(self) -> VlmCard:
+    def description(self) -> VlmCard:
+        """The part of the card that is known without a device."""
         settings = self.task.model_dump(mode="json", exclude={"data", "chat_template"})
-        return {
+        card: VlmCard = {
             "settings": settings,
             "chat_template": self._template,
             "adapter": self.adapter,
-            "precision": self.precision,
         }
+        if self._rows:
+            card["vocab_size"] = self._rows
+        return card
+
+    def card(self) -> VlmCard:
+        return self.description() | {"precision": self.precision}
 
     def assemble(self, weights: bool, dtype: torch.dtype, attention: str | None = None) -> Any:
         """The stock model with its adapters and head. Without `weights` it may be random."""
         task, lora = self.task, self.task.lora
         empty = torch.get_default_device().type == "meta"
-        model = self.base.model((weights or lora is not None) and not empty, dtype, attention)
-        tuning.freeze_parts(model, task.freeze)
+        weights = (weights or self.pretrained) and not empty
+        if self.quantized:
+            model = self._quantized_base(dtype, attention)
+        else:
+            model = self.base.model(weights or bool(lora and not empty), dtype, attention)
+            self._plan(model)
         if lora:
-            start = None
-            if lora.adapter and (weights or not self.adapter):
-                self.adapter, start = tuning.read_adapter(lora.adapter)
-            self.adapter = self.adapter or tuning.new_adapter(model, lora)
-            tuning.add_adapter(model, self.adapter, start)
+            assert self.adapter
+            tuning.add_adapter(model, self.adapter, lora.pissa)
+            if weights and self._saved:
+                tuning.load_adapter(model, self._saved.tensors, warn=self._is_new)
+            elif weights and lora.pissa:
+                tuning.start_pissa(model, str(lora.init))
+        if self._is_new:
+            self._new_tokens.require_trained(model)
         if task.stage == "rm":
             tuning.add_reward_head(model)
+        return model
+
+    def _plan(self, model: Any) -> None:
+        """Grow the embeddings, freeze parts, and choose the adapters' layers."""
+        if self._saved:
+            self._rows = self._saved.vocab_size(model)
+        before = len(model.get_input_embeddings().weight)
+        new_rows = self._new_tokens.add_rows(model, self._rows)
+        after = len(model.get_input_embeddings().weight)
+        self._rows = None if after == before else after
+        tuning.freeze_parts(model, self.task.freeze)
+        if self.task.lora and not self.adapter:
+            self.adapter = tuning.new_adapter(model, self.task.lora, new_rows)
+
+    def _quantized_base(self, dtype: torch.dtype, attention: str | None) -> Any:
+        """What is trained is chosen on a model without weights, so that it can be left whole."""
+        if torch.get_default_device().type == "meta":
+            raise InputError(
+                "runtime.parallel.meta_init: each rank must read a quantised base. Turn it off."
+            )
+        with torch.device("meta"):
+            outline = self.base.model(False, dtype, attention)
+            self._plan(outline)
+        if quantize := self.task.model.quantize:
+            quantization.warn_of_experts(outline)
+        trained = (self.adapter or {}).get("modules_to_save") or ()
+        model = quantization.load(self.base, quantize, outline, trained, dtype, attention)
+        self._new_tokens.add_rows(model, self._rows)
         return model
 
     def build(
@@ -109,7 +174,12 @@ class VlmModel:
     ) -> Any:
         """Build the model and set `runner`. `options` are those of `Runner`."""
         task = self.task
-        held = precision if task.model.dtype == "auto" and task.lora else task.model.dtype
+        if self.quantized and sharded and torch.__version__ < "2.13":
+            raise InputError(
+                "runtime.parallel: to shard a quantised base, install torch 2.13 or later"
+            )
+        frozen = task.lora or (self.pretrained and self.base.config.dtype == torch.bfloat16)
+        held = precision if task.model.dtype == "auto" and frozen else task.model.dtype
         if held == "bf16" and precision == "fp32":
             raise InputError("task.model.dtype bf16 needs runtime.precision bf16")
         kernel = _kernel(task.model.attention, self.base, device, precision != "fp32")
@@ -133,11 +203,14 @@ class VlmModel:
         return model
 
     def borrowed(self, model: Any) -> Collection[str]:
-        """The tensors that are not saved: the base under LoRA, or else aliases of tied weights."""
-        if self.task.lora:
-            return [name for name in model.state_dict() if not tuning.is_added(name)]
+        """The tensors that are not saved: aliases of tied weights, and the base under LoRA."""
+        if self.pretrained:
+            return model.state_dict().keys()
         every = dict(model.named_parameters(remove_duplicate=False))
-        return every.keys() - dict(model.named_parameters()).keys()
+        borrowed = every.keys() - dict(model.named_parameters()).keys()
+        if self.task.lora:
+            borrowed |= {name for name in model.state_dict() if not tuning.is_added(name)}
+        return borrowed
 
     def answer(self, prompts: Sequence[Example], media: Media, most: int) -> list[str]:
         """Decode greedily, up to `most` tokens."""

@@ -1,28 +1,32 @@
 """Which weights are trained: frozen parts, adapters, and the reward head."""
 
-import json
-from collections.abc import Mapping
+import re
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from modelyard import hub
 from modelyard.config.patterns import select
 from modelyard.console import log
 from modelyard.errors import InputError, import_extra, listing
+from modelyard.optim.bitsandbytes import import_bitsandbytes
 from modelyard.tasks.vlm.model_config import FreezeConfig, LoraConfig
 from modelyard.tasks.vlm.parts import ModelParts, within
 from modelyard.tasks.vlm.pretrained import loading
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 REWARD_HEAD = "reward_head"
-_BEYOND_LORA = ("trainable_token_indices", "layer_replication", "alora_invocation_tokens")
-_MERGE_FIRST = "Merge it with peft first, and name the result in task.model."
+PISSA_START = "start"
+"""The name of a second, frozen adapter, which subtracts what a PiSSA adapter starts from."""
+MERGE_FIRST = "Merge it with peft first, and name the result in task.model."
+_ADDED = re.compile(r"\.(lora_|oft_R\.|modules_to_save\.|trainable_tokens_delta\.)")
 
 
 def _peft() -> Any:
+    if find_spec("bitsandbytes"):
+        import_bitsandbytes("peft")  # which would import it without that function's care
     return import_extra("peft", "vlm", "LoRA")
 
 
@@ -62,56 +66,191 @@ def freeze_parts(model: Any, freeze: FreezeConfig) -> None:
             parameter.requires_grad_(False)
 
 
-def _targets(model: Any, lora: LoraConfig) -> list[str]:
+def lies_in(name: str, modules: Collection[str]) -> bool:
+    """Whether `name` is or lies within one of `modules`, which peft names by their ends."""
+    return any(f".{module}." in f".{name}." for module in modules)
+
+
+def embedding_layers(model: Any) -> list[str]:
+    """The names of the token embeddings and of the head."""
+    names = {module: name for name, module in model.named_modules()}
+    return [names[model.get_input_embeddings()], names[model.get_output_embeddings()]]
+
+
+def _named(names: Sequence[str], wanted: Sequence[str], key: str) -> list[str]:
+    chosen: set[str] = set()
+    for each in wanted:
+        chosen.update(
+            [name for name in names if name.endswith(f".{each}")] or select(names, each, key)
+        )
+    return sorted(chosen)
+
+
+def _targets(model: Any, lora: LoraConfig, whole: Collection[str]) -> list[str]:
     parts = ModelParts(model)
     free = [
         name
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
-        if module.weight.requires_grad and name != parts.head
+        if module.weight.requires_grad and name != parts.head and not lies_in(name, whole)
     ]
     if lora.targets == "all":
         return [name for name in free if parts.of(name) != "projector"]
-    chosen: set[str] = set()
-    for target in lora.targets:
-        ending = [name for name in free if name.endswith(f".{target}")]
-        chosen.update(ending or select(free, target, "task.lora.targets (of unfrozen layers)"))
-    return sorted(chosen)
+    return _named(free, lora.targets, "task.lora.targets (of unfrozen layers)")
 
 
-def new_adapter(model: Any, lora: LoraConfig) -> dict[str, Any]:
-    """peft's config of adapters for what is not frozen, as JSON."""
-    if not (targets := _targets(model, lora)):
-        raise InputError("task.freeze leaves no linear layer for task.lora. Freeze less.")
-    return {
-        "peft_type": "LORA",
-        "r": lora.rank,
-        "lora_alpha": lora.alpha or 2 * lora.rank,
-        "lora_dropout": float(lora.dropout),  # as a resumed run reads it, so their cards are equal
-        "init_lora_weights": lora.init,
-        "target_modules": targets,
+def _whole_modules(model: Any, lora: LoraConfig) -> list[str]:
+    """`train_modules`, by their full names. Lists cannot be called, so their members stand in."""
+    modules = {
+        name: module
+        for name, module in model.named_modules()
+        if name and next(module.parameters(), None) is not None
     }
+    named = _named(list(modules), lora.train_modules, "task.lora.train_modules")
+    whole: list[str] = []
+    for name, module in modules.items():
+        inside = any(within(name, each) for each in named) and not lies_in(name, whole)
+        if inside and not isinstance(module, nn.ModuleList):
+            whole.append(name)
+    return whole
 
 
-def read_adapter(name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The config and the weights of an adapter that peft saved."""
-    with loading("task.lora.adapter", name):
-        folder = hub.fetch(name, [ADAPTER_WEIGHTS], [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
-        adapter = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-        tensors = load_file(folder / ADAPTER_WEIGHTS)
-    if adapter.get("peft_type") != "LORA" or adapter.get("modules_to_save"):
-        raise InputError(f"task.lora.adapter: {name} holds more than LoRA. {_MERGE_FIRST}")
-    return adapter | {"inference_mode": False}, tensors
+def new_adapter(model: Any, lora: LoraConfig, new_rows: Sequence[int]) -> dict[str, Any]:
+    """peft's config of adapters for what is not frozen, and for these tokens' rows, as JSON."""
+    whole, layers, rows = _whole_modules(model, lora), embedding_layers(model), None
+    if new_rows and (lora.method == "oft" or any(lies_in(name, whole) for name in layers)):
+        whole += [name for name in layers if not lies_in(name, whole)]  # peft has no other way
+    elif new_rows:
+        tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
+        rows = {name: list(new_rows) for name in (layers[:1] if tied else layers)}
+    if not (targets := _targets(model, lora, whole)):
+        raise InputError("task.freeze leaves no linear layer for task.lora. Freeze less.")
+    if lora.method == "oft":
+        adapter = {"peft_type": "OFT", "oft_block_size": lora.block_size, "init_weights": lora.init}
+    else:
+        adapter = {
+            "peft_type": "LORA",
+            "r": lora.rank,
+            "lora_alpha": lora.alpha or 2 * lora.rank,
+            "lora_dropout": float(lora.dropout),  # as a resumed run reads it, so cards are equal
+            "init_lora_weights": lora.pissa or lora.init,
+        }
+    options = {
+        "target_modules": targets,
+        "use_dora": lora.method == "dora",
+        "use_rslora": lora.rank_stabilized,
+        "modules_to_save": whole,
+        "trainable_token_indices": rows,
+    }
+    return adapter | {key: value for key, value in options.items() if value}
 
 
 def require_lora_alone(adapter: Mapping[str, Any], model: Any) -> None:
     """A run saves adapters and nothing of its base, so whatever else it trained would be lost."""
-    more = [key for key in _BEYOND_LORA if adapter.get(key) is not None]
+    more = [key for key in ("layer_replication", "alora_invocation_tokens") if adapter.get(key)]
     more += [name for name, p in model.named_parameters() if p.requires_grad and not is_added(name)]
     if more:
         raise InputError(
-            f"task.lora.adapter holds more than LoRA ({', '.join(more[:3])}). {_MERGE_FIRST}"
+            f"task.lora.adapter holds more than LoRA ({', '.join(more[:3])}). {MERGE_FIRST}"
         )
+
+
+def _inject(model: Any, adapter: Mapping[str, Any], name: str) -> None:
+    peft = _peft()
+    with loading("task.lora", "the adapter"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Already found a `peft_config`|Invalid `oft_block_size`")
+        warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`")
+        peft.inject_adapter_in_model(peft.PeftConfig.from_peft_type(**adapter), model, name)
+
+
+def add_adapter(model: Any, adapter: Mapping[str, Any], pissa: bool) -> None:
+    """Inject the adapters and freeze all else. The model's modules keep their names.
+
+    PiSSA, as peft has it, subtracts the adapters' start from the base. Here a frozen adapter does
+    so. The base then stays as it is published, quantised or not, and the run stores its own SVD.
+    """
+    if adapter.get("megatron_config"):  # peft would import the module that it names
+        raise InputError("adapters for Megatron layers are not supported")
+    _inject(model, adapter, "default")
+    if hasattr(model.get_output_embeddings(), "base_layer"):
+        raise InputError("task.lora.adapter: an adapter on the output head is not supported")
+    trained = {each for each in model.parameters() if each.requires_grad}
+    if pissa:
+        keys = adapter.keys() - {"lora_dropout", "modules_to_save", "trainable_token_indices"}
+        _inject(model, {key: adapter[key] for key in keys}, PISSA_START)
+        for layer in _lora_layers(model):
+            layer.set_adapter(["default", PISSA_START])
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad_(parameter in trained).requires_grad or is_added(name):
+            parameter.data = parameter.data.float()
+    for module in model.modules():
+        if "modules_to_save" in module._modules:
+            _share_configs(module.original_module, module.modules_to_save.default)
+    if size := adapter.get("oft_block_size"):
+        _warn_of_other_blocks(model, size)
+
+
+def _warn_of_other_blocks(model: Any, size: int) -> None:
+    layers = [module for module in model.modules() if "oft_R" in module._modules]
+    if other := {layer.oft_block_size["default"] for layer in layers} - {size}:
+        log.warning(
+            "task.lora.block_size does not divide the inputs of some layers, which get blocks of "
+            f"{', '.join(map(str, sorted(other)))}"
+        )
+
+
+def _share_configs(original: nn.Module, copy: nn.Module) -> None:
+    """peft copies a module with its config, through which runners choose the attention kernel."""
+    for source, target in zip(original.modules(), copy.modules(), strict=True):
+        if "config" in vars(source):
+            target.config = source.config
+
+
+def _lora_layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if "lora_A" in module._modules]
+
+
+@torch.no_grad()
+def start_pissa(model: nn.Module, init: str) -> None:
+    """Start each adapter from its layer's largest singular vectors. The model stays the same."""
+    iterations = init.partition("_niter_")[2]
+    for layer in _lora_layers(model):
+        weight, rank = layer.base_layer.weight.float(), layer.r["default"]
+        weight = weight.T if layer.fan_in_fan_out else weight
+        if rank > min(weight.shape):
+            raise InputError(f"task.lora.rank: for PiSSA, it must not exceed {min(weight.shape)}")
+        if iterations:
+            left, values, right = torch.svd_lowrank(weight, rank, int(iterations))
+            right = right.T
+        else:
+            left, values, right = torch.linalg.svd(weight, full_matrices=False)
+        roots = (values[:rank] / layer.scaling["default"]).sqrt()
+        for name, sign in (("default", 1), (PISSA_START, -1)):
+            layer.lora_A[name].weight.copy_(roots[:, None] * right[:rank])
+            layer.lora_B[name].weight.copy_(sign * left[:, :rank] * roots)
+
+
+def load_adapter(model: Any, weights: Mapping[str, Tensor], warn: bool) -> None:
+    """Load what peft saved. With `warn`, say if that changes the base, which no run stores."""
+    wrappers = {
+        name: {f"{name}.{key}" for key in module.adapter_state_dict_load_map("default")}
+        for name, module in model.named_modules()
+        if hasattr(module, "adapter_state_dict_load_map")
+    }
+    wrapped = set().union(*wrappers.values())
+    # After a resize, peft also saves the frozen layers that a trained copy or trained rows replace.
+    weights = {
+        name: tensor
+        for name, tensor in weights.items()
+        if name in wrapped or not any(within(name, each) for each in wrappers)
+    }
+    if warn:
+        _warn_of_base_weights(model, {k: v for k, v in weights.items() if k not in wrapped})
+    with loading("task.lora.adapter", "the adapter"):
+        outcome = _peft().set_peft_model_state_dict(model, weights)
+    trained = {name for name, each in model.named_parameters() if each.requires_grad}
+    if odd := sorted({*outcome.unexpected_keys, *trained.intersection(outcome.missing_keys)}):
+        raise InputError(f"task.lora.adapter was made for another model:{listing(odd, 4)}")
 
 
 def _warn_of_base_weights(model: Any, weights: Mapping[str, Tensor]) -> None:
@@ -125,30 +264,27 @@ def _warn_of_base_weights(model: Any, weights: Mapping[str, Tensor]) -> None:
     ]:
         log.warning(
             "task.lora.adapter replaces weights of the base, which the run's predictions and "
-            f"exports will lack. {_MERGE_FIRST}{listing(changed, 4)}"
+            f"exports will lack. {MERGE_FIRST}{listing(changed, 4)}"
         )
 
 
-def add_adapter(model: Any, adapter: Mapping[str, Any], weights: dict[str, Tensor] | None) -> None:
-    """Inject the adapters and freeze all else. The model's modules keep their names."""
-    peft = _peft()
-    if adapter.get("megatron_config"):  # peft would import the module that it names
-        raise InputError("adapters for Megatron layers are not supported")
-    with loading("task.lora", "the adapter"):
-        peft.inject_adapter_in_model(peft.LoraConfig.from_peft_type(**adapter), model)
-    if hasattr(model.get_output_embeddings(), "base_layer"):
-        raise InputError("task.lora.adapter: an adapter on the output head is not supported")
-    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
-    for parameter in trained.values():
-        parameter.data = parameter.data.float()
-    if weights is None or next(iter(trained.values())).is_meta:
-        return
-    weights = {name.removeprefix("base_model.model."): each for name, each in weights.items()}
-    _warn_of_base_weights(model, weights)
-    with loading("task.lora.adapter", "the adapter"):
-        outcome = peft.set_peft_model_state_dict(model, weights)
-    if odd := sorted({*outcome.unexpected_keys, *(trained.keys() & outcome.missing_keys)}):
-        raise InputError(f"task.lora.adapter was made for another model:{listing(odd, 4)}")
+def merge_adapters(model: Any, dtype: torch.dtype) -> None:
+    """Leave the stock model. Each sum is taken in fp32, and rounded to `dtype` once."""
+    for name, module in list(model.named_modules()):
+        if "token_adapter" in module._modules or "modules_to_save" in module._modules:
+            merged = module.unload_and_optionally_merge_module(True, False, None)
+        elif "base_layer" in module._modules and not name.endswith(".token_adapter"):
+            module.float().merge()
+            merged = module.base_layer
+        else:
+            continue
+        model.set_submodule(name, merged.to(dtype))
+    if model.get_input_embeddings().weight is not model.get_output_embeddings().weight:
+        for config in (model.config, model.config.get_text_config()):
+            config.tie_word_embeddings = False
+    for added in ("peft_config", REWARD_HEAD):
+        if hasattr(model, added):
+            delattr(model, added)
 
 
 def halve_frozen_layers(model: Any) -> None:
@@ -157,18 +293,20 @@ def halve_frozen_layers(model: Any) -> None:
     Embeddings and norms stay in fp32, and with them the residual stream, which overflows fp16 in
     many models that were trained in bf16.
     """
-    tied = model.get_input_embeddings().weight
-    for layer in model.modules():
+    tied = set(model.get_input_embeddings().parameters())
+    for name, layer in model.named_modules():
         for each in layer.parameters() if isinstance(layer, nn.Linear) else ():
-            if not each.requires_grad and each is not tied:
+            if each.is_floating_point() and not (
+                each.requires_grad or each in tied or is_added(name)
+            ):
                 each.data = each.data.half()
 
 
 def add_reward_head(model: Any) -> None:
-    size = model.get_output_embeddings().in_features
+    size = model.get_output_embeddings().weight.shape[1]
     setattr(model, REWARD_HEAD, nn.Linear(size, 1, bias=False, dtype=torch.float32))
 
 
 def is_added(name: str) -> bool:
     """Whether a tensor belongs to an adapter or the reward head, rather than to the base."""
-    return ".lora_" in name or within(name, REWARD_HEAD)
+    return bool(_ADDED.search(name)) or within(name, REWARD_HEAD)

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from modelyard.engine.device.hardware import return_freed_memory
+from modelyard.tasks.vlm.quantization import QuantizedLinear
+from modelyard.tasks.vlm.tuning import PISSA_START
 
 _LONG_RECORD = 1024  # tokens
 
@@ -112,17 +114,20 @@ def _norm(layer: Any, x: Tensor, divisible: bool) -> Tensor:
 
 
 class _FusedLora(torch.autograd.Function):
-    """A frozen linear layer with its adapter, on `x` or on `silu(gate) * x`, which is not kept."""
+    """A frozen linear layer with its adapter, on `x` or on `silu(gate) * x`, which is not kept.
+
+    `unpack(weight, dtype)` gives the matrix, so that a quantised one is kept in its packed form.
+    """
 
     @staticmethod
-    def forward(ctx: Any, scale: float, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, scale: float, unpack: Callable[..., Tensor], *tensors: Any) -> Tensor:
         x, gate, weight, bias, down, up = tensors
         rows = (x if gate is None else functional.silu(gate).mul_(x)).flatten(0, -2)
         low = (rows @ down.T).mul_(scale)
         ctx.save_for_backward(x, gate, weight, down, up, low)
-        ctx.scale = scale
-        y = x.new_empty(*x.shape[:-1], len(weight))
-        flat = torch.mm(rows, weight.T, out=y.flatten(0, -2)).addmm_(low, up.T)
+        ctx.scale, ctx.unpack = scale, unpack
+        y = x.new_empty(*x.shape[:-1], len(up))
+        flat = torch.mm(rows, unpack(weight, x.dtype).T, out=y.flatten(0, -2)).addmm_(low, up.T)
         if bias is not None:
             flat += bias
         return y
@@ -135,18 +140,23 @@ class _FusedLora(torch.autograd.Function):
         d_low = (dy @ up).mul_(ctx.scale)
         d_down = d_low.T @ (x if opened is None else opened * x).flatten(0, -2)
         dx = d_gate = None
-        if any(ctx.needs_input_grad[1:3]):
-            dx = (dy @ weight).addmm_(d_low, down).view(x.shape)
+        if any(ctx.needs_input_grad[2:4]):
+            dx = (dy @ ctx.unpack(weight, x.dtype)).addmm_(d_low, down).view(x.shape)
             if opened is not None:
                 d_gate = torch.ops.aten.silu_backward(dx * x, gate)
                 dx = dx.mul_(opened)
-        return None, dx, d_gate, None, None, d_down, (low.T @ dy).T
+        return None, None, dx, d_gate, None, None, d_down, (low.T @ dy).T
 
 
 def _adapted(layer: Any, x: Tensor, gate: Tensor | None = None) -> Tensor:
-    base, down, up = layer.base_layer, layer.lora_A.default, layer.lora_B.default
-    tensors = _computing(x, x, gate, base.weight, base.bias, down.weight, up.weight)
-    return _FusedLora.apply(layer.scaling["default"], *tensors)
+    base, down, up = layer.base_layer, layer.lora_A.default.weight, layer.lora_B.default.weight
+    if PISSA_START in layer.lora_A:
+        down = torch.cat([down, layer.lora_A[PISSA_START].weight])
+        up = torch.cat([up, layer.lora_B[PISSA_START].weight], 1)
+    x, gate, *rest = _computing(x, x, gate, base.bias, down, up)
+    packed = isinstance(base, QuantizedLinear)
+    unpack, weight = (base.unpack, base.packed) if packed else (Tensor.to, base.weight.to(x.dtype))
+    return _FusedLora.apply(layer.scaling["default"], unpack, x, gate, weight, *rest)
 
 
 def _gated(block: Any, x: Tensor) -> Tensor:
@@ -156,6 +166,7 @@ def _gated(block: Any, x: Tensor) -> Tensor:
 def _is_plain_adapter(layer: Any) -> bool:
     return (
         isinstance(getattr(layer, "base_layer", None), nn.Linear)
+        and hasattr(layer, "lora_A")
         and isinstance(layer.lora_dropout["default"], nn.Identity)
         and not (layer.lora_variant or layer.lora_bias["default"])
     )
@@ -189,7 +200,8 @@ def speed_up(model: Any, device: torch.device) -> None:
         elif liger:
             continue
         elif type(module).__name__.endswith("RMSNorm"):
-            final = hasattr(model, "peft_config") and not module.weight.is_meta
+            frozen = hasattr(model, "peft_config") and not module.weight.requires_grad
+            final = frozen and not module.weight.is_meta
             forward = partial(_norm, divisible=final and bool(module.weight.abs().min() > 1e-12))
         elif _is_plain_adapter(getattr(module, "down_proj", None)):
             forward = _gated if decoder.config.hidden_act == "silu" else None
