@@ -270,7 +270,7 @@ def test_a_base_alone_opens_without_a_run():
     assert [each["answer"] for each in found] == expected
 
 
-def test_a_merge_has_the_bases_type_and_is_rounded_once():
+def test_a_merge_has_the_bases_type_and_is_rounded_once(caplog):
     base = shutil.copytree(tiny("llama"), Path("base").absolute())
     stock(base)[0].bfloat16().save_pretrained(base)
     vlm = built("llama", TEXTS[:1], model=str(base), lora={"init": False, "method": "dora"})
@@ -283,6 +283,12 @@ def test_a_merge_has_the_bases_type_and_is_rounded_once():
             load_file(f"{folder}/model.safetensors"), rounded, atol=0, rtol=0
         )
         assert stock(folder)[0].dtype == dtype
+    assert "rounding changes it" not in caplog.text
+    vlm = built("llama", TEXTS[:1], model=str(base))
+    for name, parameter in trained(vlm.model).items():
+        parameter.data += 1e-4 * ("lora_B" in name)
+    export(vlm, "small", merge=True)
+    assert "small for bfloat16: rounding changes it" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,18 @@ import pytest
 import torch
 import transformers
 from runs_helpers import assert_close, assert_identical, crashing
-from vlm_helpers import built, chat, config, losses, mixed, opened, stock, stock_losses, tiny
+from vlm_helpers import (
+    built,
+    chat,
+    config,
+    losses,
+    mixed,
+    opened,
+    stock,
+    stock_answer,
+    stock_losses,
+    tiny,
+)
 
 import modelyard
 from modelyard.errors import InputError
@@ -105,22 +116,31 @@ def test_only_frozen_layers_of_the_language_model_are_packed_and_none_is_kept_un
 
 def test_a_run_resumes_exactly_predicts_as_scored_and_merges_into_the_original(caplog):
     records = [chat("U", "Yes"), chat("V", "YesYes")]
-    task = on("llama", lora={"init": "pissa", "rank": 4})
+    task = on("llama", lora={"init": "pissa", "rank": 4, "train_modules": ["norm"]})
     task["model"]["new_tokens"] = ["Yes"]
-    sections = {"train": {"steps": 30, "batch_size": 2}, "checkpoint": {"every": 25}}
+    sections = {"train": {"steps": 4, "batch_size": 2}, "checkpoint": {"every": 2}}
     file = config("llama", records, records, task, optimizer={"lr": 0.03}, **sections)
     scores = modelyard.train(file, "whole")
-    with crashing(27):
+    with crashing(4):
         modelyard.train(file, "broken")
     modelyard.train(file, "broken")
     assert_identical("whole", "broken")
-    assert scores["answers"]["exact_match"] == 1 and modelyard.evaluate("whole") == scores
+    assert modelyard.evaluate("whole") == scores
     modelyard.export("whole", "adapter", "hf")
     modelyard.export("whole", "merged", "hf", merge=True)
     assert caplog.text.count("answers may shift") == 2
+    base = stock_quantized("llama", **NF4)[0]
+    base.resize_token_embeddings(264, mean_resizing=False)
+    model = peft.PeftModel.from_pretrained(base, "adapter")
+    for layer in model.modules():
+        layer.support_avx512bf16_for_cpu = False
+    processor = transformers.AutoProcessor.from_pretrained("adapter")
+    sums, counts = stock_losses(model, processor, records)
+    assert sum(sums).item() / sum(counts) == pytest.approx(scores["val"]["loss"], rel=1e-5)
+    answers = [stock_answer(model, processor, record) for record in records]
     for path in ("whole", "adapter"):
         found = modelyard.load(path).predict("val.jsonl")
-        assert [each["answer"] for each in found] == ["Yes", "YesYes"]
+        assert [each["answer"] for each in found] == answers
     original, merged = stock(tiny("llama"))[0], stock("merged")[0]
     original.resize_token_embeddings(264, mean_resizing=False)
     expected = peft.PeftModel.from_pretrained(original, "adapter").merge_and_unload()

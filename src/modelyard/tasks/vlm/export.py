@@ -26,6 +26,7 @@ from modelyard.tasks.vlm.tuning import REWARD_HEAD, merge_adapters
 from modelyard.text import read_text
 
 _REWARD_FILE = f"{REWARD_HEAD}.safetensors"
+_NOTABLE_ROUNDING = 0.25
 
 
 def card_of(task: VlmConfig) -> tuple[VlmCard, dict[str, Tensor]]:
@@ -101,13 +102,16 @@ def hf_snippet(card: VlmCard, path: str, folder: Path) -> tuple[str, str]:
 def _whole_model(vlm: VlmModel, tensors: dict[str, Tensor], dtype: torch.dtype | None) -> Any:
     """By default in the type of its weights: fp32 if the run trained them, or else the base's."""
     own = vlm.base.config.dtype if vlm.adapter or vlm.pretrained else None
-    own = own or torch.float32
-    held = own if dtype in (None, own) else torch.float32
-    model = vlm.assemble(weights=False, dtype=held)
+    dtype = dtype or own or torch.float32
+    model = vlm.assemble(weights=False, dtype=dtype if dtype == own else torch.float32)
     load_strictly(model, tensors, vlm.borrowed(model))
     quantization.unpack(model)
-    merge_adapters(model, held)
-    if dtype not in (None, held):
+    if (error := merge_adapters(model, dtype)) > _NOTABLE_ROUNDING:
+        log.warning(
+            f"the adapter's update is small for {str(dtype).removeprefix('torch.')}: rounding "
+            f"changes it by {error:.0%} of its norm. --dtype fp32 keeps it exactly."
+        )
+    if dtype != own:
         model.to(dtype)
     model.generation_config = greedy(vlm.encoder.stops())
     return model

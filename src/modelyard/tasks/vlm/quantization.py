@@ -133,6 +133,11 @@ def load(
     return model
 
 
+def weight_count(parameter: Tensor) -> int:
+    """A packed byte holds two 4-bit weights."""
+    return parameter.numel() * (2 if parameter.dtype == torch.uint8 else 1)
+
+
 def unpack(model: nn.Module) -> None:
     for name, module in list(model.named_modules()):
         if isinstance(module, QuantizedLinear):

@@ -268,14 +268,22 @@ def _warn_of_base_weights(model: Any, weights: Mapping[str, Tensor]) -> None:
         )
 
 
-def merge_adapters(model: Any, dtype: torch.dtype) -> None:
-    """Leave the stock model. Each sum is taken in fp32, and rounded to `dtype` once."""
+@torch.no_grad()
+def merge_adapters(model: Any, dtype: torch.dtype) -> float:
+    """Leave the stock model. Each sum is taken in fp32, and rounded to `dtype` once.
+
+    Returns the norm of the rounding error, as a share of the adapters' update.
+    """
+    error = update = 0.0
     for name, module in list(model.named_modules()):
         if "token_adapter" in module._modules or "modules_to_save" in module._modules:
             merged = module.unload_and_optionally_merge_module(True, False, None)
         elif "base_layer" in module._modules and not name.endswith(".token_adapter"):
-            module.float().merge()
-            merged = module.base_layer
+            merged = module.float().base_layer
+            before = merged.weight.clone()
+            module.merge()
+            update += float((merged.weight - before).square().sum())
+            error += float((merged.weight - merged.weight.to(dtype)).square().sum())
         else:
             continue
         model.set_submodule(name, merged.to(dtype))
@@ -285,6 +293,7 @@ def merge_adapters(model: Any, dtype: torch.dtype) -> None:
     for added in ("peft_config", REWARD_HEAD):
         if hasattr(model, added):
             delattr(model, added)
+    return (error / update) ** 0.5 if update else 0.0
 
 
 def halve_frozen_layers(model: Any) -> None:
