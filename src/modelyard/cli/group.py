@@ -90,6 +90,21 @@ weights_option = click.option(
 )
 
 
+def sampling_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    options = {
+        "--repetition-penalty": (
+            click.FloatRange(0, min_open=True),
+            "above 1, avoid earlier tokens",
+        ),
+        "--top-k": (click.IntRange(1), "sample among so many of the likeliest tokens"),
+        "--top-p": (click.FloatRange(0, 1), "sample among the likeliest tokens that sum to this"),
+        "--temperature": (click.FloatRange(0), "above 0, sample tokens; the default is greedy"),
+    }
+    for flag, (kind, text) in options.items():
+        function = click.option(flag, type=kind, help=f"vlm: {text}.")(function)
+    return function
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, message="%(prog)s %(version)s")
 @debug

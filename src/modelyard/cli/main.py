@@ -14,6 +14,7 @@ from modelyard import console
 from modelyard.cli import (  # noqa: F401 (they add their commands)
     anonymize,
     audit,
+    chat,
     configs,
     demos,
     models,

@@ -15,6 +15,7 @@ from modelyard.cli.group import (
     given,
     new_folder_option,
     precision_option,
+    sampling_options,
     split_arguments,
     trust_option,
     unknown_rate_option,
@@ -49,11 +50,12 @@ from modelyard.tasks.registry import FORMATS
 @click.option("--prompt", metavar="TEXT", help="vlm, operator: the question or the instruction.")
 @precision_option
 @click.option("--max-new-tokens", type=click.IntRange(1), help="vlm: the longest answer.")
+@sampling_options
 @click.option(
     "--seed",
     type=click.IntRange(0),
     multiple=True,
-    help="operator, anonymize: each gives another result; repeatable.",
+    help="vlm, operator, anonymize: each gives another result; repeatable except for vlm.",
 )
 @click.option(
     "--guidance",

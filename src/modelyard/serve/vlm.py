@@ -30,7 +30,7 @@ class VlmService(Service):
 
     def __init__(self, predictor: VlmPredictor, name: str, limits: Limits) -> None:
         super().__init__(predictor, name, limits)
-        self._longest = max(predictor._most, predictor._vlm.task.max_length)
+        self._longest = max(predictor._decoding.max_new_tokens, predictor._vlm.task.max_length)
 
     def check(self) -> None:
         if self._predictor._prompt is not None:
@@ -40,7 +40,7 @@ class VlmService(Service):
         """The most tokens to generate for a request."""
         if wanted is not None and not 1 <= wanted <= self._longest:
             raise _bad_length(param, self._longest)
-        return wanted or self._predictor._most
+        return wanted or self._predictor._decoding.max_new_tokens
 
     def question(self, record: Record, decoding: Decoding) -> Question:
         return self._predictor._question(record, decoding)

@@ -4,11 +4,22 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 from torch import nn
 
 from modelyard.console import log
@@ -27,6 +38,7 @@ from modelyard.tasks.vlm.records.record import IMAGE, VIDEO, Media, Message, Pur
 from modelyard.tasks.vlm.records.sets import open_inputs
 from modelyard.tasks.vlm.runners.generation import Decoding, Generation
 from modelyard.tasks.vlm.text.media_processor import Inputs
+from modelyard.tasks.vlm.text.templates import PLACEHOLDER
 from modelyard.tasks.vlm.text.tokens import Example
 
 
@@ -38,42 +50,76 @@ class Question(NamedTuple):
     decoding: Decoding
 
 
+class _Options(BaseModel):
+    """What `load` and `predict` take."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    prompt: str | None = None
+    max_new_tokens: PositiveInt | None = None
+    temperature: NonNegativeFloat | None = None
+    top_p: float = Field(1, ge=0, le=1)
+    top_k: PositiveInt | None = None
+    repetition_penalty: PositiveFloat = 1
+    seed: NonNegativeInt = 0
+
+    @classmethod
+    def check(cls, options: Mapping[str, Any]) -> "_Options":
+        if isinstance(seeds := options.get("seed"), tuple) and len(seeds) == 1:
+            options = {**options, "seed": seeds[0]}  # The flag is repeatable, for other tasks.
+        try:
+            return cls.model_validate(options)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InputError(
+                f"{first['loc'][0]}: {first['msg']}, not {first['input']!r}."
+            ) from None
+
+    def decoding(self, usual_length: int) -> Decoding:
+        """Greedy, unless an option asks for sampling."""
+        narrowed = self.top_p < 1 or self.top_k is not None
+        return Decoding(
+            self.max_new_tokens or usual_length,
+            float(narrowed) if self.temperature is None else self.temperature,
+            **self.model_dump(include={"top_p", "top_k", "repetition_penalty", "seed"}),
+        )
+
+
 class VlmPredictor(Predictor):
     """Takes files of records; or, with a prompt, images, videos, folders of images, or nothing."""
 
     _batch_size = 8
 
     def __init__(
-        self,
-        vlm: VlmModel,
-        hardware: Hardware,
-        layout: Mapping[str, Any],
-        prompt: str | None,
-        max_new_tokens: int | None,
+        self, vlm: VlmModel, hardware: Hardware, layout: Mapping[str, Any], **options: Any
     ) -> None:
-        self._vlm, self._hardware, self._prompt = vlm, hardware, prompt
-        self._layout = layout
-        self._most = max_new_tokens or (vlm.task.answers or AnswersConfig()).max_new_tokens
+        """`options` are the fields of `_Options`."""
+        self._vlm, self._hardware, self._layout = vlm, hardware, layout
+        self._options = {name: value for name, value in options.items() if value is not None}
         self._rewarding = vlm.task.stage == "rm"
-        self._encoding = threading.Lock()  # A tokenizer changes its own settings as it is called.
-        if self._rewarding and (prompt or max_new_tokens):
+        if self._rewarding and self._options:
             raise InputError("a reward model scores records that end with a reply; it writes none")
+        checked = _Options.check(self._options)
+        self._prompt = checked.prompt
+        self._decoding = checked.decoding((vlm.task.answers or AnswersConfig()).max_new_tokens)
+        self._seeds = itertools.count(self._decoding.seed)
+        self._encoding = threading.Lock()  # A tokenizer changes its own settings as it is called.
 
     def _with(self, options: Mapping[str, Any]) -> "VlmPredictor":
-        if options.keys() - {"prompt", "max_new_tokens"}:
+        if options.keys() - _Options.model_fields.keys():
             super()._with(options)  # refuses them
-        prompt = options.get("prompt", self._prompt)
-        most = options.get("max_new_tokens", None if self._rewarding else self._most)
-        if not (isinstance(prompt, str | None) and isinstance(most, int | None)):
-            raise InputError("prompt is a text, and max_new_tokens a whole number")
-        return VlmPredictor(self._vlm, self._hardware, self._layout, prompt, most)
+        return VlmPredictor(self._vlm, self._hardware, self._layout, **{**self._options, **options})
+
+    def _next_decoding(self) -> Decoding:
+        """Each answer has a seed of its own, so that equal questions can get different ones."""
+        return replace(self._decoding, seed=next(self._seeds) % 2**64)
 
     @cached_property
     def module(self) -> nn.Module:
         return self._vlm.runner.model
 
     def stream(self, inputs: Iterable[Any]) -> Iterator[dict[str, Any]]:
-        records = self._records(list(inputs))
+        records, self._seeds = self._records(list(inputs)), itertools.count(self._decoding.seed)
         while group := list(itertools.islice(records, self._batch_size)):
             media: dict[str, Inputs] = {}
             results, examples = [], []
@@ -102,14 +148,22 @@ class VlmPredictor(Predictor):
         with torch.no_grad(), self._hardware.autocast():
             if self._rewarding:
                 return [{"reward": each} for each in self._vlm.rewards(examples, media).tolist()]
-            return [{"answer": each} for each in self._vlm.answer(examples, media, self._most)]
+            tokenizer, stops = self._vlm.base.tokenizer, self._vlm.encoder.stops()
+            answers = [
+                Generation(self._next_decoding(), tokenizer, stops, prompt=each.ids.tolist())
+                for each in examples
+            ]
+            self._vlm.runner.generate(examples, media, answers)
+            return [{"answer": answer.text()} for answer in answers]
 
-    def _question(self, record: Record, decoding: Decoding) -> Question:
-        """Check and encode a conversation, in any thread. It is refused rather than truncated."""
+    def _question(self, record: Record, decoding: Decoding, truncate: bool = False) -> Question:
+        """Check and encode a conversation, in any thread."""
         verify(record)
         with self._encoding:
-            (prompt,) = self._vlm.encoder.encode(record, prompt=True, truncate=False).examples
-        return Question(record, prompt, decoding)
+            encoded = self._vlm.encoder.encode(record, prompt=True, truncate=truncate)
+        if encoded.truncated:
+            log.warning(f"{record.label} is truncated to {self._vlm.task.max_length:,} tokens")
+        return Question(record, encoded.examples[0], decoding)
 
     def _generate(
         self, questions: Sequence[Question], listeners: Sequence[Callable[[Generation], bool]]
@@ -121,8 +175,8 @@ class VlmPredictor(Predictor):
             for question in questions:
                 vlm.media_loader.load(question.prompt, question.record, media)
         answers = [
-            Generation(question.decoding, vlm.base.tokenizer, stops, listener)
-            for question, listener in zip(questions, listeners, strict=True)
+            Generation(decoding, vlm.base.tokenizer, stops, listener, prompt.ids.tolist())
+            for (_, prompt, decoding), listener in zip(questions, listeners, strict=True)
         ]
         with torch.no_grad(), self._hardware.autocast():
             vlm.runner.generate([question.prompt for question in questions], media, answers)
@@ -166,14 +220,30 @@ class VlmPredictor(Predictor):
             raise InputError("give a question with --prompt, or a file of records")
         if source is not None and self._vlm.task.stage == "pretrain":
             raise InputError("a run of the stage pretrain continues text, and takes no image")
-        is_video = isinstance(source, Path) and source.suffix.lower() in VIDEO_SUFFIXES
-        mark = "" if source is None else VIDEO if is_video else IMAGE
-        text = self._prompt if mark in self._prompt else mark + self._prompt
-        if text.count(IMAGE) + text.count(VIDEO) != (1 if mark else 0):
-            raise InputError("the prompt may mark only the place of the one image that it is given")
-        shown = () if source is None else (_medium(source, name),)
-        images, videos = ((), shown) if is_video else (shown, ())
-        return Record(name, (Message("user", text),), images=images, videos=videos)
+        return user_turn(Record(name, ()), self._prompt, [] if source is None else [source])
+
+
+def user_turn(record: Record, text: str, sources: Sequence[Any]) -> Record:
+    """Add the user's text and media. Those that the text does not mark go before it."""
+    marks = [_mark_of(source) for source in sources]
+    if not (written := PLACEHOLDER.findall(text)):
+        text = "".join(marks) + text
+    elif sorted(written) != sorted(marks):
+        raise InputError("the prompt may mark only the places of the media that it is given")
+
+    def marked(mark: str) -> tuple[Media, ...]:
+        return tuple(_medium(each, record.label) for each in sources if _mark_of(each) == mark)
+
+    return replace(
+        record,
+        messages=(*record.messages, Message("user", text)),
+        images=record.images + marked(IMAGE),
+        videos=record.videos + marked(VIDEO),
+    )
+
+
+def _mark_of(source: Any) -> str:
+    return VIDEO if isinstance(source, Path) and source.suffix.lower() in VIDEO_SUFFIXES else IMAGE
 
 
 def _medium(source: Any, name: str) -> Media:

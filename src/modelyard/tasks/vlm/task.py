@@ -1,7 +1,6 @@
 """Fine-tuning a vision-language or language model as a Task."""
 
 import itertools
-import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,13 +13,12 @@ from modelyard.data.splits import require_same_split
 from modelyard.data.stream import Batch, Stream
 from modelyard.engine.config import Config, Precision
 from modelyard.engine.device import hardware
-from modelyard.engine.init_from import source_card
 from modelyard.engine.task import Evaluation, Predictor, Task, Update, Workbench
 from modelyard.errors import InputError, counted
 from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo
 from modelyard.runs.schema import Panel, Results
-from modelyard.tasks.vlm import export, panels
+from modelyard.tasks.vlm import export, panels, recipe
 from modelyard.tasks.vlm.answers import Answers
 from modelyard.tasks.vlm.config import VlmConfig
 from modelyard.tasks.vlm.data import packing, streams
@@ -34,8 +32,6 @@ from modelyard.tasks.vlm.records.views import Records
 from modelyard.tasks.vlm.tuning import is_added, require_lora_alone
 from modelyard.text import read_text
 
-_MICRO_BATCH_TOKENS = 4096
-_FEW_STEPS = 10
 _OBJECTIVES: dict[str, type[Objective]] = {
     "sft": TextObjective,
     "pretrain": TextObjective,
@@ -43,27 +39,6 @@ _OBJECTIVES: dict[str, type[Objective]] = {
     "dpo": PairObjective,
     "kto": KtoObjective,
 }
-
-
-def _resolve_defaults(config: Config[VlmConfig]) -> Config[VlmConfig]:
-    task, earlier = config.task, source_card(config)
-    if earlier.get("task") == "vlm" and "name" not in task.model.model_fields_set:
-        model = earlier["settings"]["model"]
-        if model["name"] != task.model.name:
-            keys = ("name", "revision", "processor", "processor_options")
-            model = {key: model[key] for key in keys} | task.model.model_dump(exclude_unset=True)
-            task = task.replace(model=model)
-            config = config.replace(task=task)
-    joins = task.stage == "pretrain" and not task.data.streaming
-    config = config.fill({"task.packing": "joined" if joins else "none"})
-    task = config.task
-    grouped = task.group_by_length or task.group_by_image
-    if grouped and (task.data.streaming or task.packing != "none"):
-        raise InputError("records that are packed or streamed cannot be grouped as well")
-    if config.runtime.compile is True:
-        raise InputError("runtime.compile: a vlm's rows change shape at every step. Turn it off.")
-    lr_factor = (0.1 if task.lora else 0.01) / (10 if task.stage in ("dpo", "kto") else 1)
-    return config.replace(optimizer=config.optimizer.resolve(lr_factor))
 
 
 class VlmTask(Task[VlmCard]):
@@ -74,7 +49,7 @@ class VlmTask(Task[VlmCard]):
     config: Config[VlmConfig]
 
     def __init__(self, config: Config[VlmConfig], card: VlmCard | None = None) -> None:
-        config = _resolve_defaults(config)
+        config = recipe.before_data(config)
         task, seed = config.task, config.seed
         template = read_text(Path(task.chat_template)) if task.chat_template and not card else None
         self.vlm_model = VlmModel(task, card or {"chat_template": template})
@@ -87,9 +62,7 @@ class VlmTask(Task[VlmCard]):
         if card is None:
             self._records, val = open_train(task.data, task.purpose, seed)
             self._train, typical_length = self._training_rows(config.task, self._records)
-            micro_batch_size = max(1, _MICRO_BATCH_TOKENS // typical_length)
-            if micro_batch_size < config.train.batch_size:
-                config = config.fill({"train.micro_batch_size": micro_batch_size})
+            config = recipe.for_data(config, len(self._train), typical_length)
         else:
             val = open_val(task.data, task.purpose, seed)
         self.config = config
@@ -103,18 +76,11 @@ class VlmTask(Task[VlmCard]):
         counts = [f"{len(corpus):,} {name}" for name, corpus in self.corpora.items()]
         log.info(f"data: {', '.join(counts) or 'streamed'} records; model: {task.model.name}")
         if card is None:
-            self._warn_of_thin_defaults()
-            if task.stage == "kto" and len({each.desirable for each in self._records}) == 1:
-                log.warning("Every training record has the same label, but KTO needs both kinds.")
+            self._warn_of_thin_data()
 
-    def _warn_of_thin_defaults(self) -> None:
-        train = self.config.train
-        steps = math.ceil(len(self._train) / train.batch_size)
-        if train.steps is None and train.epochs is None and steps < _FEW_STEPS:
-            log.warning(
-                f"one epoch is only {counted(steps, 'step')} of {train.batch_size} samples, which "
-                "teaches little. Set train.epochs, or lower train.batch_size."
-            )
+    def _warn_of_thin_data(self) -> None:
+        if self.config.task.stage == "kto" and len({r.desirable for r in self._records}) == 1:
+            log.warning("every training record has the same label, but KTO needs both kinds.")
         fraction_given = "val_fraction" in self.config.task.data.model_fields_set
         if not self.corpora.get("val") and not fraction_given:
             log.warning(
@@ -269,9 +235,25 @@ class VlmTask(Task[VlmCard]):
         max_new_tokens: int | None = None,
         device: str = "auto",
         precision: Precision | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
     ) -> Predictor:
         vlm_model, machine = export.reopen(card, weights, hardware.choose_device(device), precision)
-        return VlmPredictor(vlm_model, machine, card["layout"], prompt, max_new_tokens)
+        return VlmPredictor(
+            vlm_model,
+            machine,
+            card["layout"],
+            prompt=prompt,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
+        )
 
     @classmethod
     def export(

@@ -1,6 +1,6 @@
 """One answer while it is generated: how its tokens are chosen, and where it ends."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,6 +18,9 @@ class Decoding:
     seed: int = 0
     stop: tuple[str, ...] = ()
     """Texts that end the answer, and are left out of it."""
+    top_k: int | None = None
+    repetition_penalty: float = 1
+    """Weakens the tokens of the prompt and of the answer so far, as in transformers."""
 
 
 class Generation:
@@ -29,11 +32,13 @@ class Generation:
         tokenizer: Any,
         stops: Collection[int],
         listener: "Callable[[Generation], bool] | None" = None,
+        prompt: Iterable[int] = (),
     ) -> None:
         """`listener` is called after each token, the last too. False cancels the answer."""
         self.decoding, self.stops = decoding, stops
         self._tokenizer, self._listener = tokenizer, listener
         self._random = torch.Generator().manual_seed(decoding.seed)
+        self._prompt = list(prompt)
         self.tokens: list[int] = []
         """Without the stop token."""
         self.finish_reason: Literal["stop", "length", "cancelled"] | None = None
@@ -41,10 +46,15 @@ class Generation:
     def choose(self, logits: Tensor) -> Tensor:
         """The next token, on the logits' device."""
         temperature, top_p = self.decoding.temperature, self.decoding.top_p
+        if (penalty := self.decoding.repetition_penalty) != 1:
+            seen = torch.tensor([*{*self._prompt, *self.tokens}], device=logits.device).long()
+            own = logits.float()[seen]
+            weakened = torch.where(own < 0, own * penalty, own / penalty)
+            logits = logits.float().index_put((seen,), weakened)
         if not temperature or self.finish_reason:
             return logits.argmax()
-        scores = logits.cpu().double()
-        shares, order = ((scores - scores.max()) / temperature).softmax(0).sort(descending=True)
+        scores, order = logits.cpu().double().sort(descending=True, stable=True)
+        shares = ((scores - scores[0]) / temperature)[: self.decoding.top_k].softmax(0)
         kept = 1 + int((shares.cumsum(0) < top_p).sum())
         drawn = torch.multinomial(shares[:kept], 1, generator=self._random)
         return order[drawn[0]].to(logits.device)

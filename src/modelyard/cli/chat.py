@@ -1,0 +1,94 @@
+"""The command that talks with a language or vision-language model."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from modelyard.cli.group import (
+    PATH,
+    checkpoint_option,
+    command,
+    device_option,
+    given,
+    precision_option,
+    sampling_options,
+    trust_option,
+    weights_option,
+)
+from modelyard.console import log
+from modelyard.errors import InputError
+
+if TYPE_CHECKING:
+    from modelyard.tasks.vlm.chat import Chat
+
+_COMMANDS = "/attach FILE adds an image, a video or audio to your next message, /clear starts again"
+_MAX_NEW_TOKENS = 512
+
+
+@command()
+@click.argument("model", type=PATH)
+@click.option("--system", metavar="TEXT", help="The system text, in place of the model's.")
+@click.option(
+    "--max-new-tokens",
+    type=click.IntRange(1),
+    help=f"The longest answer.  [default: {_MAX_NEW_TOKENS}]",
+)
+@sampling_options
+@click.option("--seed", type=click.IntRange(0), help="For sampling.  [default: 0]")
+@precision_option
+@device_option
+@checkpoint_option
+@weights_option
+@trust_option
+def chat(model: Path, system: str | None, **options: Any) -> None:
+    """Talk with a vlm, a line at a time.
+
+    MODEL is a run, an export, hf://OWNER/NAME, a folder of transformers or peft, or
+    LLaMA-Factory's inference file.
+    """
+    from modelyard import api
+    from modelyard.tasks.vlm.chat import Chat
+
+    conversation = Chat(api.load_for_chat(model, _MAX_NEW_TOKENS, **given(options)), system)
+    interactive = sys.stdin.isatty()
+    if interactive:
+        log.info(f"{_COMMANDS}, and /exit or Ctrl-D ends.")
+    for line in _lines(interactive):
+        if line == "/exit":
+            break
+        try:
+            _take(conversation, line)
+        except (InputError, KeyboardInterrupt) as error:
+            if not interactive:
+                raise
+            log.warning(str(error) or "That turn was interrupted, and is forgotten.")
+
+
+def _lines(interactive: bool) -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401 (it gives `input` a history)
+    with suppress(EOFError):
+        while True:
+            if line := input("> " if interactive else "").strip():
+                yield line
+
+
+def _take(conversation: "Chat", line: str) -> None:
+    word, _, rest = line.partition(" ")
+    if line == "/clear":
+        conversation.clear()
+    elif word == "/attach" and rest:
+        conversation.attach(Path(rest.strip().strip("'\"")).expanduser())
+    elif word.startswith("/") and word[1:].isalpha():
+        raise InputError(f"{line:.40} is no command. {_COMMANDS}, and /exit ends.")
+    else:
+        try:
+            whole = conversation.ask(line, lambda text: click.echo(text, nl=False))
+        finally:
+            click.echo()
+        if not whole:
+            log.warning("The answer was cut off. --max-new-tokens allows a longer one.")
