@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from modelyard.engine.device.transfer import to_device
 from modelyard.tasks.vlm.pretrained import transformers
+from modelyard.tasks.vlm.runners.delta_net import Chunks, DeltaInputs
 
 NAME = "modelyard"
 """The name of the attention implementation that uses a forward call's `layout`."""
@@ -114,6 +116,14 @@ class PackedLayout:
                 ]
             output = torch.cat(outputs) if outputs[1:] else outputs[0]
         return (output.index_select(0, self._tokens) if self._shared else output)[None]
+
+    @cached_property
+    def chunks(self) -> Chunks:
+        return Chunks(self._segments, self._places, self.tokens, self.device)
+
+    def recur(self, module: nn.Module, inputs: DeltaInputs) -> Tensor:
+        """A delta net's [places, heads, size]. Each sequence runs over a shared prefix itself."""
+        return self.chunks.run(inputs)[0]
 
     def _flash(self, rows: list[Tensor], settings: dict[str, Any]) -> Tensor:
         from flash_attn import flash_attn_varlen_func

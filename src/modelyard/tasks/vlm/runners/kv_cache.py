@@ -1,4 +1,4 @@
-"""The keys and values of earlier tokens, kept while the packed runner generates answers."""
+"""What layers keep of earlier tokens while the packed runner generates answers."""
 
 from typing import Any
 
@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from modelyard.engine.device.transfer import to_device
+from modelyard.tasks.vlm.runners import delta_net
 from modelyard.tasks.vlm.runners.attention import PackedLayout, sdpa
 
 
 class KVCache:
-    """Caches keys and values. It takes the prompts' packed row, then one token per prompt."""
+    """Caches keys, values and delta nets' states. It takes the prompts, then a token of each."""
 
     def __init__(self, prompts: PackedLayout) -> None:
         self._prompts, back = prompts, np.arange(-max(prompts.lengths), 0)
@@ -31,3 +32,13 @@ class KVCache:
         key, value = self._past[module] = [torch.cat(pair, 2) for pair in pairs]
         mask = functional.pad(self._visible, (0, key.shape[2] - self._visible.shape[1]), value=True)
         return sdpa(query, key, value, attn_mask=mask[:, None, None], **settings)
+
+    def recur(self, module: nn.Module, inputs: delta_net.DeltaInputs) -> Tensor:
+        if module in self._past:
+            output, *self._past[module] = delta_net.step(inputs, *self._past[module])
+            return output
+        chunks, count = self._prompts.chunks, len(self._prompts.lengths)
+        output, states = chunks.run(inputs, final=True)
+        assert states is not None
+        self._past[module] = [chunks.tails(inputs)[:count], states[:count]]  # without the padding
+        return output

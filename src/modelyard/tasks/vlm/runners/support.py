@@ -8,8 +8,14 @@ from typing import Any
 
 from modelyard.tasks.vlm.pretrained import PretrainedModel, transformers
 
-THREE_AXES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
-_DECODERS = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+THREE_AXES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text")
+"""Decoders with gated delta nets. Qwen3.6 has the classes of Qwen3.5."""
+_DECODERS = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", *HYBRIDS)
+_DELTA_NET = (
+    *("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj", "A_log", "dt_bias"),
+    *("conv1d.groups", "head_k_dim", "head_v_dim", "norm.variance_epsilon"),
+)
 
 
 def is_known(base: PretrainedModel) -> bool:
@@ -20,6 +26,8 @@ def is_known(base: PretrainedModel) -> bool:
     )
     rope = (getattr(text, "rope_parameters", None) or {}).get("rope_type")
     varying = getattr(text, "sliding_window", None) or rope in ("dynamic", "longrope")
+    if text.model_type in HYBRIDS:
+        known &= text.hidden_act == "silu"  # which is built into the convolution
     return known and not varying and not getattr(base.config, "auto_map", None)
 
 
@@ -40,7 +48,13 @@ def _internals(model: Any) -> Iterator[tuple[Any, ...]]:
     decoder, core = model.get_decoder(), model.model
     yield transformers, "AttentionInterface.register"
     yield decoder, "forward", "inputs_embeds", "position_ids", "use_cache", "kwargs"
-    yield decoder.layers[0], "self_attn.forward", "kwargs"
+    for layer in decoder.layers:
+        if hasattr(layer, "linear_attn"):
+            yield layer, "linear_attn.forward", "hidden_states", "kwargs"
+            yield from ((layer.linear_attn, name) for name in _DELTA_NET)
+            yield layer, "input_layernorm.eps"
+        else:
+            yield layer, "self_attn.forward", "kwargs"
     yield decoder, "config._attn_implementation"
     if model.config.model_type in THREE_AXES:
         derive = import_module("transformers.vision_utils")
@@ -54,6 +68,7 @@ def _internals(model: Any) -> Iterator[tuple[Any, ...]]:
         if hasattr(core.visual, "num_grid_per_side"):
             yield derive, "get_vision_interpolation_indices_and_weights"
             yield core, "visual.interpolation_align_corners"
+        if hasattr(core.visual, "deepstack_merger_list"):
             yield decoder, "_deepstack_process"
     elif model.config.model_type not in _DECODERS:
         yield core, "vision_model.forward", "patch_attention_mask"
