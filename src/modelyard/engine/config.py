@@ -200,10 +200,16 @@ class ParallelConfig(Section):
 
     shorthand = "type"
 
+    former_defaults: ClassVar = {"expert_size": 1, "sequence_size": 1, "offload_activations": False}
+
     type: Literal["ddp", "fsdp", "hybrid"] = "ddp"
     """`ddp` copies the model, `fsdp` shards it, and `hybrid` shards it within copies."""
     shard_size: PositiveInt | None = None
     """For hybrid: the ranks that share one copy. By default those of one machine."""
+    expert_size: PositiveInt = 1
+    """Expert parallelism: so many ranks divide each layer's experts, and send tokens to them."""
+    sequence_size: PositiveInt = 1
+    """Ulysses sequence parallelism: so many ranks read the same samples and divide their tokens."""
     units: tuple[str, ...] = ()
     """Patterns of the modules that are gathered one at a time. By default the task's blocks."""
     param_dtype: Precision | None = None
@@ -218,6 +224,8 @@ class ParallelConfig(Section):
     """Build the whole model on rank 0's host alone; other ranks only ever hold their shards."""
     recompute: bool | tuple[str, ...] = False
     """Compute activations again in the backward pass: in the units, or in modules by pattern."""
+    offload_activations: bool = False
+    """Keep the inputs of recomputed modules in host memory. Alone, it recomputes the units."""
     sync_batchnorm: bool = False
     """Take BatchNorm's statistics over the micro-batches of all ranks."""
     timeout: PositiveInt = 15
@@ -230,6 +238,10 @@ class ParallelConfig(Section):
         for key in ("units", "param_dtype", "cpu_offload", "meta_init"):
             if getattr(self, key) and self.type == "ddp":
                 raise ValueError(f"{key} needs the type fsdp or hybrid")
+        if self.expert_size > 1 and self.type == "ddp":
+            raise ValueError("expert_size needs the type fsdp or hybrid")
+        if self.shard_size and self.shard_size % self.expert_size:
+            raise ValueError("expert_size must divide shard_size")
         return self
 
 
@@ -307,6 +319,8 @@ class Config(Section, Generic[TaskConfigT]):
             "runtime.precision fp16": runtime.precision == "fp16",
             "runtime.parallel.type": parallel.type != "ddp",
             "runtime.parallel.recompute": parallel.recompute,
+            "runtime.parallel.offload_activations": parallel.offload_activations,
+            "runtime.parallel.sequence_size": parallel.sequence_size > 1,
             "runtime.parallel.sync_batchnorm": parallel.sync_batchnorm,
             "runtime.parallel.reduce_dtype": parallel.reduce_dtype != "fp32",
         }

@@ -44,7 +44,10 @@ def environment(config: Config[Any], hardware: Hardware, world: World) -> dict[s
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    parallel = config.runtime.parallel.model_dump(mode="json", exclude={"timeout"})
+    section = config.runtime.parallel
+    # Release 0.2.0 recorded none of the newer keys.
+    unused = [key for key, old in section.former_defaults.items() if getattr(section, key) == old]
+    parallel = section.model_dump(mode="json", exclude={"timeout", *unused})
     return {
         "versions": versions,
         "hardware": {**hardware.describe(), "processes": world.size},
