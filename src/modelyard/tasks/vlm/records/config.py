@@ -28,7 +28,7 @@ Column = Literal[
 AnyColumn = Literal[Column, "context", "choices", "split", "label", "weight", "template_options"]
 ChoiceAnswers = Literal["auto", "text", "from_0", "from_1"]
 Tag = Literal["role", "content", "user", "assistant", "observation", "function", "system"]
-Formatting = Literal["auto", "sharegpt", "alpaca", "openai"]
+Formatting = Literal["auto", "sharegpt", "alpaca", "openai", "qwen3_asr"]
 
 
 class SetConfig(Section):
@@ -44,7 +44,8 @@ class SetConfig(Section):
     name: str | None = None
     """An entry of the dataset_info.json in the folder `path`. Keys given here override it."""
     formatting: Formatting = "auto"
-    """The layout of a record. `auto` detects it from each record's fields."""
+    """The layout of a record. `auto` detects it from each record's fields. `qwen3_asr` is a clip and
+    its transcript, with `prompt` as the system text."""
     columns: dict[AnyColumn, str | None] = Field(default_factory=dict)
     """The names of fields that differ from the usual ones. null leaves a field unread."""
     tags: dict[Tag, str | None] = Field(default_factory=dict)
@@ -112,7 +113,9 @@ class RecordsConfig(GroupKeys):
 
 
 class MediaConfig(Section):
-    """Limits on images, applied before the model's own processor sees them."""
+    """Limits on media, applied before the model's own processor sees them."""
+
+    former_defaults: ClassVar = {"audio_sampling_rate": None, "audio_max_seconds": 1200.0}
 
     image_max_pixels: PositiveInt = 589_824
     """A larger image is scaled down to this area."""
@@ -126,6 +129,11 @@ class MediaConfig(Section):
     """Frames taken for each second of video. A list of frames is read as having this rate."""
     video_max_frames: PositiveInt = 128
     """The most frames taken from one video. They are spread from its first to its last."""
+    audio_sampling_rate: PositiveInt | None = None
+    """Clips are resampled to the rate of the model's feature extractor. If this names another
+    rate, the run stops."""
+    audio_max_seconds: PositiveFloat = 1200.0
+    """A record with a longer clip is bad, as is one whose clip the model's extractor would cut."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

@@ -26,8 +26,8 @@ _EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
 # The start of the text, what comes before and after a role, and the end of a turn.
 _CHATML = ("", "<|im_start|>", "\n", "<|im_end|>\n")
 _LLAMA3 = ("<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>\n\n", "<|eot_id|>")
-_REASONING = ("qwen3", "qwen3_vl", "qwen3_omni", "qwen3_6")
-_SYSTEM = {"qwen2_vl": "You are a helpful assistant."}
+_REASONING = ("qwen3", "qwen3_vl", "qwen3_omni", "qwen3_5", "qwen3_6")
+_SYSTEM = dict.fromkeys(["qwen2_vl", "qwen2_audio", "qwen2_omni"], "You are a helpful assistant.")
 
 _NAMED = """\
 {{- start }}
