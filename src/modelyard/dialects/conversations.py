@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Callable
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, NoReturn, get_args
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from modelyard.dialects.keys import ONLY_SPEED, Keys, given
+from modelyard.dialects.keys import ONLY_SPEED, Keys, given, suggestion
 from modelyard.dialects.source_config import SourceConfig
-from modelyard.tasks.vlm.config import TemplateName
+from modelyard.tasks.vlm.text.names import TemplateName
 
 
 def _split(value: Any) -> Any:
@@ -24,10 +24,12 @@ _TEMPLATES = {
     **{name: name for name in get_args(TemplateName)},
     "qwen": "chatml",
     "qwen2vl": "qwen2_vl",
+    # They write the same text, and runs of release 0.2.0 hold these names.
     "qwen3_5": "qwen3_6",
     "qwen3_5_nothink": "qwen3_6_nothink",
 }
 _NO_MODELS_OWN = ("default", "empty", "alpaca", "vicuna", "fewshot")
+_USUAL_SAMPLING_RATE = 16000  # Files spell it out for models that take no audio, too.
 _QWEN_SYSTEM = "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
 
 
@@ -66,6 +68,12 @@ def untrusted(file: SourceConfig, *keys: str) -> None:
     file.ignored("no file can allow code to run; a model's own code needs --trust-code", *keys)
 
 
+def out_of_scope(file: SourceConfig, key: str, what: str) -> NoReturn:
+    """Stop at once, since the rest of such a file would only add unknown keys."""
+    file.refuse(key, f"{what} is outside modelyard's scope.")
+    raise file.problems.report()
+
+
 def media(file: SourceConfig, section: str) -> dict[str, Any]:
     block = Keys(file, section)
     get = block.get
@@ -74,14 +82,24 @@ def media(file: SourceConfig, section: str) -> dict[str, Any]:
         limits[f"{kind}_max_pixels"] = get(f"{kind}_max_pixels", PositiveInt)
         least = get(f"{kind}_min_pixels", NonNegativeInt)
         limits[f"{kind}_min_pixels"] = 1 if least == 0 else least
-    file.off("audio is not supported.", block.key("use_audio_in_video"))
-    block.ignored("records with audio are refused", "audio_sampling_rate")
+    reason = "the sound of videos is not read. Give it as audio."
+    file.off(reason, block.key("use_audio_in_video"))
+    if (rate := get("audio_sampling_rate", PositiveInt)) != _USUAL_SAMPLING_RATE:
+        limits["audio_sampling_rate"] = rate
     block.ignored("transformers has one tokenizer for each model", "use_fast_tokenizer")
     return given(**limits, video_fps=get("video_fps", PositiveFloat))
 
 
-def template(file: SourceConfig, key: str) -> dict[str, Any]:
-    name = file.get(key, str)
+def template(file: SourceConfig, key: str, theirs: str, used: bool = True) -> dict[str, Any]:
+    """`theirs` holds the names of the other trainer's templates, separated by spaces."""
+    name, known = file.get(key, str), [*_TEMPLATES, *_NO_MODELS_OWN, *theirs.split()]
+    if name and name not in known:
+        hint = suggestion(name, known, "Give null for the model's own.")
+        file.error(key, f"there is no template {name}. {hint}")
+        return {}
+    if not used:
+        file.ignored("no named template writes this text", key)
+        return {}
     if name in _TEMPLATES:
         return given(template=_TEMPLATES[name], system=_QWEN_SYSTEM if name == "qwen" else None)
     if name in _NO_MODELS_OWN:
@@ -96,13 +114,8 @@ def labels(file: SourceConfig, section: str, stage: str, cutoff: int, plain: str
     block = Keys(file, section)
     get = block.get
     neat, packed = get("neat_packing", bool, False), get("packing", bool, stage == "pretrain")
-    if stage == "rm":
-        block.ignored("ranked pairs are not packed", "packing neat_packing")
-        neat = packed = False
-    if get("streaming", bool) and (neat or packed):
-        if neat or get("packing", bool):
-            block.refuse("streaming", "packing needs the records' lengths. Turn one off.")
-        file.note("streamed text is not joined into blocks: each record is a sample.")
+    if stage not in ("sft", "pretrain"):
+        block.ignored(f"the stage {stage} does not pack records", "packing neat_packing")
         neat = packed = False
     keys = {
         "stage": stage,
@@ -112,6 +125,9 @@ def labels(file: SourceConfig, section: str, stage: str, cutoff: int, plain: str
         "enable_thinking": get("enable_thinking", bool),
         "packing": "none",
     }
+    if stage in ("dpo", "kto"):
+        block.ignored("only a record's last reply is scored", "train_on_prompt mask_history")
+        del keys["train_on_prompt"], keys["mask_history"]
     block.ignored(ONLY_SPEED, "preprocessing_batch_size preprocessing_num_workers")
     if stage == "pretrain" and (neat or packed):
         keys["packing"] = "isolated" if neat else "joined"

@@ -1,7 +1,8 @@
 """Reading, refusing and ignoring the keys in one section of another trainer's file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -10,12 +11,19 @@ from modelyard.dialects.source_config import SourceConfig
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Kinds = Mapping[Any, str]
+"""For each type of value, the names of the keys that take it, separated by spaces."""
 ONLY_SPEED = "it changes only speed or memory"
 
 
 def given(**values: Any) -> dict[str, Any]:
     """Drop the values that are None, so that the native defaults apply."""
     return {key: value for key, value in values.items() if value is not None}
+
+
+def suggestion(name: str, known: Sequence[str], otherwise: str) -> str:
+    near = get_close_matches(name, known, 1, 0.7)
+    return f"Did you mean {near[0]}?" if near else otherwise
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,21 @@ class Keys:
     def ignored_unless_read(self, reason: str) -> None:
         """Each key of the section has no effect, unless it is read afterwards."""
         self.file.ignored(reason, self.path, *map(self.key, self.file.names(self.path)))
+
+    def expect(self, kinds: Kinds) -> None:
+        """Check these keys' values, whether or not they have an effect."""
+        for kind, names in kinds.items():
+            for name in names.split():
+                self.file.validated(self.key(name), kind)
+
+    def expect_only(self, kinds: Kinds) -> None:
+        """The same, for a section that has no other keys."""
+        self.file.validated(self.path, dict[str, Any])
+        self.expect(kinds)
+        known = " ".join(kinds.values()).split()
+        for name in self.file.names(self.path):
+            if name not in known:
+                self.error(name, f"unknown key. {suggestion(name, known, 'Remove it.')}")
 
     def refuse(self, name: str, reason: str) -> None:
         self.file.refuse(self.key(name), reason)

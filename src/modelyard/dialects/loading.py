@@ -1,6 +1,6 @@
 """From files, overrides and flags, in any dialect, to a native document."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -54,7 +54,8 @@ def read(
         return LoadedConfig(Document.of(layers, overrides, problems))
     if dialect not in DIALECTS:
         raise InputError(f"there is no dialect {dialect!r}. Choose from: {', '.join(DIALECTS)}.")
-    return _translate(dialect, SourceConfig(layers, overrides, flags, problems, first))
+    file = SourceConfig(layers, overrides, flags, problems, first)
+    return translated(dialect, _module(dialect).translate, file)
 
 
 def _read_file(path: Path, problems: Problems) -> Node:
@@ -82,9 +83,12 @@ def refuse_flags(flags: Mapping[str, str]) -> None:
         )
 
 
-def _translate(dialect: str, file: SourceConfig) -> LoadedConfig:
+def translated(
+    dialect: str, translate: Callable[[SourceConfig], Translation], file: SourceConfig
+) -> LoadedConfig:
+    """Translate a file, and account for each of its keys."""
     try:
-        translation = _module(dialect).translate(file)
+        translation = translate(file)
     except OverflowError as error:
         where = file.path or dialect
         raise InputError(f"{where}: a number is infinite or far too large. Correct it.") from error

@@ -50,6 +50,7 @@ class SourceConfig:
         self._overrides = [(text, read_override(text, problems)) for text in overrides]
         self._states: dict[Key, str | None] = {}  # the reason for no effect, or None if honoured
         self._asked: set[str] = set()
+        self._invalid: set[str] = set()  # Each is reported once.
         self._merge()
 
     def _merge(self) -> None:
@@ -101,8 +102,12 @@ class SourceConfig:
         """Read a key and mark it as honoured. A missing, null or invalid value gives `default`."""
         self._asked.add(key)
         self._states[_split(key)] = None
+        return self.validated(key, kind, default)
+
+    def validated(self, key: str, kind: Any, default: Any = None) -> Any:
+        """Like `get`, but without counting the key as honoured."""
         node = self._node(key)
-        if node is None or node.value is None:
+        if node is None or node.value is None or key in self._invalid:
             return default
         value = node.text if kind is str and node.text is not None else node.plain()
         if isinstance(value, str) and "\0" in value:  # Path functions would raise on it.
@@ -114,6 +119,7 @@ class SourceConfig:
             expected = " or ".join(
                 dict.fromkeys(e["msg"].removeprefix("Input should be ") for e in error.errors())
             )
+            self._invalid.add(key)
             self.error(key, f"expected {expected}, got {value!r:.80}.")
             return default
 

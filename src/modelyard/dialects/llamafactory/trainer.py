@@ -1,14 +1,22 @@
 """The keys of a LLaMA-Factory file that are transformers' TrainingArguments, old and new."""
 
 import math
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Json, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    Json,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from modelyard.dialects import conversations as common
 from modelyard.dialects.conversations import Names
 from modelyard.dialects.keys import ONLY_SPEED, Keys, given
 from modelyard.dialects.llamafactory import deepspeed
+from modelyard.dialects.llamafactory.scope import starting
 from modelyard.dialects.source_config import SourceConfig
 from modelyard.optim.config import Share
 
@@ -26,6 +34,21 @@ _SHAPES = {
     "cosine_with_min_lr": "cosine",
 }
 _TRACKERS = ("tensorboard", "mlflow", "wandb")
+_OTHER_TRACKERS = """
+    all azure_ml clearml codecarbon comet_ml dagshub dvclive flyte kubeflow neptune swanlab trackio
+"""
+_FsdpOption = Literal[
+    "full_shard",
+    "shard_grad_op",
+    "no_shard",
+    "hybrid_shard",
+    "hybrid_shard_zero2",
+    "offload",
+    "auto_wrap",
+]
+_FsdpOptions = Annotated[
+    list[_FsdpOption], BeforeValidator(lambda value: value.split() if type(value) is str else value)
+]
 _IGNORED = {
     ONLY_SPEED: """
         per_device_eval_batch_size eval_accumulation_steps eval_do_concat_batches batch_eval_metrics
@@ -39,7 +62,9 @@ _IGNORED = {
         ddp_timeout ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_backend
         ddp_static_graph local_rank accelerator_config average_tokens_across_devices
         ray_run_name ray_storage_path ray_num_workers resources_per_worker placement_strategy
+        ray_init_kwargs master_addr master_port
     """,
+    "runtime.profile makes a trace": starting("enable_torch_profiler profiler_ profile_modules"),
     "metrics go to metrics.jsonl and report.html in the run folder": """
         plot_loss logging_dir logging_first_step logging_nan_inf_filter log_on_each_node log_level
         log_level_replica disable_tqdm run_name include_num_input_tokens_seen skip_memory_metrics
@@ -194,12 +219,13 @@ def _schedule(file: SourceConfig, lr: float, steps: int | None) -> dict[str, Any
 
 def _tracking(file: SourceConfig) -> dict[str, Any]:
     names = [name for name in file.get("report_to", Names, []) if name != "none"]
-    if others := [name for name in names if name not in _TRACKERS]:
+    if unknown := [name for name in names if name not in (*_TRACKERS, *_OTHER_TRACKERS.split())]:
+        file.error("report_to", f"there is no tracker {unknown[0]}. Name {' or '.join(_TRACKERS)}.")
+    elif others := [name for name in names if name not in _TRACKERS]:
         file.note(f"nothing is reported to {', '.join(others)}. Name {' or '.join(_TRACKERS)}.")
-    keys = [key for key in file.names() if "swanlab" in key or key.startswith("trackio_")]
-    file.ignored("that tracker is not supported", *keys)
-    hub = [key for key in file.names() if key.startswith(("hub_", "push_to_hub"))]
-    file.ignored("nothing is uploaded; `export --format hf` writes a model", *hub)
+    Keys(file).ignored("that tracker is not supported", starting("use_swanlab swanlab_ trackio_"))
+    hub = starting("hub_ push_to_hub")
+    Keys(file).ignored("nothing is uploaded; `export --format hf` writes a model", hub)
     return given(to=[name for name in names if name in _TRACKERS], project=file.get("project", str))
 
 
@@ -233,7 +259,7 @@ def _runtime(file: SourceConfig, theirs: deepspeed.Settings) -> dict[str, Any]:
 
 
 def _fsdp(file: SourceConfig) -> dict[str, Any]:
-    words = str(file.get("fsdp", Any) or "no_shard")
+    words = str(file.get("fsdp", bool | _FsdpOptions) or "no_shard")
     if "no_shard" in words:
         return {"type": "ddp"}
     return {"type": "hybrid" if "hybrid" in words else "fsdp", "cpu_offload": "offload" in words}

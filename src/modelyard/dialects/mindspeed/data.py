@@ -14,6 +14,7 @@ _TRAIN, _VAL = "data.dataset_param", "data.val_dataset_param"
 _BASIC, _PREPROCESS = f"{_TRAIN}.basic_parameters", f"{_TRAIN}.preprocess_parameters"
 _LOADER = "data.dataloader_param"
 _UNREAD_UNLESS_NAMED = ("system", "tools", "images", "videos", "audios", "query", "history")
+_TEMPLATES = "kimi_k25 kimi_k3 glm4.1v glm4v_moe"
 _UNUSED = "MindSpeed-MM does not use it either"
 
 
@@ -26,11 +27,8 @@ def read_task(file: SourceConfig, validated: bool) -> dict[str, Any]:
     keys = common.labels(file, _BASIC, stage, cutoff=1024, plain="isolated")
     if jinja := basic("chat_template", str):
         keys["chat_template"] = jinja
-        Keys(file, _BASIC).ignored("chat_template overrides it", "template")
-    elif stage == "pretrain":
-        Keys(file, _BASIC).ignored("pretraining reads plain text", "template")
-    else:
-        keys |= common.template(file, f"{_BASIC}.template")
+    named = stage != "pretrain" and not jinja
+    keys |= common.template(file, f"{_BASIC}.template", _TEMPLATES, used=named)
     if preprocess("split_special_tokens", bool):
         keys["special_tokens"] = "split"
     pan = {"do_pan_and_scan": True} if preprocess("image_do_pan_and_scan", bool) else {}
@@ -66,6 +64,7 @@ def _data(file: SourceConfig, stage: str, validated: bool) -> dict[str, Any]:
     return given(
         train=_sets(file, _TRAIN, "dataset", stage),
         val=val,
+        val_fraction=0,
         max_samples=get("max_samples", PositiveInt),
         streaming=get("streaming", bool),
     )
@@ -75,7 +74,8 @@ def _sets(
     file: SourceConfig, block: str, key: str, stage: str, limit_key: str | None = None
 ) -> list[dict[str, Any]]:
     basic, attr = Keys(file, f"{block}.basic_parameters").get, Keys(file, f"{block}.attr").get
-    file.only(f"{block}.dataset_type", ("huggingface",), "only `huggingface` records are read.")
+    kind = f"{block}.dataset_type"
+    file.only(kind, ("huggingface", "qwen3_asr"), "only huggingface and qwen3_asr are read.")
     if not (paths := basic(key, Names, [])):
         file.error(f"{block}.basic_parameters.{key}", "missing. Give the files of records.")
     if attr("ranking", bool) and stage != "rm":
@@ -87,6 +87,8 @@ def _sets(
     if form == "multimodal_tool":
         file.note("multimodal_tool is read as sharegpt with tools; the order of roles is checked.")
         form, columns["tools"] = "sharegpt", "tools"
+    if file.peek(kind) == "qwen3_asr":
+        form, columns = "qwen3_asr", {}
     options = given(
         formatting=form,
         columns=columns | given(**{name: attr(name, str) for name in get_args(Column)}),
@@ -111,8 +113,6 @@ def _loader(file: SourceConfig) -> dict[str, Any]:
     Keys(file, collate).ignored("the model's processor makes batches", "collator_id model_name")
     if len(names) > 1:
         file.error(f"{collate}.collator_id", "it contradicts model_name, its old name. Keep one.")
-    elif "qwen3asr" in names:
-        file.refuse(collate, "qwen3asr is for audio, which is not supported.")
     Keys(file, collate).ignored("padding is never trained on", "ignore_pad_token_for_loss")
     return {
         "shuffle": get("shuffle", bool, True),

@@ -10,6 +10,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from modelyard.dialects import conversations as common
 from modelyard.dialects.conversations import Names
 from modelyard.dialects.keys import ONLY_SPEED, Keys, given
+from modelyard.dialects.mindspeed import scope
 from modelyard.dialects.mindspeed.data import read_task
 from modelyard.dialects.mindspeed.runtime import feature, read_runtime
 from modelyard.dialects.source_config import SourceConfig, Translation
@@ -29,10 +30,12 @@ _LOSSES = {
 
 def recognises(file: SourceConfig) -> bool:
     blocks = "training" in file.names() and file.peek(_MODEL)
+    blocks = blocks or "gpt_args" in file.names()
     return bool(blocks or file.peek("data.dataset_param") or file.peek("parallel.fsdp_plan"))
 
 
 def translate(file: SourceConfig) -> Translation:
+    scope.check(file)
     get = Keys(file, "training").get
     runtime, copies, why = read_runtime(file)
     micro = get("micro_batch_size", PositiveInt, 1)
@@ -98,13 +101,9 @@ def _model(file: SourceConfig) -> dict[str, Any]:
     if weights := _weights(file):
         name, processor = weights, processor or name
     common.untrusted(file, "model.trust_remote_code")
-    Keys(file, "model").ignored("transformers' class for the checkpoint is used", "model_id")
-    kernels = r"gdn_.*|causal_conv1d_.*|skip_.*_recompute|use_(grouped_expert_matmul|triton_\w+)"
-    picks = " ".join(key for key in file.names("model") if re.fullmatch(kernels, key))
-    Keys(file, "model").ignored("it only picks a kernel", picks)
+    Keys(file, "model").ignored("it only picks a kernel", scope.KERNELS)
     file.off("multi-token prediction layers are not trained.", "model.mtp_num_layers")
     file.ignored("there are no multi-token prediction layers", "model.mtp_loss_scaling_factor")
-    file.off("quantised training is not supported.", "training.quantization_plan")
     own = [path for path in file.get("training.plugin", Names, []) if "mindspeed_mm" not in path]
     file.ignored("plugins never run; the built-in models and readers do", "training.plugin")
     if own:
@@ -155,7 +154,7 @@ def _lora(file: SourceConfig) -> dict[str, Any] | None:
         alpha=get("alpha", PositiveFloat, 16),
         dropout=get("dropout", Share),
         targets="all" if targets == ["all-linear"] else list(map(pattern, targets)),
-        init=get("init_lora_weights", bool | Literal["gaussian"]),
+        init=get("init_lora_weights", bool | str),
         adapter=get("pretrained_lora_path", str),
     )
 

@@ -7,22 +7,24 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from modelyard.dialects.conversations import launched_ranks
 from modelyard.dialects.keys import ONLY_SPEED, Keys, given
+from modelyard.dialects.mindspeed.scope import PLACES
 from modelyard.dialects.source_config import SourceConfig
 from modelyard.engine.config import Precision
+from modelyard.errors import counted
 
 _PLAN = "parallel.fsdp_plan"
-_PLACES = ("features", "parallel", "model")
 _ONE_TRACE = "torch's profiler writes one trace, into the run's profile folder"
-_SEQUENCE_SIZES = ("ulysses_parallel_size", "ring_attention_size", "kvallgather_parallel_size")
-_MEMORY_FEATURES = (
-    *("enable_activation_offload", "activation_offload_plan"),
-    *("enable_chunk_mbs", "chunkmbs_plan", "enable_ep_balance", "ep_balance_plan"),
+_OTHER_SEQUENCE_SIZES = (
+    "ring_attention_size",
+    "kvallgather_parallel_size",
+    "context_parallel_size",
 )
+_MEMORY_FEATURES = ("enable_chunk_mbs", "chunkmbs_plan", "enable_ep_balance", "ep_balance_plan")
 
 
 def feature(file: SourceConfig, name: str) -> str:
     """The key of a feature. Older files have them under `parallel` or `model`."""
-    keys = [f"{place}.{name}" for place in _PLACES]
+    keys = [f"{place}.{name}" for place in PLACES]
     first, *others = [key for key in keys if file.peek(key) is not None] or keys
     file.ignored(f"{first} overrides it", *others)
     return first
@@ -38,6 +40,10 @@ def read_runtime(file: SourceConfig) -> tuple[dict[str, Any], int, str]:
     parallel["reduce_dtype"] = file.get(f"{_PLAN}.reduce_dtype", Precision, "fp32")
     parallel["recompute"] = file.get(feature(file, "recompute"), bool, False)
     file.ignored("all the model's blocks are recomputed, or none", feature(file, "recompute_plan"))
+    if file.get(feature(file, "enable_activation_offload"), bool):
+        parallel["offload_activations"] = True
+    plan = feature(file, "activation_offload_plan")
+    file.ignored("the inputs of all recomputed blocks are offloaded, or none", plan)
     file.ignored(ONLY_SPEED, *(feature(file, name) for name in _MEMORY_FEATURES))
     file.ignored("it is a switch of the NPU", "training.allow_hf32")
     get = Keys(file, "training").get
@@ -47,7 +53,7 @@ def read_runtime(file: SourceConfig) -> tuple[dict[str, Any], int, str]:
         workers=file.get("data.dataloader_param.num_workers", NonNegativeInt, 2),
         deterministic=any(exact),
         profile=_profile(file),
-        parallel=parallel,
+        parallel=parallel | _group_sizes(file, parallel),
     )
     return section, *_copies(file, 1 if shards == "auto" else shards)
 
@@ -71,17 +77,37 @@ def _sharding(file: SourceConfig, shards: int | str) -> dict[str, Any]:
     return {"type": "fsdp", **options}
 
 
+def _group_sizes(file: SourceConfig, sharding: dict[str, Any]) -> dict[str, int]:
+    """Expert and sequence parallelism, where the processes allow them. No result depends on it."""
+    block, ranks = Keys(file, "parallel"), launched_ranks() or 1
+    block.ignored("each expert layer is divided, and its tokens travel by all-to-all", "ep_plan")
+    sizes = "expert_fully_shard_parallel_size expert_data_parallel_size"
+    block.ignored("an expert is sharded over all the ranks that hold it", sizes)
+    block.ignored("there is no tensor parallelism", "tp_plan")
+    sharded = 1 if sharding["type"] == "ddp" else sharding.get("shard_size", ranks)
+    found = {}
+    for theirs, ours, among in (
+        ("expert_parallel_size", "expert_size", sharded),
+        ("ulysses_parallel_size", "sequence_size", ranks),
+    ):
+        if among % (size := block.get(theirs, PositiveInt, 1)):
+            file.note(
+                f"{theirs} is not used, since {size} does not divide {counted(among, 'rank')}. "
+                "The run keeps the global batch, and a device needs more memory for it."
+            )
+        elif size > 1:
+            found[ours] = size
+    for key in _OTHER_SEQUENCE_SIZES:
+        if block.get(key, PositiveInt, 1) > 1:
+            file.note(f"{key} only counts towards the global batch. Use ulysses_parallel_size.")
+    return found
+
+
 def _copies(file: SourceConfig, shards: int) -> tuple[int, str]:
     get = Keys(file, "parallel").get
-    sequence = math.prod(get(key, PositiveInt, 1) for key in _SEQUENCE_SIZES)
+    sizes = ("ulysses_parallel_size", *_OTHER_SEQUENCE_SIZES)
+    sequence = math.prod(get(key, PositiveInt, 1) for key in sizes)
     experts = get("expert_parallel_size", PositiveInt, 1)
-    plans = "ep_plan tp_plan expert_fully_shard_parallel_size expert_data_parallel_size"
-    Keys(file, "parallel").ignored("experts are sharded with their blocks, by FSDP2", plans)
-    if sequence > 1 or experts > 1:
-        file.note(
-            f"expert parallelism ({experts}) and sequence parallelism ({sequence}) are not used. "
-            "The run keeps the global batch, on FSDP2, and a device needs more memory for it."
-        )
     if copies := get("data_parallel_size", PositiveInt):
         return copies, "parallel.data_parallel_size"
     least, ranks = math.lcm(sequence, experts, shards), launched_ranks()
