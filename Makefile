@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv
+OWN_ENVIRONMENTS := .venv/ultralytics/.ready .venv/autogluon/.ready .venv/llamafactory/.ready
 # Modules are compiled as they are first imported, which is quicker than compiling all at install.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -49,7 +50,7 @@ lowest: $(UV)
 	.venv/lowest/bin/pytest -q $(or $(TESTS),-n 2)
 
 # See docs/speed.md for DATA and ONLY.
-bench: .venv/.dev .venv/peers/.ready .venv/ultralytics/.ready .venv/autogluon/.ready
+bench: .venv/.dev .venv/peers/.ready $(OWN_ENVIRONMENTS) .venv/trl/.ready
 	$(BIN)/python benchmarks/run.py $(DATA) $(ONLY)
 
 # On a machine with a registry. GPU_PYTHON is the version of the GPU machine's Python.
@@ -84,12 +85,20 @@ gpu-rehearsal: .venv/.dev
 	$(UV) pip install --quiet --python .venv/peers -c .venv/peers/pins.txt -r $<
 	touch $@
 
-# These two pin libraries of their own.
+# These pin libraries of their own.
 .venv/ultralytics/.ready: PACKAGES = ultralytics timm
 .venv/autogluon/.ready: PACKAGES = autogluon.multimodal
-.venv/ultralytics/.ready .venv/autogluon/.ready: | $(UV)
+.venv/llamafactory/.ready: PACKAGES = llamafactory==0.9.5
+$(OWN_ENVIRONMENTS): | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
 	$(UV) pip install --quiet --python $(@D) $(PACKAGES)
+	touch $@
+
+# TRL runs on modelyard's torch and transformers.
+.venv/trl/.ready: | .venv/.dev
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(UV) pip freeze --quiet --python .venv | grep -E '^(torch|transformers)==' > $(@D)/pins.txt
+	$(UV) pip install --quiet --python $(@D) -c $(@D)/pins.txt trl peft pillow torchvision num2words
 	touch $@
 
 # One stamp for each extra, so that installing again waits for a change of dependencies.

@@ -1,4 +1,4 @@
-"""The vlm task against Hugging Face Trainer with peft, on chartqa.
+"""The vlm task against Hugging Face Trainer with peft, and LLaMA-Factory, on chartqa.
 
 BENCH_QUESTIONS, BENCH_VAL, BENCH_ONCE and BENCH_TEXTS set the numbers of records, and
 BENCH_REPEATS the turns of `once` and `text`.
@@ -21,6 +21,8 @@ VLM, LLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-In
 BATCH = 2 if SMOKE else 8
 SCRATCH = tempfile.TemporaryDirectory()
 Records = list[dict[str, Any]]
+
+NO_TELEMETRY = ["env", "HF_HUB_DISABLE_TELEMETRY=1", "HF_UPDATE_DOWNLOAD_COUNTS=0"]
 
 fastest_peer = ["--micro=1"]
 """`once` replaces this with the settings that it finds fastest."""
@@ -64,10 +66,18 @@ def written(records: object) -> Path:
     return path
 
 
-def trainer(model: str, records: Path, *flags: str) -> Measured:
+def _train(command: list[object], model: str, records: Path, *flags: str) -> Measured:
     half = ["--bf16"] * (hardware()["precision"] == "bf16")
-    command = [*peer("vlm_trainer.py"), model, records, f"--batch={BATCH}"]
-    return measure(*command, *half, *flags)
+    return measure(*NO_TELEMETRY, *command, model, records, f"--batch={BATCH}", *half, *flags)
+
+
+def trainer(model: str, records: Path, *flags: str) -> Measured:
+    return _train(peer("vlm_trainer.py"), model, records, *flags)
+
+
+def llamafactory(model: str, records: Path, *flags: str) -> Measured:
+    command = ["HF_DATASETS_CACHE=cache", *peer("vlm_llamafactory.py", "llamafactory")]
+    return _train(command, model, records, *flags)
 
 
 def ours(model: str, records: Path, *overrides: str, out: Path | None = None) -> Measured:
@@ -100,7 +110,7 @@ def once(data: Path) -> None:
 def epochs(data: Path) -> None:
     """three epochs; whole commands, from an empty cache; then all scored by plain transformers"""
     chosen = whole_charts(charts(data, "train"), size("QUESTIONS", 64))
-    records, folders, count = written(chosen), {"Trainer": scratch()}, 1 if SMOKE else 3
+    records, folders, count = written(chosen), dict[str, Path](), 1 if SMOKE else 3
     record(f"{len(chosen)} questions on", "charts", len({each["images"][0] for each in chosen}))
 
     def take(name: str, grouped: bool) -> float:
@@ -109,11 +119,15 @@ def epochs(data: Path) -> None:
         return record(f"modelyard, {name}", "s", ours(VLM, records, *settings, out=out).seconds)
 
     recipe = take("the recipe", True)
-    flags = [f"--epochs={count}", f"--out={folders['Trainer']}", *fastest_peer]
-    theirs = record(f"Trainer {fastest_peer[0]}", "s", trainer(VLM, records, *flags).seconds)
-    ratio("shuffled: speed over Trainer", theirs / take("shuffled", False))
-    ratio("the recipe: speed over Trainer", theirs / recipe, "4")
-    for name in list(folders)[1:]:
+    seconds = {}
+    for name, train in (("Trainer", trainer), ("LLaMA-Factory", llamafactory)):
+        folders[name] = scratch()
+        flags = [f"--epochs={count}", f"--out={folders[name]}", *fastest_peer]
+        seconds[name] = record(f"{name} {flags[2]}", "s", train(VLM, records, *flags).seconds)
+    theirs = min(seconds.values())
+    ratio("shuffled: speed over the faster", theirs / take("shuffled", False))
+    ratio("the recipe: speed over the faster", theirs / recipe, "4.5")
+    for name in ("the recipe", "shuffled"):
         run, folders[name] = folders[name], scratch()
         measure(*MODELYARD, "export", run, "--to", folders[name], "--format=hf")
     val = whole_charts(charts(data, "val"), size("VAL", 16))
