@@ -2,6 +2,7 @@
 
 import itertools
 import textwrap
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -52,9 +53,9 @@ def lengths(corpus: Corpus) -> str:
 def _thumbnail(record: Record, media_processor: MediaProcessor) -> str:
     try:
         if record.images:
-            pixels = media_processor.load("image", record.images[-1]).pixels
+            pixels = media_processor.load("image", record.images[-1]).values
         else:
-            pixels = media_processor.load("video", record.videos[-1]).pixels[0]
+            pixels = media_processor.load("video", record.videos[-1]).values[0]
     except SampleError:  # damaged since it was scored; the caption still names it
         pixels = np.full((180, 240, 3), 128, np.uint8)
     return thumbnail(Image.fromarray(pixels), (480, 360))
@@ -74,6 +75,7 @@ def panels(result: Result, records: Records, media_processor: MediaProcessor) ->
         record = records[index]
         given = {"before": before[index]} if index in before else {}
         asked = record.messages[-1 if record.chosen else -2].content
+        asked += "".join(f" ({Path(clip.path).name})" for clip in record.audios)
         cells = {"question": _short(PLACEHOLDER.sub("", asked).strip())}
         for name, text in (given | {"after": answer}).items():
             cells[name] = f"{_short(text)} ({'right' if is_near(text, truth) else 'wrong'})"
@@ -85,5 +87,6 @@ def panels(result: Result, records: Records, media_processor: MediaProcessor) ->
             items.append({"jpeg": _thumbnail(record, media_processor), "caption": caption})
     title = "Answers about images"
     images: Panel = {"type": "gallery", "title": title, "items": items, "large": True}
-    table: Panel = {"type": "table", "title": "Answers to text", "columns": _COLUMNS, "rows": rows}
+    title = "Answers to text and audio" if "audio" in media_processor.slots else "Answers to text"
+    table: Panel = {"type": "table", "title": title, "columns": _COLUMNS, "rows": rows}
     return [panel for panel, content in ((images, items), (table, rows)) if content]

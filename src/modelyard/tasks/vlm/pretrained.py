@@ -14,6 +14,9 @@ from modelyard.tasks.vlm.model_config import VlmModelConfig
 
 transformers: Any = import_extra("transformers", "vlm", "The task vlm")
 
+_HEARING = ("qwen2_audio", "qwen3_asr", "qwen2_5_omni_thinker", "qwen3_omni_moe_thinker")
+_OMNI = ("qwen2_5_omni", "qwen3_omni_moe")
+
 
 @contextmanager
 def loading(key: str, name: str) -> Iterator[None]:
@@ -41,29 +44,60 @@ class PretrainedModel:
             folder = _settings(model.name, model.revision, "config.json")
             self.config = transformers.AutoConfig.from_pretrained(folder, **self._trust)
         self.revision = None if local else folder.name
+        self.wrapper = self.config if self.config.model_type in _OMNI else None
+        """An Omni model's whole config. Only its thinker, which writes text, is loaded."""
+        if self.wrapper:
+            self.config = self.wrapper.thinker_config
+            if quantised := getattr(self.wrapper, "quantization_config", None):
+                self.config.quantization_config = quantised
         self.text = self.config.get_text_config()
         self.has_vision = getattr(self.config, "vision_config", None) is not None
+        self.has_audio = self.config.model_type in _HEARING
+        self.multimodal = self.has_vision or self.has_audio
         self.tiled = self.config.model_type in ("idefics3", "smolvlm")
         self._refuse_unsupported()
         with loading("task.model", model.processor or model.name):
             if model.processor:
                 folder = _settings(model.processor, None, "tokenizer_config.json")
-            kind = transformers.AutoProcessor if self.has_vision else transformers.AutoTokenizer
+            kind = transformers.AutoProcessor if self.multimodal else transformers.AutoTokenizer
             self.processor = kind.from_pretrained(folder, **self._trust)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self._configure(model.processor_options)
 
     def _refuse_unsupported(self) -> None:
-        if self.config.is_encoder_decoder:
+        config, kind = self.config, type(self.config)
+        named = f"task.model: {self.name} ({config.model_type})"
+        speaks = transformers.MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING
+        if kind in speaks or kind in transformers.MODEL_FOR_TEXT_TO_SPECTROGRAM_MAPPING:
+            raise InputError(f"{named} makes sound, and speech synthesis is not supported.")
+        masked = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        if config.is_encoder_decoder or (masked and not getattr(config, "is_decoder", False)):
             raise InputError(f"task.model: {self.name} has an encoder; give a causal model")
+        if config.model_type == "qwen3_asr" and hasattr(config, "thinker_config"):
+            raise InputError(
+                f"{named} is saved for Qwen's own package. Name the copy that is converted for "
+                "transformers, whose name ends in -hf."
+            )
+        if getattr(config, "auto_map", None):
+            return
+        hears = getattr(config, "audio_config", None) is not None
+        if hears and not self.multimodal:
+            raise InputError(f"{named} reads audio, as only {', '.join(_HEARING)} may here.")
+        if kind not in self._auto_class()._model_mapping:
+            raise InputError(
+                f"{named} cannot be trained here: transformers has no class for it that writes "
+                "text from a conversation."
+            )
 
     def _configure(self, options: dict[str, Any]) -> None:
         images = getattr(self.processor, "image_processor", None)
         if self.has_vision and images is None:
             raise InputError(f"{self.name} has no image processor. Set task.model.processor.")
+        if self.has_audio and not hasattr(self.processor, "feature_extractor"):
+            raise InputError(f"{self.name} has no audio processor. Set task.model.processor.")
         for key, value in options.items():
             if not hasattr(images, key):
-                known = ", ".join(images.to_dict()) if images else "none, as it reads only text"
+                known = ", ".join(images.to_dict()) if images else "none, as it reads no images"
                 raise InputError(f"task.model.processor_options: {key} is unknown. It has {known}.")
             old = getattr(images, key)
             sized = isinstance(value, dict) and old is not None
@@ -80,6 +114,8 @@ class PretrainedModel:
         remote = getattr(self.config, "auto_map", {})
         if self.has_vision and "AutoModelForCausalLM" not in remote:
             return transformers.AutoModelForImageTextToText
+        if self.has_audio:
+            return transformers.AutoModelForMultimodalLM
         return transformers.AutoModelForCausalLM
 
     def takes_flash(self) -> bool | None:
@@ -101,7 +137,7 @@ class PretrainedModel:
         with loading("task.model", self.name):
             if weights:
                 options |= {"revision": self.revision, "config": config, "use_safetensors": True}
-                model = hub.load(self._auto_class(), self.name, **options)
+                model = hub.load(self._auto_class(), self.name, part=bool(self.wrapper), **options)
             else:
                 model = self._auto_class().from_config(config, **options)
         if self.tiled:

@@ -1,4 +1,4 @@
-"""Finds what the model needs for an example's images: cached features, or else pixels."""
+"""Finds what the model needs for an example's media: cached features, or else tensors."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ class MediaLoader:
         """Add the example's media to `loaded`, unless they are there already."""
         if not example.spans:
             return
-        sources = {media.identity(each): each for each in (*record.images, *record.videos)}
+        sources = {media.identity(each): each for kind in record.media().values() for each in kind}
         for spans in [(span,) for span in example.spans] if self.apart else [example.spans]:
             if (key := key_of(*spans)) in loaded:
                 continue

@@ -3,17 +3,27 @@
 import base64
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from modelyard.data.media.images import SUFFIXES
-from modelyard.errors import SampleError
-from modelyard.tasks.vlm.records.record import AUDIO, IMAGE, VIDEO, Media, Message, Video
+import numpy as np
 
-NO_AUDIO = "audio is not supported"
+from modelyard.data.media import audio, images
+from modelyard.errors import SampleError
+from modelyard.tasks.vlm.records.record import AUDIO, MARKS, Kind, Media, Message, Video
+
+NO_AUDIO = "a run of release 0.2.0 reads no audio"
 VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi", ".webm")
 
-_BASE64_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|UklGR|R0lGOD)[A-Za-z0-9+/=\s]{40,}")
+_SUFFIXES: dict[str, Kind] = {
+    **dict.fromkeys(images.SUFFIXES, "image"),
+    **dict.fromkeys(VIDEO_SUFFIXES, "video"),
+    **dict.fromkeys(audio.SUFFIXES, "audio"),
+}
+# JPEG, PNG, GIF, RIFF (which holds WebP or WAV), FLAC, Ogg and MP3.
+_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR|ZkxhQ|T2dnUw|SUQz)[A-Za-z0-9+/=\s]{40,}")
+_BASE64_AUDIO = re.compile(r"UklGR.{7}QVZF|ZkxhQ|T2dnUw|SUQz")
 _ID_SUFFIXES = (".jpg", ".png", ".jpeg", ".webp", ".JPG", ".PNG")
 
 
@@ -36,33 +46,51 @@ def text_of(value: Any, what: str) -> str:
     return value
 
 
-def kind_of(value: Any) -> str | None:
-    """Whether a field's value looks like an "image" or a "video", or like a list with some."""
+def kind_of(value: Any) -> Kind | None:
+    """The kind of media that a field's value looks like, or the first in a list."""
     if isinstance(value, list):
         return next(filter(None, map(kind_of, value)), None)
     if isinstance(value, dict):
+        if "sampling_rate" in value:
+            return "audio"
         return kind_of(value.get("path")) or kind_of(value.get("bytes"))
     if isinstance(value, bytes):
-        return "image"
+        return "audio" if audio.is_audio(value) else "image"
     if not isinstance(value, str):
         return None
-    if value.startswith("data:image/") or _BASE64_IMAGE.fullmatch(value):
-        return "image"
-    suffix = "." + value.rpartition(".")[2].lower() if "." in value else ""
-    return "video" if suffix in VIDEO_SUFFIXES else "image" if suffix in SUFFIXES else None
+    if value.startswith(("data:image/", "data:audio/")) or _BASE64.fullmatch(value):
+        return "audio" if value.startswith("data:audio/") or _BASE64_AUDIO.match(value) else "image"
+    return _SUFFIXES.get("." + value.rpartition(".")[2].lower()) if "." in value else None
+
+
+def _from_samples(clip: dict[str, Any]) -> bytes:
+    """The `{array, sampling_rate}` that `datasets` decodes a clip to, as a file."""
+    try:
+        samples, rate = np.asarray(clip["array"], np.float32), int(clip["sampling_rate"])
+    except (KeyError, TypeError, ValueError, OverflowError):
+        samples, rate = np.zeros(0), 0
+    if samples.ndim != 1 or not 0 < rate < 2**24:
+        raise SampleError("a clip's array must be one channel of numbers, with a sampling_rate")
+    return audio.as_wav(samples, rate)
 
 
 class Attachments:
     """One record's media: those of its columns, or those in the parts of its messages."""
 
-    def __init__(self, images: Any, videos: Any, folders: tuple[str, ...], old_rules: bool) -> None:
+    def __init__(
+        self, columns: Mapping[Kind, Any], folders: tuple[str, ...], old_rules: bool
+    ) -> None:
         """By release 0.2.0's `old_rules`, bare ids and bare base64 name no image."""
         self._folders, self._old_rules = folders, old_rules
         self.names: list[str] = []
         """The paths as the record writes them."""
-        self.images: list[Media] = [self._media(image) for image in listed(images)]
-        self.videos: list[Video] = [self._video(video) for video in listed(videos)]
-        self._in_column = {"image": bool(self.images), "video": bool(self.videos)}
+        self.found: dict[Kind, list[Any]] = {
+            kind: [self._entry(kind, each) for each in listed(columns.get(kind))] for kind in MARKS
+        }
+        self._in_column = self.kinds()
+
+    def kinds(self) -> set[Kind]:
+        return {kind for kind, given in self.found.items() if given}
 
     def read(self, content: Any) -> str:
         """The text of a string, or of a list of parts."""
@@ -78,23 +106,23 @@ class Attachments:
         kind = name.removeprefix("input_").removeprefix("output_").removesuffix("_url")
         if kind == "text":
             return text_of(part.get("text"), "a text part")
-        if kind == "audio":
-            raise SampleError(NO_AUDIO)
-        if kind not in self._in_column:
-            raise SampleError(f"a part of the type {name!r:.40} is not text, image or video")
+        if kind not in MARKS:
+            raise SampleError(f"a part of the type {name!r:.40} is not text, image, video or audio")
         keys = (kind, f"{kind}_url", "url", "path")
-        if source := next(filter(None, map(part.get, keys)), None):
-            if self._in_column[kind]:
+        source = next(filter(None, map(part.get, keys)), None)
+        if isinstance(sent := part.get("input_audio"), dict):  # OpenAI's {data, format}
+            source = f"data:,{sent.get('data')}"
+        if source:
+            if kind in self._in_column:
                 raise SampleError(f"{kind}s are given both in a column and in the messages")
-            if kind == "image":
-                self.images.append(self._media(source))
-            else:
-                self.videos.append(self._video(source))
-        return IMAGE if kind == "image" else VIDEO
+            self.found[kind].append(self._entry(kind, source))
+        return MARKS[kind]
 
-    def _video(self, source: Any) -> Video:
-        if isinstance(source, list) and source:
+    def _entry(self, kind: Kind, source: Any) -> Video:
+        if kind == "video" and isinstance(source, list) and source:
             return tuple(map(self._media, source))
+        if kind == "audio" and isinstance(source, dict) and source.get("array") is not None:
+            source = {"bytes": _from_samples(source), "path": source.get("path")}
         return self._media(source)
 
     def _media(self, source: Any) -> Media:
@@ -107,8 +135,8 @@ class Attachments:
         if isinstance(source, bytes):
             return Media("embedded media", source)
         if not isinstance(source, str) or not source or "\0" in source:
-            raise SampleError(f"expected the path of an image or video, got {source!r:.60}")
-        if not self._old_rules and _BASE64_IMAGE.fullmatch(source):
+            raise SampleError(f"expected the path of an image, video or clip, got {source!r:.60}")
+        if not self._old_rules and _BASE64.fullmatch(source):
             source = f"data:,{source}"
         if source.startswith("data:"):
             try:
@@ -137,23 +165,23 @@ class Attachments:
 
     def unmarked(self, turns: list[Message]) -> str:
         """The placeholders for each kind of media of which the text has none."""
-        kinds = ((IMAGE, self.images), (VIDEO, self.videos))
         return "".join(
-            mark * len(given)
-            for mark, given in kinds
+            mark * len(self.found[kind])
+            for kind, mark in MARKS.items()
             if not any(mark in turn.content for turn in turns)
         )
 
     def check(self, turns: list[Message], replies: list[Message]) -> None:
-        """Each placeholder needs its image or video, and the other way round."""
-        if any(AUDIO in turn.content for turn in turns + replies):
+        """Each placeholder needs its image, video or clip, and the other way round."""
+        if self._old_rules and any(AUDIO in turn.content for turn in turns + replies):
             raise SampleError(NO_AUDIO)
-        for mark, given in ((IMAGE, len(self.images)), (VIDEO, len(self.videos))):
+        for kind, mark in MARKS.items():
+            given = len(self.found[kind])
             if any(mark in reply.content for reply in replies):
                 raise SampleError(f"placeholder count: {mark} cannot be in chosen or rejected")
             count = sum(turn.content.count(mark) for turn in turns)
             if count != given:
-                column = f"{mark[1:-1]}s"
+                column = f"{kind}s"
                 hint = "" if given else f"; is columns.{column} set?"
                 raise SampleError(
                     f"placeholder count: {count} {mark} in the text, {given} in {column}{hint}"

@@ -13,7 +13,7 @@ from modelyard.tasks.vlm.records.config import SetConfig
 from modelyard.tasks.vlm.records.content import Attachments, listed, text_of
 from modelyard.tasks.vlm.records.fields import Fields
 from modelyard.tasks.vlm.records.layouts import Parts
-from modelyard.tasks.vlm.records.record import IMAGE, VIDEO, Message, Purpose, Record
+from modelyard.tasks.vlm.records.record import Message, Purpose, Record
 from modelyard.tasks.vlm.records.turns import TurnReader
 
 
@@ -64,7 +64,7 @@ class Format:
             if self.purpose in ("sft", "pretrain"):
                 meaning.require_no_pair(fields)
             parts = layouts.arrange(fields, self.config, self.purpose)
-        media = Attachments(parts.images, parts.videos, self.folders, self.old_rules)
+        media = Attachments(parts.media, self.folders, self.old_rules)
         reader = TurnReader(self.config, self.purpose, media, self.old_rules)
         if parts.messages is None:
             system, turns = None, _exchanges(parts, media)
@@ -86,7 +86,7 @@ class Format:
     ) -> Record:
         media = reader.media
         if self.purpose == "pretrain":
-            if media.images or media.videos:
+            if media.kinds():
                 raise SampleError("the stage pretrain reads text only, but the record has media")
             if turns[0].learnt == "never":
                 raise SampleError("its text is marked as not to be learnt")
@@ -109,12 +109,13 @@ class Format:
             tuple(turns),
             system,
             tools.read_tools(parts.tools),
-            tuple(media.images),
-            tuple(media.videos),
+            tuple(media.found["image"]),
+            tuple(media.found["video"]),
             chosen=replies[0] if replies else None,
             rejected=replies[1] if replies else None,
             template_options=options,
             answers=parts.answers,
+            audios=tuple(media.found["audio"]),
         )
         return _up_to_last_learnt(record) if self.purpose == "sft" else record
 
@@ -147,7 +148,7 @@ class Format:
         if self.groups and (pattern := self.groups.group_pattern):
             if not media.names:
                 raise InputError(
-                    "it names no image or video in which task.data.group_pattern could find its "
+                    "it names no media file in which task.data.group_pattern could find its "
                     "group. Use task.data.group_column"
                 )
             return tuple(group_in(name, pattern) for name in media.names)
@@ -157,7 +158,7 @@ class Format:
         found = self.findings
         found.layouts[parts.layout] = None
         found.used.update(fields.used)
-        found.with_media.add(bool(reader.media.images or reader.media.videos))
+        found.with_media.add(bool(reader.media.kinds()))
         found.unused.update(dict.fromkeys(fields.unused()))
         found.unused.update((f"a message's {key}", None) for key in sorted(reader.unused))
         if any(turn.learnt == "never" and turn.role == "assistant" for turn in turns):
@@ -184,8 +185,4 @@ def _up_to_last_learnt(record: Record) -> Record:
     ends = [end for end in range(2, len(turns) + 1, 2) if turns[end - 1].learnt == "always"]
     if not ends:
         raise SampleError("none of its replies is marked to be learnt")
-    if ends[-1] == len(turns):
-        return record
-    text = "\n".join(turn.content for turn in turns[: ends[-1]])
-    images, videos = record.images[: text.count(IMAGE)], record.videos[: text.count(VIDEO)]
-    return replace(record, messages=turns[: ends[-1]], images=images, videos=videos)
+    return record if ends[-1] == len(turns) else record.turns(0, ends[-1])

@@ -1,15 +1,15 @@
 """Tells a row's layout from its fields, and finds the parts of a conversation among them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from modelyard.errors import SampleError
 from modelyard.tasks.vlm.records import choices
-from modelyard.tasks.vlm.records.config import AnyColumn, Column, SetConfig
+from modelyard.tasks.vlm.records.config import AnyColumn, Column, SetConfig, Tag
 from modelyard.tasks.vlm.records.content import NO_AUDIO, kind_of, listed, text_of
 from modelyard.tasks.vlm.records.fields import Fields, structured
-from modelyard.tasks.vlm.records.record import Purpose
+from modelyard.tasks.vlm.records.record import MARKS, Kind, Purpose
 from modelyard.text import folded
 
 _MESSAGES = ("messages", "conversations")
@@ -21,15 +21,19 @@ _OTHER_ANSWERS = (
     *("answers", "multiple_choice_answer", "correct_choice_idx", "answer_idx", "answer_index"),
     *("answer_key", "correct_answer", "ground_truth", "gt_answer", "target", "targets", "solution"),
 )
+_TRANSCRIPTS = ("text", "transcription", "transcript", "sentence")
 _CAPTIONS = ("caption", "captions", "text")
+_TRANSCRIPT_TAGS: tuple[Tag, ...] = ("role", "content", "system", "assistant")
 REJECTED = ("rejected", "rejected_response", "rejected_messages")
 KNOWN = (
     *(*_MESSAGES, *_OTHER_MESSAGES, *_QUESTIONS, *_ANSWERS, *_OTHER_ANSWERS, *_CAPTIONS),
     *("input", "output", "chosen", "rejected", "image", "images", "image_path", "file_name"),
+    *("audio", "audios", "audio_path", *_TRANSCRIPTS),
 )
 """Names by which a table's header is known."""
 
 _MEDIA_NAME = re.compile(r".*(image|img|picture|photo|video|file).*|paths?")
+_AUDIO_NAME = re.compile(r".*(audio|speech|sound|wav|file).*|paths?")
 _IMAGE_IDS = ("image_id", "img_id", "image_name", "image_path", "image_url", "img")
 _NUMBERED = re.compile(r"(\D+)(\d+)\D*")
 
@@ -52,14 +56,13 @@ class Parts:
     rejected: Any = None
     system: Any = None
     tools: Any = None
-    images: Any = None
-    videos: Any = None
+    media: dict[Kind, Any] = field(default_factory=dict)
     template_options: Any = None
 
 
 def arrange(fields: Fields, config: SetConfig, purpose: Purpose) -> Parts:
-    if fields.peek("audios", ("audios", "audio")):
-        raise SampleError(NO_AUDIO)
+    if config.formatting == "qwen3_asr":
+        return _transcript(fields, config, purpose)
     parts = _conversation(fields, config, purpose) or _flat(fields, config, purpose)
     if purpose == "rm":
         _add_pair(parts, fields)
@@ -80,7 +83,8 @@ def arrange_as_before(row: dict[str, Any], config: SetConfig, purpose: Purpose) 
     if get("audios", "audios", "audio"):
         raise SampleError(NO_AUDIO)
     parts = Parts("conversations", system=get("system"), tools=get("tools"))
-    parts.images, parts.videos = get("images", "images", "image"), get("videos", "videos", "video")
+    parts.media["image"] = get("images", "images", "image")
+    parts.media["video"] = get("videos", "videos", "video")
     parts.chosen, parts.rejected = get("chosen"), get("rejected")
     messages = get("messages", *_MESSAGES)
     if messages is not None and config.formatting != "alpaca":
@@ -92,6 +96,29 @@ def arrange_as_before(row: dict[str, Any], config: SetConfig, purpose: Purpose) 
         raise SampleError(f"no field holds the text; it has {', '.join(row):.100}")
     parts.history = get("history")
     parts.response = None if purpose == "rm" else get("response", "output")
+    return parts
+
+
+def _transcript(fields: Fields, config: SetConfig, purpose: Purpose) -> Parts:
+    """As MindSpeed-MM reads Qwen3-ASR's records. Of `messages`, the user's text is not read."""
+    if purpose not in ("sft", "predict"):
+        raise SampleError("the formatting qwen3_asr has transcripts, which only sft and kto learn")
+    parts = Parts("clips and transcripts, each asked for by its clip alone", question=("",))
+    parts.system = fields.take("prompt", ["prompt"]) or None
+    parts.response = fields.take("response", ("text", "target"))
+    role, content, system, assistant = (config.tags.get(tag) or tag for tag in _TRANSCRIPT_TAGS)
+    for message in _as_messages(fields.take("messages", ["messages"])):
+        if not isinstance(message, dict):
+            raise SampleError(f"expected a role and content, got {message!r:.60}")
+        if message.get(role) == system:
+            parts.system = parts.system or message.get(content)
+        elif message.get(role) == assistant:
+            parts.response = message.get(content)
+    if not (clips := _paths(fields.take("audios", ("audio", "audios")))):
+        raise _no_field(fields, "audios", "the clip")
+    if purpose == "sft" and parts.response is None:
+        raise _no_field(fields, "response", "the transcript")
+    parts.media["audio"] = clips
     return parts
 
 
@@ -171,6 +198,8 @@ def _flat(fields: Fields, config: SetConfig, purpose: Purpose) -> Parts:
     parts.question = (*_present(fields.take("context", _CONTEXTS)), *question)
     offered = choices.take(fields)
     answer = None if purpose == "rm" else answer_field(fields, bool(offered))
+    if not answer and purpose != "rm" and _clip_fields(fields, any_name=True):
+        answer = next(iter(fields.find("response", _TRANSCRIPTS)), None)
     if answer:
         parts.response, parts.answers = _answers(fields, answer)
     if purpose == "sft" and parts.response is None:
@@ -234,12 +263,14 @@ def _answers(fields: Fields, name: str) -> tuple[Any, tuple[str, ...]]:
 
 
 def _caption(fields: Fields, purpose: Purpose) -> Parts:
-    names = fields.find("response", _CAPTIONS)
-    shown = fields.find("images", ("images", "image")) or _media_fields(fields, any_name=True)
+    heard = _clip_fields(fields, any_name=True)
+    names = fields.find("response", _CAPTIONS + _TRANSCRIPTS if heard else _CAPTIONS)
+    shown = heard or fields.find("images", ("images", "image")) or _visual_fields(fields, True)
     asks = "prompt" in fields.columns or any(map(fields.spelled, _ANSWERS))
-    if names and shown and purpose != "rm" and not asks:
-        response, answers = _answers(fields, names[0])
-        layout = "captions, each asked for by its image alone"
+    if (names or (heard and purpose == "predict")) and shown and purpose != "rm" and not asks:
+        response, answers = _answers(fields, names[0]) if names else (None, ())
+        layout = "transcripts, each asked for by its clip alone"
+        layout = layout if heard else "captions, each asked for by its image alone"
         return Parts(layout, question=("",), response=response, answers=answers)
     if fields.spelled("text") and not shown:
         raise SampleError(
@@ -268,37 +299,61 @@ def _no_field(fields: Fields, column: AnyColumn, what: str) -> SampleError:
 
 
 def _add_media(parts: Parts, fields: Fields, purpose: Purpose) -> None:
-    parts.images = _paths(fields.take("images", ("images", "image")))
-    parts.videos = _paths(fields.take("videos", ("videos", "video")))
-    if parts.images or parts.videos or "images" in fields.columns or purpose == "pretrain":
-        return
-    if any(map(_shows_media, parts.messages or ())):
-        return
+    """Fields of other names are read by what they hold, unless the messages name such media."""
+    media, plain = parts.media, purpose == "pretrain"
     flat = parts.messages is None and not fields.spelled("output")
-    names = _media_fields(fields, any_name=flat)
+    media["image"] = _paths(fields.take("images", ("images", "image")))
+    media["video"] = _paths(fields.take("videos", ("videos", "video")))
+    media["audio"] = _paths(fields.take("audios", ("audios", "audio"))) or None
+    named = {kind for message in parts.messages or () for kind in _kinds_named(message)}
+    if not (media["audio"] or plain or "audio" in named):
+        media["audio"] = _sources(fields, "audios", _clip_fields(fields, flat), "clip")
+    if media["image"] or media["video"] or "images" in fields.columns or plain or named - {"audio"}:
+        return
+    names = _visual_fields(fields, flat)
+    if not names and flat:
+        names = fields.find("images", _IMAGE_IDS)[:1]
+    sources = _sources(fields, "images", names, "image")
+    media["video"] = [each for each in sources if kind_of(each) == "video"]
+    media["image"] = [each for each in sources if kind_of(each) != "video"]
+
+
+def _sources(fields: Fields, column: Column, names: list[str], what: str) -> list[Any]:
+    """The entries of one field, or of several that are numbered."""
     numbered = [match for name in names if (match := _NUMBERED.fullmatch(name))]
     if len(numbered) == len(names) and len({match[1] for match in numbered}) == 1:
         names = [match[0] for match in sorted(numbered, key=lambda match: int(match[2]))]
     elif len(names) > 1:
-        names = [str(fields.only("images", names, "image"))]
-    elif not names and flat:
-        names = fields.find("images", _IMAGE_IDS)[:1]
-    sources = [each for name in names for each in listed(_paths(fields.use(name)))]
-    parts.videos = [each for each in sources if kind_of(each) == "video"]
-    parts.images = [each for each in sources if kind_of(each) != "video"]
+        names = [str(fields.only(column, names, what))]
+    return [each for name in names for each in listed(_paths(fields.use(name)))]
 
 
-def _shows_media(message: Any) -> bool:
-    """Whether a part of its content names an image or a video itself."""
+def _kinds_named(message: Any) -> set[str]:
+    """The kinds of media that the parts of its content name themselves."""
     content = message.get("content") if isinstance(message, dict) else None
-    keys = ("image", "image_url", "video", "video_url", "url", "path")
-    return any(isinstance(part, dict) and any(map(part.get, keys)) for part in listed(content))
+    found = set()
+    for part in (part for part in listed(content) if isinstance(part, dict)):
+        found |= {kind for kind in MARKS if part.get(kind) or part.get(f"{kind}_url")}
+        if part.get("url") or part.get("path") or part.get("input_audio"):
+            found.add("audio" if "audio" in str(part.get("type")) else "image")
+    return found
 
 
-def _media_fields(fields: Fields, any_name: bool) -> list[str]:
-    names = [name for name in fields.unused() if any_name or _MEDIA_NAME.fullmatch(folded(name))]
+def _visual_fields(fields: Fields, any_name: bool) -> list[str]:
+    return _holding(fields, ("image", "video"), None if any_name else _MEDIA_NAME)
+
+
+def _clip_fields(fields: Fields, any_name: bool) -> list[str]:
+    named = fields.find("audios", ("audios", "audio"))
+    if named or "audios" in fields.columns:
+        return [name for name in named if fields.row[name]]
+    return _holding(fields, ("audio",), None if any_name else _AUDIO_NAME)
+
+
+def _holding(fields: Fields, kinds: tuple[Kind, ...], usual: re.Pattern[str] | None) -> list[str]:
+    names = [name for name in fields.unused() if not usual or usual.fullmatch(folded(name))]
     names = [name for name in names if name not in fields.columns.values()]
-    return [name for name in names if kind_of(_paths(fields.row[name]))]
+    return [name for name in names if kind_of(_paths(fields.row[name])) in kinds]
 
 
 def _paths(value: Any) -> Any:

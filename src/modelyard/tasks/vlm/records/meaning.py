@@ -18,7 +18,9 @@ _UNSUPPORTED = {
     "negative_messages": "examples for an embedding or ranking model",
     "completions": "several completions or steps",
 }
-_UNSUPPORTED_IN_PAIRS = ("margin", "rejected_images", "rejected_videos", "rejected_tools")
+_UNSUPPORTED_IN_PAIRS = (
+    *("margin", "rejected_images", "rejected_videos", "rejected_audios", "rejected_tools"),
+)
 _LABELS = ("label", "kto_tag")
 _FLAGS = {"true": 1, "1": 1, "1.0": 1, "false": 0, "0": 0, "0.0": 0}
 

@@ -1,8 +1,11 @@
-"""Loads a record's images and videos within the pixel limits, and caches their sizes."""
+"""Loads a record's media within the limits, and caches their sizes."""
 
 import functools
 import json
 import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +15,7 @@ from PIL import Image
 from modelyard.data.cache import shared_cache
 from modelyard.data.fingerprint import file_digest
 from modelyard.data.ledger import original, remembered
+from modelyard.data.media import audio
 from modelyard.data.media.images import DECODER, decode
 from modelyard.data.sources.files import read_file
 from modelyard.errors import SampleError
@@ -63,23 +67,37 @@ def _pixels(image: Media) -> np.ndarray:
     return decode(read_file(image.path) if image.data is None else image.data, image.path)
 
 
+def _measured(kind: object, media: Media, measure: Callable[[], Sequence[Any]]) -> list[Any]:
+    """What `measure` finds by decoding the file, once for each content."""
+    name = f"{kind} {identity(media)}"
+
+    def cached() -> list[Any]:
+        key, cache = f"media facts {VERSION} {name}", shared_cache()
+        if entry := cache.get(key):
+            return json.loads(entry)
+        facts = list(measure())
+        cache.put(key, json.dumps(facts).encode())
+        return facts
+
+    return remembered(name, cached)
+
+
 def _facts(media: Media, is_video: bool = False) -> tuple[int, int, list[float]]:
-    """The upright width and height and the frames' times, decoded once and then cached."""
-    name = f"{is_video} {identity(media)}"
-    width, height, times = remembered(name, functools.partial(_measure, media, is_video, name))
+    """The upright width and height, and the frames' times."""
+    width, height, times = _measured(
+        is_video, media, lambda: survey(media) if is_video else (*_pixels(media).shape[1::-1], [])
+    )
     return width, height, times
 
 
-def _measure(media: Media, is_video: bool, name: str) -> list[Any]:
-    key, cache = f"media facts {VERSION} {name}", shared_cache()
-    if entry := cache.get(key):
-        return json.loads(entry)
-    if is_video:
-        width, height, times = survey(media)
-    else:
-        (height, width), times = _pixels(media).shape[:2], []
-    cache.put(key, json.dumps([width, height, times]).encode())
-    return [width, height, times]
+def seconds(clip: Media) -> Fraction:
+    path = Path(clip.path)
+    ratio = _measured("audio", clip, lambda: audio.duration(path, clip.data).as_integer_ratio())
+    return Fraction(*ratio)
+
+
+def load_audio(clip: Media, rate: int) -> np.ndarray:
+    return audio.decode(Path(clip.path), clip.data, rate)
 
 
 def verify(record: Record) -> list[str]:
@@ -91,7 +109,9 @@ def verify(record: Record) -> list[str]:
         for video in record.videos:
             if isinstance(video, Media):
                 _facts(video, is_video=True)
-        return [identity(media) for media in (*record.images, *record.videos)]
+        for clip in record.audios:
+            seconds(clip)
+        return [identity(each) for sources in record.media().values() for each in sources]
     except SampleError as error:
         raise SampleError(f"{record.label}: unreadable media: {error}") from error
 

@@ -1,9 +1,12 @@
 """The common form of a conversation, which every format is read into."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 IMAGE, VIDEO, AUDIO = "<image>", "<video>", "<audio>"
+
+Kind = Literal["image", "video", "audio"]
+MARKS: dict[Kind, str] = {"image": IMAGE, "video": VIDEO, "audio": AUDIO}
 
 Purpose = Literal["sft", "pretrain", "rm", "kto", "predict"]
 """What records are read for. `rm` is any stage that takes ranked pairs, `kto` is `sft` with a
@@ -22,7 +25,7 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """One turn. Each `<image>` and `<video>` in `content` stands for the record's next one."""
+    """One turn. Each `<image>`, `<video>` and `<audio>` stands for the record's next one."""
 
     serialised_as = "Message(role={role}, content={content}, calls={calls})"
 
@@ -35,7 +38,7 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class Media:
-    """An image or video file, or the bytes of one that a record holds itself."""
+    """An image, video or sound file, or the bytes of one that a record holds itself."""
 
     path: str
     """Absolute, or with `data` just a name for messages."""
@@ -72,3 +75,22 @@ class Record:
     """What must stay on one side of every split, such as its patient."""
     desirable: bool | None = None
     """For `kto`, whether the last reply is a good one."""
+    audios: tuple[Media, ...] = ()
+
+    def media(self) -> dict[Kind, tuple[Video, ...]]:
+        return {"image": self.images, "video": self.videos, "audio": self.audios}
+
+    def turns(self, start: int, stop: int | None = None) -> "Record":
+        """The record with only these messages, and the media that they mark."""
+
+        def marked(mark: str) -> slice:
+            counts = [message.content.count(mark) for message in self.messages]
+            return slice(sum(counts[:start]), sum(counts[:stop]))
+
+        return replace(
+            self,
+            messages=self.messages[start:stop],
+            images=self.images[marked(IMAGE)],
+            videos=self.videos[marked(VIDEO)],
+            audios=self.audios[marked(AUDIO)],
+        )

@@ -29,7 +29,7 @@ from modelyard.tasks.vlm.records.record import Purpose
 from modelyard.tasks.vlm.records.views import FileRecords, Joined, Records
 
 _SAMPLED_ROWS = 1000
-_MEDIA_FOLDERS = ("", "images", "imgs", "img", "png", "videos")
+_MEDIA_FOLDERS = ("", "images", "imgs", "img", "png", "videos", "audio", "audios", "wavs", "clips")
 _HELD_OUT = re.compile(r"(?i)test|h[eo]ld.?out")
 _CHOICE_NOTES = {
     "from_0": "an answer is the position of a choice, from 0, and is learnt as its letter",
@@ -246,6 +246,6 @@ class RecordSource:
             said.append(f"not used: {', '.join(unused):.400}")
         said += filter(None, [*found.notes, _CHOICE_NOTES.get(self.config.choice_answers)])
         if len(found.with_media) > 1:
-            said.append("some records have no image or video")
+            said.append("some records have no media")
         layout = " and ".join(found.layouts) or "records"
         log.info(f"Read {self.config.path} as {layout}: {'; '.join(said)}.")

@@ -1,9 +1,10 @@
 """Records become tokens, with the ones to learn marked."""
 
 import copy
+import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -14,13 +15,13 @@ from modelyard.errors import SampleError
 from modelyard.tasks.vlm.config import VlmConfig
 from modelyard.tasks.vlm.pretrained import PretrainedModel, transformers
 from modelyard.tasks.vlm.records import media
-from modelyard.tasks.vlm.records.record import IMAGE, VIDEO, Message, Record, ToolCall, Video
-from modelyard.tasks.vlm.text.media_processor import Kind, MediaProcessor
+from modelyard.tasks.vlm.records.record import MARKS, Message, Record, ToolCall
+from modelyard.tasks.vlm.text.media_processor import MediaProcessor
 from modelyard.tasks.vlm.text.templates import HOLE, Template, jinja_source, with_text
 from modelyard.tasks.vlm.text.tokens import Example, Piece, SafeTokenizer, Span, join
 from modelyard.tasks.vlm.text.truncation import Size, spend, text_ranges
 
-_VERSION = 1  # Raise it when a change here alters any token.
+_VERSION = 2  # Raise it when a change here alters any token.
 _TOKEN_CHARACTERS = 64  # A text with more than this for each token is too long without encoding.
 _SHAPING = {"stage", "special_tokens", "max_length", "train_on_prompt", "mask_history", "packing"}
 
@@ -57,6 +58,8 @@ class RecordEncoder:
         plain = task.stage == "pretrain"
         source = "" if plain else jinja_source(task, base, self.media_processor.slots, own_template)
         self.template = Template(source, base, task.enable_thinking)
+        # transformers adds a start token to a processor's conversations, but not to a tokenizer's.
+        self._adds_start = base.multimodal and bool(self._safe.start)
 
     def unpacked(self) -> "RecordEncoder":
         twin = copy.copy(self)
@@ -122,10 +125,8 @@ class RecordEncoder:
         return replace(safe, chosen=messages[-2], rejected=messages[-1]) if replies else safe
 
     def _plain(self, text: str, prompt: bool) -> Encoded:
-        tokenizer, room = self.tokenizer, self.task.max_length
-        start = [token for token in tokenizer("")["input_ids"] if token == tokenizer.bos_token_id]
-        end = [] if prompt else [tokenizer.eos_token_id]
-        tokens = start[:1] + self._safe.encode(text).ids.tolist()
+        room, end = self.task.max_length, [] if prompt else [self.tokenizer.eos_token_id]
+        tokens = self._safe.start + self._safe.encode(text).ids.tolist()
         if not tokens:
             raise SampleError("it has no text")
         whole = prompt or self.task.packing == "joined" or len(tokens) < room
@@ -192,7 +193,7 @@ class RecordEncoder:
             lengths = spend(room, sizes[::step])[::step]
             if newest_first and len(pairs) > max(len(lengths), 1):
                 # Render again without the oldest turns, so that the system text stays.
-                record = _without_oldest(record, len(pairs) - max(len(lengths), 1))
+                record = record.turns(2 * (len(pairs) - max(len(lengths), 1)))
             elif not lengths:
                 least = sum(size.least for size in sizes[0])
                 raise SampleError(
@@ -209,42 +210,57 @@ class RecordEncoder:
         self, record: Record, replies: Sequence[Message], prompt: bool, measure: bool
     ) -> list[_Pair]:
         """The last pair has a target for each reply. `measure` finds which tokens may be cut."""
-        encoded, last_only = [], prompt or self._learns_last_only(record)
+        # A template may drop the thoughts of earlier replies. Those that are learnt must stay.
+        last_only = prompt or self._learns_last_only(record)
+        as_asked = not last_only and self.template.has_thoughts(record)
+        encoded = []
         for reply in replies:
             whole = replace(record, messages=(*record.messages, reply))
-            texts = [text for pair in self.template.pairs(whole, last_only) for text in pair]
+            texts = [text for pair in self.template.pairs(whole, as_asked) for text in pair]
             texts[-1] = "" if prompt else texts[-1]
             frames = [""] * len(texts)
             if measure:
-                hollow = self.template.pairs(with_text(whole, lambda _: HOLE), last_only)
+                hollow = self.template.pairs(with_text(whole, lambda _: HOLE), as_asked)
                 frames = [frame for pair in hollow for frame in pair]
-            encoded.append(list(self._pieces(whole, texts, frames)))
-        first = encoded[0]
-        pairs = [_Pair(first[i], [first[i + 1]]) for i in range(0, len(first) - 2, 2)]
-        return [*pairs, _Pair(first[-2], [each[-1] for each in encoded])]
+            encoded.append(self._tokens(whole, texts, frames))
+        # A token may join the prompt's end to the start of one reply, and not of the other.
+        shared = min(edges[-2] for _, edges in encoded)
+        first, edges = encoded[0]
+        while not all(np.array_equal(each.ids[:shared], first.ids[:shared]) for each, _ in encoded):
+            shared -= 1
+        pieces = [first.part(*pair) for pair in itertools.pairwise([0, *edges[:-2], shared])]
+        pairs = [_Pair(pieces[i], [pieces[i + 1]]) for i in range(0, len(pieces) - 1, 2)]
+        targets = [each.part(shared, len(each.ids)) for each, _ in encoded]
+        return [*pairs, _Pair(pieces[-1], targets)]
 
-    def _pieces(self, record: Record, texts: list[str], frames: list[str]) -> Iterator[Piece]:
-        slots = self.media_processor.slots
-        shown: list[tuple[Kind, str, Sequence[Video]]]
-        shown = [("image", IMAGE, record.images), ("video", VIDEO, record.videos)]
-        waiting = {}
-        for kind, placeholder, sources in shown:
-            if sources and kind not in slots:
-                raise SampleError(f"it has {kind}s, which this model does not read")
-            count = sum(message.content.count(placeholder) for message in record.messages)
-            if kind in slots and sum(text.count(slots[kind]) for text in texts) != count:
+    def _tokens(
+        self, record: Record, texts: list[str], frames: list[str]
+    ) -> tuple[Piece, list[int]]:
+        """The whole text is tokenised at once, since SentencePiece marks the start of each."""
+        whole, loose, start = "".join(texts), [], 0
+        for text, frame in zip(texts, frames, strict=True):
+            loose += [(start + first, start + last) for first, last in text_ranges(text, frame)]
+            start += len(text)
+        adds_start = self._adds_start and not whole.startswith(self.tokenizer.bos_token)
+        return self._safe.encode_parts(texts, self._swaps(record, whole), loose, adds_start)
+
+    def _swaps(self, record: Record, text: str) -> list[tuple[Span, str]]:
+        """Each slot of the text, with what the processor writes in its place."""
+        slots, waiting = self.media_processor.slots, {}
+        self.media_processor.require_readable(record)
+        for kind, sources in record.media().items():
+            count = sum(message.content.count(MARKS[kind]) for message in record.messages)
+            if kind in slots and text.count(slots[kind]) != count:
                 raise SampleError(f"the template does not write {slots[kind]} for each {kind}")
             if count:
                 waiting[slots[kind]] = (kind, iter(sources))
-        pattern = re.compile("|".join(map(re.escape, waiting)) or "(?!)")
-        for text, frame in zip(texts, frames, strict=True):
-            swaps = []
-            for match in pattern.finditer(text):
-                kind, queue = waiting[match.group()]
-                source = next(queue)
-                span = Span(kind, media.identity(source), *match.span())
-                swaps.append((span, self.media_processor.expansion(span.kind, source)))
-            yield self._safe.encode(text, swaps, text_ranges(text, frame))
+        swaps = []
+        for match in re.finditer("|".join(map(re.escape, waiting)) or "(?!)", text):
+            kind, queue = waiting[match.group()]
+            source = next(queue)
+            span = Span(kind, media.identity(source), *match.span())
+            swaps.append((span, self.media_processor.expansion(kind, source)))
+        return swaps
 
 
 def _largest(targets: Sequence[Piece]) -> Size:
@@ -252,13 +268,3 @@ def _largest(targets: Sequence[Piece]) -> Size:
     sizes = [target.size() for target in targets]
     whole = max(size.whole for size in sizes)
     return Size(whole, min(whole, max(size.least for size in sizes) + 1))
-
-
-def _without_oldest(record: Record, pairs: int) -> Record:
-    gone = "\n".join(message.content for message in record.messages[: 2 * pairs])
-    return replace(
-        record,
-        messages=record.messages[2 * pairs :],
-        images=record.images[gone.count(IMAGE) :],
-        videos=record.videos[gone.count(VIDEO) :],
-    )

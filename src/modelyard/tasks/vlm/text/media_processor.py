@@ -1,35 +1,47 @@
-"""Images and videos as the model's processor turns them into tokens and tensors."""
+"""Images, videos and clips as the model's processor turns them into tokens and tensors."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, cast
+from functools import cached_property
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from modelyard.errors import SampleError
+from modelyard.errors import InputError, SampleError
 from modelyard.tasks.vlm.pretrained import PretrainedModel
 from modelyard.tasks.vlm.records import media
 from modelyard.tasks.vlm.records.config import MediaConfig
-from modelyard.tasks.vlm.records.record import Media, Video
+from modelyard.tasks.vlm.records.record import Kind, Media, Record, Video
 
-Kind = Literal["image", "video"]
 Inputs = dict[str, Tensor]
 
 _REMEMBERED = 4096
+_LENGTHS = ("image_seq_len", "image_seq_length", "patch_size", "num_additional_image_tokens")
 _TICKS = 1000  # Processors want frame numbers and a rate, so times are given in milliseconds.
+_SHORTEST_CLIP = 0.1  # seconds; a shorter one may get no token
 
 
 class LoadedMedia(NamedTuple):
-    """Pixels, HxWx3 for an image and TxHxWx3 for a video, with each frame's time."""
+    """Pixels, HxWx3 for an image and TxHxWx3 for a video, with each frame's time; or samples."""
 
-    pixels: np.ndarray
+    values: np.ndarray
     times: tuple[float, ...] = ()
+
+    @property
+    def kind(self) -> Kind:
+        return "audio" if self.values.ndim == 1 else "video" if self.times else "image"
+
+
+def _silence(length: int) -> LoadedMedia:
+    return LoadedMedia(np.zeros(length, np.float32))
 
 
 WHITE = LoadedMedia(np.full((64, 64, 3), 255, np.uint8))
 """A dummy image for micro-batches without one, so that a trained tower always runs."""
+SILENCE = _silence(8000)
+"""A dummy clip, for the same."""
 
 
 def qwen_size(width: int, height: int) -> tuple[int, int]:
@@ -46,25 +58,46 @@ class MediaProcessor:
     def __init__(self, base: PretrainedModel, limits: MediaConfig) -> None:
         self.processor, self.limits = base.processor, limits
         self._images = getattr(base.processor, "image_processor", None)
-        self._qwen = getattr(base.processor, "image_token", None) == "<|image_pad|>"
-        self._tiled = base.tiled
+        image_token = getattr(base.processor, "image_token", None)
+        self._qwen = image_token in ("<|image_pad|>", "<|IMAGE|>")
+        self._tiled, self._one_clip = base.tiled, base.config.model_type == "qwen3_asr"
         self._expansions: dict[Hashable, str] = {}
         self.slots: dict[str, str] = {}
         """By kind, the text that a template writes and the processor expands."""
         for kind in ("image",) if self._tiled else ("image", "video") if base.has_vision else ():
             if token := getattr(base.processor, f"{kind}_token", None):
-                wrapped = f"<|vision_start|>{token}<|vision_end|>"
-                self.slots[kind] = wrapped if self._qwen else str(token)
+                start = getattr(base.processor, "vision_bos_token", "<|vision_start|>")
+                end = getattr(base.processor, "vision_eos_token", "<|vision_end|>")
+                self.slots[kind] = f"{start}{token}{end}" if self._qwen else str(token)
+        self._sound: Any = base.processor.feature_extractor if base.has_audio else None
+        if self._sound:
+            names = ("audio_bos_token", "audio_token", "audio_eos_token")
+            self.slots["audio"] = "".join(getattr(base.processor, name) for name in names)
+            if limits.audio_sampling_rate not in (None, rate := self._sound.sampling_rate):
+                raise InputError(
+                    f"task.media.audio_sampling_rate: {base.name} takes {rate:,} samples a second, "
+                    "to which every clip is resampled. Leave the key out."
+                )
 
     def settings(self) -> str:
         """The settings that affect the tokens and tensors, for cache keys."""
-        parts = [getattr(self.processor, f"{kind}_processor", None) for kind in self.slots]
-        length = getattr(self.processor, "image_seq_len", None)
-        described = [part and part.to_json_string() for part in parts]
-        return f"{media.VERSION} {self.limits!r} {self.slots} {length} {described}"
+        parts = [getattr(self.processor, f"{kind}_processor", None) for kind in ("image", "video")]
+        lengths = [getattr(self.processor, name, None) for name in _LENGTHS]
+        described = [part and part.to_json_string() for part in (*parts, self._sound)]
+        return f"{media.VERSION} {self.limits!r} {self.slots} {lengths} {described}"
+
+    def require_readable(self, record: Record) -> None:
+        for kind, sources in record.media().items():
+            if sources and kind not in self.slots:
+                named = "audio" if kind == "audio" else f"{kind}s"
+                raise SampleError(f"it has {named}, which this model does not read")
+        if self._one_clip and len(record.audios) > 1:
+            raise SampleError(f"it has {len(record.audios)} clips, and this model reads one")
 
     def expansion(self, kind: Kind, source: Video) -> str:
         """The text that replaces a slot. It depends on sizes only, so nothing is decoded."""
+        if kind == "audio":
+            return self._clip_expansion(cast(Media, source))
         if kind == "image":
             width, height, times = *media.image_size(cast(Media, source), self.limits), ()
         else:
@@ -73,14 +106,36 @@ class MediaProcessor:
         key: Hashable = (width, height, times)
         if kind == "image" and self._images and (self._qwen or self._counts_tiles()):
             key = self._images.get_number_of_image_patches(height, width, {})
+        shape = (len(times), height, width, 3) if times else (height, width, 3)
+        return self._expanded(key, LoadedMedia(np.zeros(shape, np.uint8), times))
+
+    def _expanded(self, key: Hashable, blank: LoadedMedia) -> str:
         if key not in self._expansions:
             if len(self._expansions) >= _REMEMBERED:
                 self._expansions.clear()
-            shape = (len(times), height, width, 3) if times else (height, width, 3)
-            ids = self.process([LoadedMedia(np.zeros(shape, np.uint8), times)])["input_ids"][0]
-            tokenizer = self.processor.tokenizer
+            ids, tokenizer = self.process([blank])["input_ids"][0], self.processor.tokenizer
             self._expansions[key] = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         return self._expansions[key]
+
+    def _clip_expansion(self, clip: Media) -> str:
+        seconds, rate = media.seconds(clip), self._sound.sampling_rate
+        length, lasts = math.ceil(seconds * rate), f"{clip.path} lasts {float(seconds):.2f} seconds"
+        if seconds < _SHORTEST_CLIP:
+            raise SampleError(f"{lasts}, and a clip needs {_SHORTEST_CLIP}")
+        if length > self._sound.n_samples and self._cuts_clips:
+            most = self._sound.n_samples / rate
+            raise SampleError(f"{lasts}, of which this model would hear {most:g}. Split it")
+        if seconds > (most := self.limits.audio_max_seconds):
+            raise SampleError(f"{lasts}. Split it, or raise task.media.audio_max_seconds from {most:g}")
+        frames, rest = divmod(length, self._sound.hop_length)
+        return self._expanded(("audio", frames, rest > 0), _silence(length))
+
+    @cached_property
+    def _cuts_clips(self) -> bool:
+        """Whether the processor drops what lies past its extractor's window."""
+        window, rate = self._sound.n_samples, self._sound.sampling_rate
+        whole, longer = (self.process([_silence(n)])["input_ids"] for n in (window, window + rate))
+        return whole.shape == longer.shape
 
     def _counts_tiles(self) -> bool:
         """The processor's count is right only if it scales images to whole tiles."""
@@ -90,6 +145,8 @@ class MediaProcessor:
         )
 
     def load(self, kind: Kind, source: Video) -> LoadedMedia:
+        if kind == "audio":
+            return LoadedMedia(media.load_audio(cast(Media, source), self._sound.sampling_rate))
         if kind == "image":
             return LoadedMedia(self._fitted(media.load_image(cast(Media, source), self.limits)))
         frames = np.stack([self._fitted(each) for each in media.load_video(source, self.limits)])
@@ -102,10 +159,12 @@ class MediaProcessor:
         return np.array(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC))
 
     def process(self, loaded: Sequence[LoadedMedia]) -> Inputs:
-        """What the processor makes of these images, and of their slots as the only text."""
-        text = "".join(self.slots["video" if each.times else "image"] for each in loaded)
+        """What the processor makes of these media, and of their slots as the only text."""
+        text = "".join(self.slots[each.kind] for each in loaded)
         arguments: dict[str, Any] = {}
-        if images := [Image.fromarray(each.pixels) for each in loaded if not each.times]:
+        if clips := [each.values for each in loaded if each.kind == "audio"]:
+            arguments |= {"audio": clips, "sampling_rate": self._sound.sampling_rate}
+        if images := [Image.fromarray(each.values) for each in loaded if each.kind == "image"]:
             arguments["images"] = [images]
         if videos := [self._video(each) for each in loaded if each.times]:
             arguments["videos"], arguments["video_metadata"] = map(list, zip(*videos, strict=True))

@@ -5,8 +5,9 @@ import itertools
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import xxhash
@@ -14,12 +15,17 @@ import xxhash
 from modelyard.errors import InputError, SampleError
 from modelyard.tasks.vlm.config import VlmConfig
 from modelyard.tasks.vlm.pretrained import PretrainedModel
-from modelyard.tasks.vlm.records.record import IMAGE, VIDEO, Message, Record
+from modelyard.tasks.vlm.records.record import MARKS, Message, Record
 
 HOLE = "\ufdd0"
 """Stands for a message's text, to find what a template adds. Unicode never assigns it."""
 
-PLACEHOLDER = re.compile(f"({IMAGE}|{VIDEO})")
+_REPLY = "\ufdd2"  # Stands for a reply, in a text that may have HOLEs.
+
+PLACEHOLDER = re.compile(f"({'|'.join(MARKS.values())})")
+# Qwen2-Audio's template knows a clip by the key `audio`, and not by its type.
+_PARTS = {mark: {"type": kind} for kind, mark in MARKS.items()}
+_PARTS[MARKS["audio"]]["audio"] = ""
 _THOUGHT = re.compile(r"<think>.*?</think>\n*", re.DOTALL)
 _EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
 
@@ -78,6 +84,22 @@ _TOOLS_AS_TEXT = """\
 {%- endfor %}
 {%- set messages = chat.messages %}"""  # noqa: E501
 
+# Put before a template that ends no reply with a token, as LLaVA-1.5's.
+_ENDED_REPLIES = """\
+{%- set ended = namespace(messages=[]) %}
+{%- for message in messages %}
+  {%- if message.role == 'assistant' %}
+    {%- set content = message.content or '' %}
+    {%- if content is string %}{% set content = content + eos_token %}
+    {%- elif content[-1].type == 'text' %}
+      {%- set content = content[:-1] + [{'type': 'text', 'text': content[-1].text + eos_token}] %}
+    {%- endif %}
+    {%- set message = dict(message, content=content) %}
+  {%- endif %}
+  {%- set ended.messages = ended.messages + [message] %}
+{%- endfor %}
+{%- set messages = ended.messages %}"""
+
 
 def common_length(one: str, other: str) -> int:
     if other.startswith(one):
@@ -131,9 +153,10 @@ def jinja_source(
         )
     unknown = {"lists_tools": "tools" not in source, "writes_calls": "tool_calls" not in source}
     if any(unknown.values()):
-        source = _assign(**unknown, in_parts=base.has_vision) + _TOOLS_AS_TEXT + source
-    if system := task.system if task.system is not None else _SYSTEM.get(task.template or ""):
-        content = [{"type": "text", "text": system}] if base.has_vision else system
+        source = _assign(**unknown, in_parts=base.multimodal) + _TOOLS_AS_TEXT + source
+    system = task.system if task.system is not None else _SYSTEM.get(task.template or "", "")
+    if system or task.template == "qwen3_asr":  # whose system turn is there even if it is empty
+        content = [{"type": "text", "text": system}] if base.multimodal else system
         source = (
             _assign(first=[{"role": "system", "content": content}])
             + "{% if messages[0].role != 'system' %}{% set messages = first + messages %}"
@@ -156,59 +179,114 @@ def with_text(record: Record, change: Callable[[str], str]) -> Record:
     return replace(record, messages=messages, system=record.system and change(record.system))
 
 
-def _as_history(pairs: list[tuple[str, str]], whole: str) -> list[tuple[str, str]]:
-    """The same sources, with what lies between them in the whole conversation's text."""
-    found, start = [], 0
-    for (source, _), (following, _) in itertools.pairwise(pairs):
-        stop = whole.find(following, start + len(source))
-        found.append((source, whole[start + len(source) : stop]))
+def _split(text: str, sources: list[str]) -> list[tuple[str, str]] | None:
+    """Each source with what follows it in the text, if it starts and ends with a source."""
+    pairs, start = [], 0
+    for source, following in itertools.pairwise(sources):
+        stop = text.find(following, start + len(source))
+        pairs.append((source, text[start + len(source) : stop]))
         start = stop
-    found.append(pairs[-1])
-    return found if "".join(itertools.chain(*found)) == whole else pairs
+    pairs.append((sources[-1], ""))
+    return pairs if "".join(itertools.chain(*pairs)) == text else None
+
+
+class _Edges(NamedTuple):
+    """What a template writes around the text of a reply that another turn follows."""
+
+    opening: str
+    """After what it has in common with a prompt's end."""
+    ending: str
+    epilogue: str
+    """What follows the ending only when the conversation is over, as Phi-3's end of text."""
 
 
 class Template:
     """Renders a record with a Jinja chat template, and splits the text into pairs."""
 
     def __init__(self, source: str, base: PretrainedModel, enable_thinking: bool) -> None:
-        self.source, self._tokenizer, self._in_parts = source, base.tokenizer, base.has_vision
+        self.source, self._tokenizer, self._in_parts = source, base.tokenizer, base.multimodal
         self._enable_thinking = enable_thinking
+        self._digest = xxhash.xxh3_64_hexdigest(source.encode())
+        self._edges = _Edges("", "", "")
+        with suppress(SampleError):  # A template may refuse so plain a conversation.
+            if source and self._ends_no_reply():
+                self.source = _ENDED_REPLIES + source
+            if source:
+                self._edges = self._find_edges()
 
     def digest(self) -> str:
-        return xxhash.xxh3_64_hexdigest(self.source.encode())
+        """Stands for the template as it was given."""
+        return self._digest
 
-    def pairs(self, record: Record, last_only: bool = False) -> list[tuple[str, str]]:
-        """One pair for each reply.
+    def _probe(self, *texts: str, prompt: bool = False) -> str:
+        roles = itertools.cycle(["user", "assistant"])
+        return self._render(list(map(self._message, roles, texts)), {"tools": None}, prompt)
 
-        Some templates rewrite a reply once it is history, to drop its thoughts. Here it keeps its
-        original form, unless only the last reply is learnt or asked for.
+    def _ends_no_reply(self) -> bool:
+        _, replied, rest = self._probe("?", _REPLY, HOLE).partition(_REPLY)
+        between, tokens = rest.partition(HOLE)[0], self._tokenizer.added_tokens_decoder.values()
+        marked = any(token.special and token.content in between for token in tokens)
+        return bool(replied and self._tokenizer.eos_token) and not marked
+
+    def _find_edges(self) -> _Edges:
+        before, _, after = self._probe("?", _REPLY, "?").partition(_REPLY)
+        opening = before[common_length(self._probe("?", prompt=True), before) :]
+        last = self._probe("?", _REPLY).partition(_REPLY)[2]
+        eos = self._tokenizer.eos_token or ""
+        ending = last if after.startswith(last) else last.removesuffix(eos)
+        return _Edges(opening, ending, last.removeprefix(ending))
+
+    def has_thoughts(self, record: Record) -> bool:
+        said = (each.content for each in record.messages if each.role == "assistant")
+        return self._thinks(record) and any("</think>" in text for text in said)
+
+    def pairs(self, record: Record, as_asked: bool = False) -> list[tuple[str, str]]:
+        """One pair for each reply. Together they are the text of the whole conversation.
+
+        Some templates rewrite a turn once it is history, to drop its thoughts. With `as_asked`,
+        each reply keeps the form that it has when it is the last.
         """
         chat, variables = self._chat(record), self._variables(record)
-        pairs, done, previous = [], "", 0
-        for end, message in enumerate(chat):
-            if message["role"] != "assistant":
-                continue
-            prompt = self._render(chat[:end], variables, prompt=True)
-            whole = self._render(chat[: end + 1], variables)
+        ends = [end for end, message in enumerate(chat) if message["role"] == "assistant"]
+        pairs, done = [], ""
+        for previous, end in itertools.pairwise([0, *ends]):
+            prompt, target = self._last_pair(chat[: end + 1], variables)
+            if end != ends[-1]:
+                target = target.removesuffix(self._edges.epilogue)
+            source = prompt.removeprefix(done)
             if not prompt.startswith(done):
-                done = prompt[: len(prompt) - self._added(chat[:end], previous, variables)]
-            edge = common_length(prompt, whole)
-            pairs.append((prompt[len(done) : edge], whole[edge:]))
-            done, previous = whole, end
-        return _as_history(pairs, done) if last_only else pairs
+                source = self._sources(chat[:end], [previous], prompt, variables)[-1]
+            pairs.append((source, target))
+            done = prompt + target
+        if as_asked or "".join(itertools.chain(*pairs)) == done:
+            return pairs
+        history = _split(prompt, self._sources(chat[: ends[-1]], ends[:-1], prompt, variables))
+        return [*history[:-1], (history[-1][0], target)] if history else pairs
 
-    def _added(self, chat: list[Any], reply: int, variables: dict[str, Any]) -> int:
-        """The length of the source after a reply that the template rewrites once it is history."""
-        chat = [*chat[:reply], self._message("assistant", HOLE), *chat[reply + 1 :]]
-        ending = self._render(chat[: reply + 1], variables).rpartition(HOLE)[2]
-        rest = self._render(chat, variables, prompt=True).split(
-            HOLE, self._holes(chat[: reply + 1])
-        )
-        return len(rest[-1].removeprefix(ending))
+    def _last_pair(self, chat: list[Any], variables: dict[str, Any]) -> tuple[str, str]:
+        """All that comes before the last reply, and that reply."""
+        prompt = self._render(chat[:-1], variables, prompt=True)
+        whole = self._render(chat, variables)
+        edge = common_length(prompt, whole)
+        if edge < len(prompt):
+            hollow = self._render([*chat[:-1], self._message("assistant", _REPLY)], variables)
+            head = hollow.partition(_REPLY)[0].removesuffix(self._edges.opening)
+            # Mistral's templates write the system text only where the user's turn is the last.
+            if len(head) < len(prompt) and prompt.endswith(head[edge:] or HOLE):
+                return prompt, whole[common_length(head, whole) :]
+        return prompt[:edge], whole[edge:]
 
-    @staticmethod
-    def _holes(chat: list[Any]) -> int:
-        return json.dumps(chat, ensure_ascii=False).count(HOLE)
+    def _sources(
+        self, chat: list[Any], replies: list[int], prompt: str, variables: dict[str, Any]
+    ) -> list[str]:
+        """The stretches of a prompt around these replies. It may end before the template's does."""
+        stand_in = self._message("assistant", _REPLY)
+        hollow = [stand_in if number in replies else each for number, each in enumerate(chat)]
+        first, *rest = self._render(hollow, variables, prompt=True).split(_REPLY)
+        *earlier, last = [first, *(each.removeprefix(self._edges.ending) for each in rest)]
+        cut = len(self._render(chat, variables, prompt=True)) - len(prompt)
+        earlier = [each.removesuffix(self._edges.opening) for each in earlier]
+        return [*earlier, last[: len(last) - cut]]
 
     def _render(self, chat: list[Any], variables: dict[str, Any], prompt: bool = False) -> str:
         try:
@@ -227,9 +305,8 @@ class Template:
     def _message(self, role: str, text: str) -> dict[str, Any]:
         if not self._in_parts:
             return {"role": role, "content": text}
-        kinds = {IMAGE: {"type": "image"}, VIDEO: {"type": "video"}}
         parts = [part for part in PLACEHOLDER.split(text) if part] or [""]
-        content = [kinds.get(part, {"type": "text", "text": part}) for part in parts]
+        content = [_PARTS.get(part, {"type": "text", "text": part}) for part in parts]
         return {"role": role, "content": content}
 
     def _variables(self, record: Record) -> dict[str, Any]:
@@ -243,10 +320,12 @@ class Template:
                 )
         return {"tools": list(record.tools) or None, **record.template_options}
 
+    def _thinks(self, record: Record) -> bool:
+        return record.template_options.get("enable_thinking", self._enable_thinking)
+
     def _chat(self, record: Record) -> list[Any]:
         """Messages as the template takes them."""
-        thinks = record.template_options.get("enable_thinking", self._enable_thinking)
-        drops_thoughts = "</think>" in self.source and not thinks
+        drops_thoughts = "</think>" in self.source and not self._thinks(record)
         chat = [self._message("system", record.system)] if record.system else []
         for message in record.messages:
             drops = message.role == "assistant" and drops_thoughts

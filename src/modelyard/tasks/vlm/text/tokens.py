@@ -10,16 +10,16 @@ import numpy as np
 
 from modelyard.errors import InputError, SampleError
 from modelyard.tasks.vlm.pretrained import PretrainedModel
-from modelyard.tasks.vlm.text.media_processor import Kind
+from modelyard.tasks.vlm.records.record import Kind
 from modelyard.tasks.vlm.text.truncation import Size
 
 _BREAK = "\ufdd1"  # No token reaches across it. Unicode never assigns it.
-_NOT_TEXT = re.compile("[\ufdd0\ufdd1\ud800-\udfff]")
-_OF_MEDIA = re.compile("image|img|video|vision|audio|<row_")
+_NOT_TEXT = re.compile("[\ufdd0-\ufdd2\ud800-\udfff]")
+_OF_MEDIA = re.compile("image|img|video|vision|audio|<row_", re.IGNORECASE)
 
 
 class Span(NamedTuple):
-    """Where an image or a video is, with the marks around it."""
+    """Where an image, a video or a clip is, with the marks around it."""
 
     kind: Kind
     identity: str
@@ -54,7 +54,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Piece:
-    """The tokens of a source or a target."""
+    """The tokens of a conversation, or of one source or target in it."""
 
     ids: np.ndarray
     loose: np.ndarray
@@ -63,6 +63,10 @@ class Piece:
 
     def size(self) -> Size:
         return Size(len(self.ids), int((~self.loose).sum()))
+
+    def part(self, start: int, stop: int) -> "Piece":
+        spans = tuple(span.moved(-start) for span in self.spans if start <= span.start < stop)
+        return Piece(self.ids[start:stop], self.loose[start:stop], spans)
 
     def cut(self, length: int) -> "Piece":
         """Shorten to `length` by removing loose tokens from the end."""
@@ -97,9 +101,12 @@ class SafeTokenizer:
         special = {
             number: token.content
             for number, token in base.tokenizer.added_tokens_decoder.items()
-            if token.special or (base.has_vision and _OF_MEDIA.search(token.content))
+            if token.special or (base.multimodal and _OF_MEDIA.search(token.content))
         }
         self.ids = set(special)
+        added = base.tokenizer("")["input_ids"]
+        self.start = [token for token in added if token == base.tokenizer.bos_token_id][:1]
+        """The start token, if the tokenizer puts one before every text."""
         longest_first = sorted(special.values(), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
@@ -130,13 +137,21 @@ class SafeTokenizer:
         met, self._met = self._met, False
         return met
 
-    def encode(
+    def encode(self, text: str) -> Piece:
+        return self.encode_parts([text])[0]
+
+    def encode_parts(
         self,
-        text: str,
+        texts: Sequence[str],
         swaps: Sequence[tuple[Span, str]] = (),
         loose: Sequence[tuple[int, int]] = (),
-    ) -> Piece:
-        """`swaps` expand slots, and `loose` is what may be cut. Both count characters of `text`."""
+        start_token: bool = False,
+    ) -> tuple[Piece, list[int]]:
+        """The tokens of the joined texts, and how many of them end before each text's end.
+
+        `swaps` expand slots, and `loose` is what may be cut. Both count characters of the whole.
+        """
+        text, ends = "".join(texts), np.cumsum(list(map(len, texts)))
         cuttable = np.zeros(len(text) + 1, bool)
         for start, stop in loose:
             cuttable[start:stop] = True
@@ -146,9 +161,11 @@ class SafeTokenizer:
             text = text[:start] + expansion + text[stop:]
             cuttable = np.r_[cuttable[:start], np.zeros(len(expansion), bool), cuttable[stop:]]
             places.append(slot._replace(start=start, stop=start + len(expansion)))
+            ends[ends >= stop] += len(expansion) - (stop - start)
             grown += len(expansion) - (stop - start)
 
-        tokens, offsets, start = [], [], 0
+        tokens = list(self.start if start_token else ())
+        offsets, start = [np.zeros((len(tokens), 2), np.int64)], 0
         for part in text.split(_BREAK):
             encoded = self._tokenizer(
                 part,
@@ -169,6 +186,8 @@ class SafeTokenizer:
             for place in places
         )
         free = cuttable[np.maximum(starts, stops - 1)]
+        free[: len(offsets[0])] = False
         for span in spans:
             free[span.start : span.stop] = False
-        return Piece(np.array(tokens, np.int32), free, spans)
+        edges = np.searchsorted(stops, ends, "right").tolist()
+        return Piece(np.array(tokens, np.int32), free, spans), edges
