@@ -64,7 +64,7 @@ def find_micro_batch_size(task: Task, learner: Learner, loaders: TrainLoaders, s
         costs[size] = max(world.gather(max(taken - gradients, taken / 4) / room))
         return costs[size]
 
-    wanted = max(math.ceil(each.batch_size / world.size) for each in loaders.samplers.values())
+    wanted = max(math.ceil(each.batch_size / world.data_size) for each in loaders.samplers.values())
     group = max(stream.group for stream in loaders.streams.values())
     wanted = math.ceil(wanted / group) * group
     smallest = max(group, 2 if batch_norms(task.model) else 1)

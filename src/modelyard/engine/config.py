@@ -332,6 +332,15 @@ class Config(Section, Generic[TaskConfigT]):
         return self
 
     @model_validator(mode="after")
+    def _experts_can_be_updated(self) -> Self:
+        if self.runtime.parallel.expert_size > 1 and self.optimizer.type == "lamb":
+            raise ValueError(
+                "optimizer.type lamb cannot take its norm over divided experts. Use keras_lamb, or "
+                "leave out runtime.parallel.expert_size."
+            )
+        return self
+
+    @model_validator(mode="after")
     def _time_applies(self) -> Self:
         if self.train.time and not self.task._tries_recipes:
             raise ValueError("train.time is for the task classify. Give train.epochs or steps.")

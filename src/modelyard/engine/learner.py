@@ -193,7 +193,8 @@ class Learner:
                 self._verify(name, float(count), _count(_declared(term, batch), name))
             sums[name] = total.detach().float()
             weight = term.weight[name] if isinstance(term.weight, Mapping) else term.weight
-            # Times the ranks, because DDP and FSDP take the mean of their gradients.
+            # Times the ranks, because DDP and FSDP take the mean of their gradients. Ranks that
+            # divide the same samples' tokens each have their whole loss, and each count it.
             shares.append(total * (weight * self.world.size / (_count(counts, name) or 1)))
         return sum(shares[1:], shares[0])
 

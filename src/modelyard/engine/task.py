@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from modelyard.data.stream import Batch, Stream
-from modelyard.engine.config import Config, TaskConfig
+from modelyard.engine.config import Config, ParallelConfig, TaskConfig
 from modelyard.engine.device.transfer import Pending
 from modelyard.engine.runtime import Runtime, current_runtime
 from modelyard.errors import InputError
@@ -26,6 +26,9 @@ from modelyard.runs.trials import Trials
 from modelyard.runs.weights import Weights
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
     from modelyard.engine.scorer import Scorer
 
 T = TypeVar("T")
@@ -132,6 +135,22 @@ class Workbench(Protocol):
 
     def _read_table(self, name: str) -> list[dict[str, str]]:
         """The rows that an earlier launch kept."""
+
+
+class Splitter(Protocol):
+    """Divides a model's experts, or its samples' tokens, among ranks."""
+
+    def check_split(self, parallel: ParallelConfig) -> None:
+        """Refuse an `expert_size` or a `sequence_size` that does not fit the model."""
+
+    def split_experts(self, mesh: "DeviceMesh") -> list[nn.Module]:
+        """Shard the experts' weights on the axis `expert`, and return the modules that hold them.
+
+        Their gradients must be means over that axis. The mesh's axis `tensor` has one rank.
+        """
+
+    def split_sequences(self, group: "ProcessGroup") -> None:
+        """Divide the tokens of passes with gradients. Each rank must still get the whole losses."""
 
 
 class Predictor(ABC):
@@ -262,6 +281,10 @@ class Task(ABC, Generic[CardT]):
     def unsharded(self) -> Collection[str]:
         """Frozen modules that stay whole on every rank, so that ranks may run them unequally."""
         return ()
+
+    def _splitter(self) -> Splitter | None:
+        """For a model that is built, if it takes expert or sequence parallelism."""
+        return None
 
     def shard_units(self) -> list[str]:
         """The names of the model's repeated blocks: by default, of the outermost in a list."""

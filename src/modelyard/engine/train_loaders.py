@@ -45,13 +45,15 @@ class TrainLoaders:
                     f"the stream {name} joins samples in groups of {group}, so train.batch_size "
                     f"must be a multiple of {group}, and train.micro_batch_size at least {group}"
                 )
-            if stream.coupled and (micro or size) * world.size < size:
+            if stream.coupled and (micro or size) * world.data_size < size:
                 raise InputError(
                     f"the loss on {name} compares all samples of a batch, so it cannot be "
                     "accumulated. Raise train.micro_batch_size, or lower the batch size."
                 )
             seed = derive_seed(config.seed, "stream", name)
-            sampler = Sampler(seed, len(stream), size, micro, group, world.rank, world.size)
+            sampler = Sampler(
+                seed, len(stream), size, micro, group, world.data_rank, world.data_size
+            )
             self.samplers[name] = wrap(stream.arrange(sampler))
 
     def take(self, names: Iterable[str], draws: dict[str, int]) -> dict[str, list[MicroBatch]]:
@@ -83,8 +85,8 @@ class TrainLoaders:
             for part in parts:
                 faults.update({(name, index): message for index, message in part.faults.items()})
                 if "token_count" in part.batch:
-                    # Estimate: this rank's tokens times the number of ranks.
-                    totals["tokens"] += int(part.batch["token_count"]) * self.world.size
+                    # Estimate: this rank's tokens times the number of ranks with other samples.
+                    totals["tokens"] += int(part.batch["token_count"]) * self.world.data_size
         return faults
 
     def first_batches(self, names: Iterable[str]) -> dict[str, list[MicroBatch]]:

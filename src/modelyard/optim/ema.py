@@ -65,15 +65,15 @@ class EMA:
     def update(self, steps: int) -> None:
         """Fold in the weights as they are after `steps` steps."""
         decay = self._decay(steps - self.config.start)
-        # One kernel for each kind of tensor: sharded and whole ones cannot share a call.
-        kinds: dict[type, list[tuple[Tensor, Tensor]]] = {}
+        # One kernel for each mesh: tensors that are sharded differently cannot share a call.
+        kinds: dict[object, list[tuple[Tensor, Tensor]]] = {}
         for average, live in self._pairs():
             if not average.is_floating_point():
                 average.copy_(live)
             elif average.dtype != live.dtype:
                 average.lerp_(live.to(average.dtype), 1 - decay)
             else:
-                kinds.setdefault(type(average), []).append((average, live))
+                kinds.setdefault(getattr(average, "device_mesh", None), []).append((average, live))
         for pairs in kinds.values():
             averages, weights = zip(*pairs, strict=True)
             torch._foreach_lerp_(averages, weights, 1 - decay)

@@ -9,12 +9,14 @@ from torch import nn
 
 from modelyard.config.patterns import select
 from modelyard.optim.config import OPTIONS, OptimizerConfig
+from modelyard.optim.tensors import by_mesh
 
 Parameters = Mapping[str, nn.Parameter]
 _KINDS = ("kernels", "biases", "norms")
 
 
 def group(config: OptimizerConfig, parameters: Parameters) -> list[dict[str, Any]]:
+    """Groups that differ only in their mesh have one `number`, which holds on any ranks."""
     scales: dict[str, float] = {}
     for pattern, scale in config.lr_scale.items():
         for name in select(parameters, pattern, "optimizer.lr_scale"):
@@ -26,8 +28,9 @@ def group(config: OptimizerConfig, parameters: Parameters) -> list[dict[str, Any
         decay = 0.0 if name in spared else config.weight_decay
         groups[scales.get(name, 1.0), decay, name not in plain].append(parameter)
     return [
-        {"params": members, "lr_scale": scale, "weight_decay": decay, "adapt": adapt}
-        for (scale, decay, adapt), members in groups.items()
+        {"params": part, "lr_scale": scale, "weight_decay": decay, "adapt": adapt, "number": number}
+        for number, ((scale, decay, adapt), members) in enumerate(groups.items())
+        for part in by_mesh(members)
     ]
 
 

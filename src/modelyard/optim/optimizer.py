@@ -1,5 +1,7 @@
 """One named optimiser with its loss scaling and clipping, and its state by parameter name."""
 
+import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +10,7 @@ from torch import Tensor, nn
 
 from modelyard.optim import groups, keras, rules
 from modelyard.optim.config import OptimizerConfig
-from modelyard.optim.tensors import norm, whole
+from modelyard.optim.tensors import by_mesh, norm, whole
 
 _LOOKAHEAD_STEPS = 6
 _ONE_SLOT = ("sgd", "adagrad", "lars", "lion", "adafactor")
@@ -49,18 +51,21 @@ class Optimizer:
         config = self.config
         if not (measure or config.clip_norm or config.clip_value or config.clip_tensor_norm):
             return None
-        parameters = [p for p in self.parameters.values() if p.grad is not None]
-        grads = [p.grad for p in parameters if p.grad is not None]
+        parts = by_mesh(p for p in self.parameters.values() if p.grad is not None)
+        grads = [[p.grad for p in part if p.grad is not None] for part in parts]
         if config.clip_value:
-            nn.utils.clip_grad_value_(parameters, config.clip_value)
+            for part in parts:
+                nn.utils.clip_grad_value_(part, config.clip_value)
         if limit := config.clip_tensor_norm:
-            for grad in grads:
+            for grad in itertools.chain(*grads):
                 grad.mul_(limit / norm(grad).clamp(min=limit))
         if not (measure or config.clip_norm):
             return None
-        total = whole(nn.utils.get_total_norm(grads))
+        norms = [whole(nn.utils.get_total_norm(each)) for each in grads or [[]]]
+        total = functools.reduce(torch.hypot, norms)
         if config.clip_norm:
-            nn.utils.clip_grads_with_norm_(parameters, config.clip_norm, total)
+            for part in parts:
+                nn.utils.clip_grads_with_norm_(part, config.clip_norm, total)
         return total
 
     def tensors(self) -> dict[str, Tensor]:
@@ -74,10 +79,11 @@ class Optimizer:
 
     def counters(self) -> dict[str, Any]:
         """The rest of the state, as JSON."""
+        steps = {group["number"]: float(group.get("step", 0)) for group in self.rule.param_groups}
         return {
             "scaler": self.scaler.state_dict(),
             "steps": self._steps,
-            "group_steps": [float(group.get("step", 0)) for group in self.rule.param_groups],
+            "group_steps": list(steps.values()),
             # bitsandbytes counts each parameter's steps in a plain integer.
             "parameter_steps": {
                 name: step
@@ -101,7 +107,8 @@ class Optimizer:
         for name, step in counters.get("parameter_steps", {}).items():
             self.rule.state[self.parameters[name]]["step"] = step
         if self.config.type == "lamb" or isinstance(self.rule, keras.Rule):
-            for group, step in zip(self.rule.param_groups, counters["group_steps"], strict=True):
+            for group in self.rule.param_groups:
+                step = counters["group_steps"][group["number"]]
                 group["step"] = torch.tensor(step) if self.config.type == "lamb" else int(step)
         self._steps = counters.get("steps", 0)
         if counters["scaler"]:

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
+
+from modelyard.engine.distributed.collectives import sum_over_ranks
 
 
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:
@@ -39,18 +40,14 @@ def recompute(module: nn.Module) -> None:
     module.forward = forward
 
 
-class _SumOverRanks(torch.autograd.Function):
-    """A differentiable all-reduce."""
+def offload(module: nn.Module, device: torch.device) -> None:
+    """Keep in host memory what a recomputed module saves for the backward pass: its inputs."""
 
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(tensor)
-        return tensor
+    def forward(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.graph.save_on_cpu(pin_memory=device.type == "cuda"):
+            return inner(*args, **kwargs)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _SumOverRanks.apply(gradient)
+    module.forward = partial(forward, module.forward)
 
 
 def _shared_batch_norm(
@@ -67,7 +64,7 @@ def _shared_batch_norm(
     # In fp64, since the variance is then a difference of two large sums.
     variance, mean = variance.double(), mean.double()
     moments = torch.stack([torch.ones_like(mean), mean, variance + mean**2])
-    count, first, second = _SumOverRanks.apply(moments * (x.numel() // x.shape[1]))
+    count, first, second = sum_over_ranks(moments * (x.numel() // x.shape[1]))
     mean = first / count
     variance = second / count - mean**2
     if running_mean is not None and running_var is not None:

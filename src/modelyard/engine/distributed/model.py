@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from modelyard.config.patterns import select
@@ -22,7 +22,7 @@ from modelyard.engine.config import RuntimeConfig
 from modelyard.engine.device.hardware import DTYPES, Hardware
 from modelyard.engine.distributed import layers
 from modelyard.engine.distributed.world import World
-from modelyard.engine.task import Task
+from modelyard.engine.task import Splitter, Task
 from modelyard.errors import InputError
 from modelyard.kernels import im2col, winograd
 
@@ -70,6 +70,10 @@ class DistributedModel:
         self.root: Any = _Root(self.model)
         self._copies: dict[str, DistributedDataParallel] = {}
 
+        splitter = self._splitter(task)
+        if splitter and world.sequence_size > 1:
+            mesh = self._mesh(data=world.data_size, sequence=world.sequence_size)
+            splitter.split_sequences(mesh.get_group("sequence"))
         if hardware.winograd:
             winograd.speed_up(self.model)
         if hardware.im2col:
@@ -79,9 +83,11 @@ class DistributedModel:
                 layers.synchronise(norm)
         units = self._modules(self.config.units, "units") or task.shard_units()
         for name in self._recomputed(units):
-            layers.recompute(self.model.get_submodule(name))
+            layers.recompute(module := self.model.get_submodule(name))
+            if self.config.offload_activations:
+                layers.offload(module, hardware.device)
         if self.sharded:
-            self._shard(units, [self.model.get_submodule(name) for name in task.unsharded()])
+            self._shard(units, list(map(self.model.get_submodule, task.unsharded())), splitter)
         else:
             self.model.to(hardware.device)
             for parameter in self.model.parameters():
@@ -90,27 +96,45 @@ class DistributedModel:
         if from_meta:
             self._materialise(whole)
 
+    def _splitter(self, task: Task) -> Splitter | None:
+        keys = [key for key in ("expert_size", "sequence_size") if getattr(self.config, key) > 1]
+        if not keys:
+            return None
+        if not (splitter := task._splitter()):
+            raise InputError(
+                f"runtime.parallel.{keys[0]} is for the task vlm, not {task.config.task.type}. "
+                "Leave it out."
+            )
+        splitter.check_split(self.config)
+        return splitter
+
+    def _mesh(self, **sizes: int) -> DeviceMesh:
+        """The ranks along the last axis are neighbours."""
+        kind = self.hardware.device.type
+        return init_device_mesh(kind, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
     def _modules(self, patterns: Iterable[str], key: str) -> list[str]:
         names = [name for name, _ in self.model.named_modules()]
         found = (select(names, pattern, f"runtime.parallel.{key}") for pattern in patterns)
         return list(dict.fromkeys(name for group in found for name in group))
 
     def _recomputed(self, units: list[str]) -> list[str]:
-        if self.config.recompute is True and not units:
+        wanted = self.config.recompute or self.config.offload_activations
+        if wanted is True and not units:
             raise InputError("runtime.parallel.recompute: the model has no blocks; give patterns")
-        if isinstance(self.config.recompute, bool):
-            return units if self.config.recompute else []
-        return self._modules(self.config.recompute, "recompute")
+        if isinstance(wanted, bool):
+            return units if wanted else []
+        return self._modules(wanted, "recompute")
 
-    def _shard(self, units: list[str], whole: list[nn.Module]) -> None:
+    def _shard(self, units: list[str], whole: list[nn.Module], splitter: Splitter | None) -> None:
         config, world, device = self.config, self.world, self.hardware.device
-        shape, names = [world.size], ["shard"]
+        size, copies = world.size, {}
         if config.type == "hybrid":
             size = config.shard_size or world.local_size
             if world.size % size:
                 raise InputError(f"runtime.parallel.shard_size must divide {world.size} ranks")
-            shape, names = [world.size // size, size], ["copy", "shard"]
-        mesh = init_device_mesh(device.type, tuple(shape), mesh_dim_names=tuple(names))
+            copies = {"copy": world.size // size}
+        mesh = self._mesh(**copies, shard=size)
         offload = fsdp.OffloadPolicy()
         if config.cpu_offload:
             offload = fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda")
@@ -129,18 +153,40 @@ class DistributedModel:
             ignored_params=set(spared.parameters()),
         )
         dtype = DTYPES[config.param_dtype or "fp32"]
+        if splitter and config.expert_size > 1:
+            shard_experts = partial(shard, mp_policy=policy(param_dtype=dtype))
+            self._shard_experts(splitter, shard_experts, copies, size)
         chosen = {self.model.get_submodule(name) for name in units}
         # BatchNorm's weights must have the type of its running statistics.
         exempt = set() if dtype == torch.float32 else set(layers.batch_norms(self.model))
         inside = set(spared.modules())
         for module in reversed(list(self.model.modules())):  # children before parents
-            if module in inside:
+            if module in inside or isinstance(module, fsdp.FSDPModule):
                 continue
             if module in exempt:
                 shard(module, mp_policy=policy())
             elif module in chosen:
                 shard(module, mp_policy=policy(param_dtype=dtype))
         shard(self.root, mp_policy=policy(param_dtype=dtype))
+
+    def _shard_experts(
+        self, splitter: Splitter, shard: Callable[..., Any], copies: dict[str, int], ranks: int
+    ) -> None:
+        """Neighbours divide the experts. Ranks that get the same ones shard those with FSDP."""
+        key, size = "runtime.parallel.expert_size", self.config.expert_size
+        if ranks % size:
+            raise InputError(f"{key}: {size} must divide the {ranks} ranks that share a copy")
+        mesh = self._mesh(**copies, shard=ranks // size, expert=size, tensor=1)
+        for module in splitter.split_experts(mesh):
+            # By their rows, so that there may be more ranks than experts.
+            if odd := {
+                each.shape[1] for each in module.parameters() if each.shape[1] % (ranks // size)
+            }:
+                raise InputError(
+                    f"{key}: the {ranks // size} ranks that hold an expert cannot divide its "
+                    f"{min(odd)} rows. Change it, or the number of ranks."
+                )
+            shard(module, mesh=mesh[(*copies, "shard")], shard_placement_fn=lambda _: Shard(1))
 
     def _materialise(self, whole: nn.Module | None) -> None:
         device = self.hardware.device

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from modelyard.console import log
-from modelyard.engine.config import Config
+from modelyard.engine.config import Config, ParallelConfig
 from modelyard.engine.device.hardware import (
     Hardware,
     choose,
@@ -17,7 +17,18 @@ from modelyard.engine.device.hardware import (
 )
 from modelyard.engine.distributed.world import World, joined
 from modelyard.engine.runtime import Runtime, active_runtime
+from modelyard.errors import InputError
 from modelyard.kernels import winograd
+
+
+def _grouped(world: World, parallel: ParallelConfig) -> World:
+    """One process runs any config, so that it can check or evaluate it."""
+    for key in ("expert_size", "sequence_size"):
+        if (size := getattr(parallel, key)) > 1 and world.size == 1:
+            log.warning(f"one process has nothing to divide; runtime.parallel.{key} is not used")
+        elif world.size % size:
+            raise InputError(f"runtime.parallel.{key}: {size} must divide the {world.size} ranks")
+    return replace(world, sequence_size=min(parallel.sequence_size, world.size))
 
 
 @contextmanager
@@ -28,6 +39,7 @@ def start_runtime(
     runtime = config.runtime
     device = choose_device(runtime.device)
     with joined(device, runtime.parallel.timeout) as world:
+        world = _grouped(world, runtime.parallel)
         hardware = choose(runtime, device, world.local_size, config.task)
         precisions = set(world.gather(hardware.precision))
         if len(precisions) > 1:

@@ -31,10 +31,21 @@ class World:
     """A Gloo group, so that counts and flags never make the host wait for a GPU."""
     patient: Any = None
     """A Gloo group with a long timeout, for waits on storage before the loop and in saves."""
+    sequence_size: int = 1
+    """So many neighbouring ranks train on the same samples."""
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank // self.sequence_size
+
+    @property
+    def data_size(self) -> int:
+        """Among how many a training batch is divided."""
+        return self.size // self.sequence_size
 
     def sum(self, values: list[float]) -> list[float]:
         if self.size == 1:

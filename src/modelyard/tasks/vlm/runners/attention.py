@@ -67,13 +67,12 @@ class PackedLayout:
         keys: Sequence[np.ndarray],
         device: torch.device,
         kernel: str = "sdpa",
-        share: bool = True,
         multiple: int = 1,
     ) -> None:
         self.kernel, self.lengths = kernel, [len(each) for each in keys]
         self.starts = [0, *itertools.accumulate(self.lengths)]
         numbers = np.arange(self.starts[-1])
-        owners = _owners(keys, self.starts) if share else numbers
+        owners = _owners(keys, self.starts)
         self._shared = (owners != numbers).mean() >= _WORTH_SHARING
         owners = owners if self._shared else numbers
         self.padding = -int((owners == numbers).sum()) % multiple
@@ -92,6 +91,19 @@ class PackedLayout:
     def places_of(self, tokens: np.ndarray) -> Tensor:
         return to_device(self._places[tokens], self.device)
 
+    def held(self, tokens: np.ndarray) -> np.ndarray:
+        """Which of these tokens this rank holds: all, unless ranks divide the row."""
+        return np.ones(len(tokens), bool)
+
+    def joined(self, values: Tensor, held: np.ndarray) -> Tensor:
+        """The values of all tokens, from those of the `held` ones."""
+        return values
+
+    def read(self, states: Tensor, tokens: np.ndarray) -> Tensor:
+        """These tokens' rows of `states`, which has a row for each place."""
+        held = self.held(tokens)
+        return self.joined(states.index_select(0, self.places_of(tokens[held])), held)
+
     def arrange(self, values: np.ndarray, padding: int = 0) -> np.ndarray:
         """Reorder the last axis from token order to place order."""
         widths = [(0, 0)] * (values.ndim - 1) + [(0, self.padding)]
@@ -103,6 +115,9 @@ class PackedLayout:
     ) -> Tensor:
         """From [1, heads, places, size] to [1, places, heads, size]."""
         rows = [each[0].transpose(0, 1) for each in (query, key, value)]
+        return self._attend(rows, settings)[None]
+
+    def _attend(self, rows: list[Tensor], settings: dict[str, Any]) -> Tensor:
         if self._shared:
             rows = [each.index_select(0, self.places) for each in rows]
         if self.kernel == "flash_attention_2":
@@ -115,7 +130,7 @@ class PackedLayout:
                     for each in zip(*parts, strict=True)
                 ]
             output = torch.cat(outputs) if outputs[1:] else outputs[0]
-        return (output.index_select(0, self._tokens) if self._shared else output)[None]
+        return output.index_select(0, self._tokens) if self._shared else output
 
     @cached_property
     def chunks(self) -> Chunks:

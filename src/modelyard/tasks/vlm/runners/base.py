@@ -7,10 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
+from modelyard.engine.config import ParallelConfig
+from modelyard.errors import InputError
 from modelyard.tasks.vlm.config import VlmConfig
 from modelyard.tasks.vlm.data.media_loader import MediaLoader
+from modelyard.tasks.vlm.runners import experts
 from modelyard.tasks.vlm.runners.generation import Generation
 from modelyard.tasks.vlm.text.media_processor import Inputs
 from modelyard.tasks.vlm.text.tokens import Example
@@ -42,6 +46,7 @@ class Runner(ABC):
         are stored."""
         self.model, self.task, self.media_loader, self.sharded = model, task, media_loader, sharded
         self._kernel, self._own_units, self._cached = kernel, own_units, cached
+        self._sequence_group: dist.ProcessGroup | None = None
         self._set_up(device)
 
     @abstractmethod
@@ -65,6 +70,26 @@ class Runner(ABC):
     @abstractmethod
     def unsharded(self) -> list[str]:
         """Frozen modules that cannot be sharded, since ranks run them unequally often."""
+
+    def check_split(self, parallel: ParallelConfig) -> None:
+        """This and the next two methods make a runner the engine's `Splitter`."""
+        if parallel.expert_size > 1:
+            experts.check(self.model, parallel.expert_size)
+        if parallel.sequence_size > 1:
+            self._check_sequence_size(parallel.sequence_size)
+
+    def split_experts(self, mesh: DeviceMesh) -> list[nn.Module]:
+        return experts.split(self.model, mesh)
+
+    def split_sequences(self, group: dist.ProcessGroup) -> None:
+        self._sequence_group = group
+
+    def _check_sequence_size(self, size: int) -> None:
+        raise InputError(
+            "runtime.parallel.sequence_size needs the fast path, which this "
+            f"{self.model.config.model_type} model does not take"
+            f"{'' if self.task.fast_path else ' with task.fast_path=false'}. Leave it out."
+        )
 
     def weights_changed(self) -> None:  # noqa: B027
         """Called when a checkpoint may have replaced the frozen weights."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from modelyard.engine.device.transfer import to_device
-from modelyard.errors import ModelyardError
+from modelyard.errors import InputError, ModelyardError
 from modelyard.tasks.vlm.data.media_loader import key_of
 from modelyard.tasks.vlm.runners import attention, delta_net, kernels
 from modelyard.tasks.vlm.runners.attention import PackedLayout
@@ -19,6 +19,7 @@ from modelyard.tasks.vlm.runners.base import Chain, Media, Runner
 from modelyard.tasks.vlm.runners.generation import Generation
 from modelyard.tasks.vlm.runners.kv_cache import KVCache
 from modelyard.tasks.vlm.runners.support import HYBRIDS, THREE_AXES
+from modelyard.tasks.vlm.runners.ulysses import SplitLayout
 from modelyard.tasks.vlm.runners.vision_tower import VisionTower
 from modelyard.tasks.vlm.text.media_processor import WHITE
 from modelyard.tasks.vlm.text.tokens import Example
@@ -69,6 +70,21 @@ class PackedRunner(Runner):
     def weights_changed(self) -> None:
         if self._tower:
             self._tower.weights_changed()
+
+    def _check_sequence_size(self, size: int) -> None:
+        for name in ("num_attention_heads", "linear_num_value_heads"):
+            if (heads := getattr(self._decoder.config, name, 0)) % size:
+                raise InputError(
+                    f"runtime.parallel.sequence_size: {size} must divide the model's {name}, "
+                    f"which is {heads}."
+                )
+
+    def _layout(self, keys: Sequence[np.ndarray]) -> PackedLayout:
+        """A pass without gradients keeps no activations, so each rank runs a whole row itself."""
+        settings = keys, self.device, self._kernel, self.task.pad_to_multiple_of
+        if self._sequence_group and torch.is_grad_enabled():
+            return SplitLayout(*settings, self._sequence_group)
+        return PackedLayout(*settings)
 
     def _positions(self, example: Example, media: Media) -> np.ndarray:
         """[axes, tokens], counted from the example's own start."""
@@ -121,10 +137,7 @@ class PackedRunner(Runner):
         levels, rows = self._image_features(examples, media)
         keys = np.where(rows < 0, ids, -1 - rows) * 2 + ~positions.any(0)
         ends = np.cumsum([sum(map(len, chain)) for chain in chains])
-        # The router's loss counts every token, and no padding.
-        exact = not self.task.router_loss
-        multiple = self.task.pad_to_multiple_of if exact else 1
-        layout = PackedLayout(np.split(keys, ends[:-1]), self.device, self._kernel, exact, multiple)
+        layout = self._layout(np.split(keys, ends[:-1]))
         on = partial(to_device, device=self.device)
         placed = on(layout.arrange(positions))
         inputs: dict[str, Any] = {"ids": on(layout.arrange(ids)[None])}
@@ -145,22 +158,25 @@ class PackedRunner(Runner):
         examples = [example for chain in chains for example in chain]
         tokens = np.flatnonzero(np.concatenate([example.labelled for example in examples]))
         targets = np.concatenate([example.ids for example in examples])[tokens]
+        held = layout.held(tokens - 1)
         losses = self.model.get_output_embeddings()(
-            output.last_hidden_state[0].index_select(0, layout.places_of(tokens - 1)),
-            to_device(targets, self.device, torch.long),
+            output.last_hidden_state[0].index_select(0, layout.places_of(tokens[held] - 1)),
+            to_device(targets[held], self.device, torch.long),
             self.task.loss_chunk_size,
         )
+        losses = layout.joined(losses, held)
         if not routing:
             return losses, None
         balance = inspect.getmodule(type(self.model)).load_balancing_loss_func  # type: ignore[union-attr]
-        text = self._decoder.config
-        return losses, balance(output.router_logits, text.num_experts, text.num_experts_per_tok)
+        text, every = self._decoder.config, np.arange(layout.starts[-1])  # but no padding
+        logits = tuple(layout.read(each, every) for each in output.router_logits)
+        return losses, balance(logits, text.num_experts, text.num_experts_per_tok)
 
     def _last(
         self, layout: PackedLayout, inputs: dict[str, Any], through: PackedLayout | KVCache
     ) -> Tensor:
         states = self._decoder(**inputs, layout=through).last_hidden_state[0]
-        return states[layout.places_of(np.array(layout.starts[1:]) - 1)]
+        return layout.read(states, np.array(layout.starts[1:]) - 1)
 
     def last_states(self, examples: Sequence[Example], media: Media) -> Tensor:
         layout, inputs, _ = self._prepare([[example] for example in examples], media)
