@@ -154,7 +154,7 @@ def test_check_refuses_by_name(kind, task, parallel, message):
     if kind:
         config = vlm_helpers.config(kind, vlm_helpers.mixed(kind), task=task, runtime=runtime)
     with pytest.raises(InputError, match=message):
-        api.check(config if kind else toy(runtime=runtime))
+        api.check(modelyard.load_config(config if kind else toy(runtime=runtime)))
 
 
 def test_the_size_must_divide_the_ranks():
