@@ -129,6 +129,11 @@ def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **option
     "--merge", is_flag=True, default=None, help="hf: fold an adapter into its base model."
 )
 @click.option(
+    "--dtype",
+    type=click.Choice(["bf16", "fp16", "fp32"]),
+    help="hf: the weights' type.  [default: the base's for --merge, or else fp32]",
+)
+@click.option(
     "--quantize", type=click.Choice(["int8", "fp16"]), help="onnx: make it smaller, and score it."
 )
 @click.option(

@@ -13,7 +13,7 @@ from modelyard.data.splits import require_same_split
 from modelyard.data.stream import Batch, Stream
 from modelyard.engine.config import Config, Precision
 from modelyard.engine.device import hardware
-from modelyard.engine.task import Evaluation, Predictor, Task, Update, Workbench
+from modelyard.engine.task import Evaluation, Predictor, Splitter, Task, Update, Workbench
 from modelyard.errors import InputError, counted
 from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo
@@ -29,7 +29,7 @@ from modelyard.tasks.vlm.predict import VlmPredictor
 from modelyard.tasks.vlm.preferences import KtoObjective, PairObjective
 from modelyard.tasks.vlm.records.sets import layout_of, open_train, open_val
 from modelyard.tasks.vlm.records.views import Records
-from modelyard.tasks.vlm.tuning import is_added, require_lora_alone
+from modelyard.tasks.vlm.tuning import PISSA_START, is_added, require_lora_alone
 from modelyard.text import read_text
 
 _OBJECTIVES: dict[str, type[Objective]] = {
@@ -132,6 +132,9 @@ class VlmTask(Task[VlmCard]):
                 "init_from holds a whole model, and a run with adapters never saves its base. "
                 "Export it with --format hf, and name that folder in task.model."
             )
+        lora = self.config.task.lora
+        if lora and not lora.pissa and any(f".{PISSA_START}." in name for name in tensors):
+            raise InputError("init_from was trained with PiSSA. Set task.lora.init=pissa as well.")
         return tensors
 
     def borrowed(self, model: nn.Module) -> Collection[str]:
@@ -139,6 +142,9 @@ class VlmTask(Task[VlmCard]):
 
     def unsharded(self) -> Collection[str]:
         return self.vlm_model.runner.unsharded()
+
+    def _splitter(self) -> Splitter:
+        return self.vlm_model.runner
 
     def prepare(self, bench: Workbench, fresh: bool) -> None:
         if not fresh and not self.config.task.lora:
@@ -263,10 +269,11 @@ class VlmTask(Task[VlmCard]):
         folder: Path,
         format: str,
         merge: bool = False,
+        dtype: Precision | None = None,
     ) -> None:
         if format != "hf":
             raise InputError("a vlm can be exported as safetensors or hf")
-        export.to_hf(card, tensors, folder, merge)
+        export.to_hf(card, tensors, folder, merge, dtype)
 
     @classmethod
     def _model_info(cls, card: VlmCard, name: str, folder: Path, format: str) -> ModelInfo:
