@@ -3,16 +3,18 @@
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import getitem
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from modelyard.api.configs import load_config
+from modelyard.api.configs import is_config, load_config
 from modelyard.api.loading import Checkpoint, Variant, stored_model, task_of
+from modelyard.api.sources import ModelSource, find_model, is_usage_file
 from modelyard.arguments import DATA, Overrides, StrPath, as_path, as_texts, checked
 from modelyard.config.dump import changes, outside, spelled_out
-from modelyard.config.references import escape_all
+from modelyard.config.references import escape, escape_all
 from modelyard.config.signed import unsigned
 from modelyard.config.stored import as_stored
 from modelyard.console import log
@@ -49,11 +51,15 @@ def evaluate(
     Test sets are scored for the final weights only, so that they cannot choose a checkpoint.
     `data` is scored in their place: a location, or a form that `train` takes. Of a multitask model,
     it is for the `routine`. The new folder `to` gets a report, and a row for each sample. A run
-    with a `backbone` of your own needs it again.
+    with a `backbone` of your own needs it again. A language model may be anything that `load`
+    takes, or a training config, whose model is then scored as it is before step 1.
     """
     from modelyard.runs.folder import RunFolder
 
-    folder, overrides = RunFolder(as_path(run, "run")), as_texts(overrides)
+    path, overrides = as_path(run, "run"), as_texts(overrides)
+    is_training = is_config(path) and path.is_file() and not is_usage_file(path)
+    source = ModelSource(path) if is_training else find_model(path)
+    folder = RunFolder(source.path)
     location = os.fspath(data) if isinstance(data, str | os.PathLike) else None
     if location is not None:
         data = None
@@ -68,17 +74,25 @@ def evaluate(
         raise InputError(f"To score other data, write task.data.val={paths[0]}")
     if to is not None:
         require_empty(to := as_path(to, "to"))
-    config = scoring_config(folder, overrides, location, routine)
+    if is_training or source.task:
+        config = _pretrained_config(source, overrides, location, routine)
+        source = replace(source, task=config.task)
+    else:
+        config = scoring_config(folder, overrides, location, routine)
     final = folder.exists() and folder.info()["status"] == "finished" and location is None
     final &= checkpoint is None and weights is None
     final &= not objects.data or bool(objects.data.keys() & {"train", "test"})
     final |= not folder.exists()  # whose only test data is what the overrides name
     from modelyard.engine.scorer import scoring
 
-    card, trained = stored_model(folder.path, checkpoint, weights)
+    with objects.active():
+        card, trained = stored_model(source, checkpoint, weights)
+    kind = registry.task_class(config.task.type)
+    if isinstance(trained, Path) and (read := kind._read_export(config.task, card, trained)):
+        section, trained = read
+        config, card = config.replace(task=section), trained.card
     if isinstance(trained, Path):
         config = _for_other_runtime(config, trained)
-    kind = registry.task_class(config.task.type)
     with objects.active(), scoring(kind, config, card, folder) as scorer:
         results = scorer.score(trained, test=final)
         if to and scorer.world.is_main:
@@ -86,6 +100,35 @@ def evaluate(
             with new_folder(to) as scratch:
                 scorer.write(results, trained, title, scratch)
         return scores_of(results)
+
+
+def _pretrained_config(
+    source: ModelSource, overrides: Sequence[str], data: str | None, routine: str | None
+) -> Config[Any]:
+    """No run has fixed any of this model's settings, so every override applies."""
+    if routine:
+        raise InputError("--routine is for a multitask run.")
+    if data is not None:
+        overrides = [
+            f"task.data.val={json.dumps(escape(data))}",
+            "task.answers.limit=null",
+            *overrides,
+        ]
+    if source.task:
+        if not any(each.startswith("task.data.val") for each in overrides):
+            raise InputError(
+                f"{source.path} is no run, and so has no data. Add some: eval MODEL DATA"
+            )
+        task = source.task.model_dump(mode="json", exclude_unset=True) | {"type": "vlm"}
+        return load_config(escape_all({"task": task}), overrides)
+    config = load_config(source.path, overrides)
+    if config.task.type != "vlm" or config.init_from:
+        raise InputError(
+            f"{source.path} is a config, and only a vlm without init_from can be scored before it "
+            "is trained. Give a run."
+        )
+    log.info(f"Scoring the model that {source.path} starts from. For a trained one, give its run.")
+    return config
 
 
 def scoring_config(
@@ -106,7 +149,7 @@ def scoring_config(
     saved, config = (load_config(source, each) for each in ((), overrides))
     if folder.exists():
         saved, config = as_stored(saved), as_stored(config)
-    allowed = _eval_keys(config)
+    allowed = _eval_keys(config) + ["task.answers"] * (config.task.type == "vlm")
     if data is None and not folder.exists() and not changes(saved.task, config.task):
         raise InputError(f"{folder.path} is no run, and so has no data. Add some: eval MODEL DATA")
     if source is not folder.config:  # Other data may be laid out in another way.

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from modelyard.api.evaluation import scoring_config
-from modelyard.api.loading import Checkpoint, Variant, taken, task_of, with_backbone
+from modelyard.api.loading import Checkpoint, Variant, stored_model, taken, task_of, with_backbone
+from modelyard.api.sources import ModelSource, find_model
 from modelyard.arguments import StrPath, as_path
 from modelyard.data.storage.new_folder import new_folder, require_empty
 from modelyard.engine.config import EvaluationConfig, RuntimeConfig
@@ -24,7 +25,7 @@ _MAX_DROP = 0.05
 
 
 def export(
-    run: StrPath,
+    run: StrPath | ModelSource,
     to: StrPath,
     format: Format = "safetensors",
     *,
@@ -44,9 +45,15 @@ def export(
     from modelyard.runs.export.model_card import write_model_card
     from modelyard.runs.files import require_utf8
     from modelyard.runs.folder import WEIGHTS, RunFolder
-    from modelyard.runs.weights import finish_export, other_format, read_weights
+    from modelyard.runs.weights import finish_export
 
-    run, to = as_path(run, "run"), as_path(to, "to")
+    source = run if isinstance(run, ModelSource) else find_model(as_path(run, "run"))
+    run, to = source.path, as_path(to, "to")
+    if (source.task or source.exporting) and format == "safetensors":
+        format = "hf"  # Our own format holds only what a run has trained.
+    options = {
+        key: source.exporting[key] for key in ("merge", "dtype") if key in source.exporting
+    } | options
     if format not in FORMATS:
         raise InputError(f"there is no format {format!r}. Choose from {', '.join(FORMATS)}.")
     if quantize not in (None, "int8", "fp16") or (quantize and format != "onnx"):
@@ -57,9 +64,9 @@ def export(
         as_path(data, "data")
     require_empty(to)
     require_utf8(to)
-    if other_format(run) and not RunFolder(run).exists():
+    _, trained = stored_model(source, checkpoint, weights)
+    if isinstance(trained, Path):
         raise InputError(f"{run} is in another library's format. Export from its run instead.")
-    trained = read_weights(run, checkpoint, weights)
     task = registry.task_class(task_of(trained.card, run))
     trained = task._exported(trained, format)
     with with_backbone(trained.card, backbone), ExitStack() as stack:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from modelyard.api.sources import ModelSource, find_model, pretrained
 from modelyard.arguments import StrPath, as_path, checked
 from modelyard.errors import InputError
 from modelyard.tasks import registry
@@ -32,25 +33,42 @@ def load(
 
     `options` are the task's, named as the flags of `predict` are. Nothing is downloaded but the
     frozen base of an adapter or an operator. A run with a `backbone` of your own needs it again.
+    A language model may also be `hf://OWNER/NAME`, a folder of transformers or peft, or
+    LLaMA-Factory's inference file.
     """
-    card, trained = stored_model(path := as_path(path, "path"), checkpoint, weights)
+    return open_predictor(
+        find_model(as_path(path, "path")), checkpoint, weights, backbone, **options
+    )
+
+
+def open_predictor(
+    source: ModelSource,
+    checkpoint: Checkpoint = None,
+    weights: Variant = None,
+    backbone: "nn.Module | None" = None,
+    **options: Any,
+) -> "Predictor":
+    card, trained = stored_model(source, checkpoint, weights)
     stored = trained if isinstance(trained, Path) else trained.tensors
-    predictor = registry.task_class(task_of(card, path)).predictor
+    predictor = registry.task_class(task_of(card, source.path)).predictor
     if "to" not in inspect.signature(predictor).parameters:
         options.pop("to", None)  # such a task's results come with no files
     with with_backbone(card, backbone):
-        return predictor(card, stored, **taken(predictor, options, card))
+        return predictor(card, stored, **taken(predictor, {**source.sampling, **options}, card))
 
 
 def stored_model(
-    path: Path, checkpoint: Checkpoint, weights: Variant
+    source: ModelSource, checkpoint: Checkpoint, weights: Variant
 ) -> "tuple[dict[str, Any], Weights | Path]":
     """A model's card, and its weights, or else its path if another library must read it."""
     from modelyard.runs.weights import other_format, read_card, read_weights
 
-    if checkpoint is None and weights is None and (other := other_format(path)):
+    if source.task:
+        trained = pretrained(source.task, checkpoint, weights)
+    elif checkpoint is None and weights is None and (other := other_format(source.path)):
         return read_card(other), other
-    trained = read_weights(path, checkpoint, weights)
+    else:
+        trained = read_weights(source.path, checkpoint, weights)
     return trained.card, trained
 
 

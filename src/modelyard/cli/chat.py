@@ -50,10 +50,7 @@ def chat(model: Path, system: str | None, **options: Any) -> None:
     MODEL is a run, an export, hf://OWNER/NAME, a folder of transformers or peft, or
     LLaMA-Factory's inference file.
     """
-    from modelyard import api
-    from modelyard.tasks.vlm.chat import Chat
-
-    conversation = Chat(api.load_for_chat(model, _MAX_NEW_TOKENS, **given(options)), system)
+    conversation = _open(model, system, given(options))
     interactive = sys.stdin.isatty()
     if interactive:
         log.info(f"{_COMMANDS}, and /exit or Ctrl-D ends.")
@@ -66,6 +63,21 @@ def chat(model: Path, system: str | None, **options: Any) -> None:
             if not interactive:
                 raise
             log.warning(str(error) or "That turn was interrupted, and is forgotten.")
+
+
+def _open(model: Path, system: str | None, options: dict[str, Any]) -> "Chat":
+    from modelyard.api.loading import open_predictor
+    from modelyard.api.sources import find_model
+    from modelyard.runs.weights import read_card
+    from modelyard.tasks.vlm.chat import Chat
+
+    source = find_model(model)
+    if not source.task and (task := read_card(source.path).get("task", "vlm")) != "vlm":
+        raise InputError(f"{model} is a model of the task {task}, and cannot chat. Use predict.")
+    predictor: Any = open_predictor(source, **options)
+    if not source.sampling and "max_new_tokens" not in options:
+        return Chat(predictor, system, _MAX_NEW_TOKENS)
+    return Chat(predictor, system)
 
 
 def _lines(interactive: bool) -> Iterator[str]:

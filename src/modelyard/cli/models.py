@@ -1,7 +1,7 @@
 """The commands that use a trained model: predict and export."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,7 +13,6 @@ from modelyard.cli.group import (
     command,
     device_option,
     given,
-    new_folder_option,
     precision_option,
     sampling_options,
     split_arguments,
@@ -24,6 +23,9 @@ from modelyard.cli.group import (
 from modelyard.errors import InputError
 from modelyard.tasks import registry
 from modelyard.tasks.registry import FORMATS
+
+if TYPE_CHECKING:
+    from modelyard.api.sources import ModelSource
 
 
 @command(unknown_flags=True)
@@ -94,10 +96,12 @@ def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **option
     In the place of RUN and INPUT, it also takes a pOps inference config, with its overrides.
     """
     from modelyard import api
+    from modelyard.api.sources import is_usage_file
     from modelyard.config.job import JobConfig
 
     (model, *inputs), options = arguments, given(options)
-    if model.startswith("--") or (api.is_config(model) and Path(model).is_file()):
+    is_file = api.is_config(model) and Path(model).is_file()
+    if model.startswith("--") or (is_file and not is_usage_file(Path(model))):
         config, _ = api.open_config(*split_arguments(arguments), None)
         if not isinstance(config, JobConfig):
             raise InputError("that config is for training. Train it, and give predict the run.")
@@ -117,7 +121,7 @@ def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **option
 
 @command()
 @click.argument("run", type=PATH)
-@new_folder_option
+@click.option("--to", type=PATH, metavar="DIR", help="A new or empty folder.")
 @click.option(
     "--format",
     type=click.Choice(FORMATS),
@@ -147,12 +151,20 @@ def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **option
 @trust_option
 @checkpoint_option
 @weights_option
-def export(run: Path, to: Path, **choice: Any) -> None:
-    """Write a run's model, with its labels and preprocessing."""
-    write_export(run, to, **given(choice))
+def export(run: Path, to: Path | None, **choice: Any) -> None:
+    """Write a run's model, with its labels and preprocessing.
+
+    In the place of RUN, it also takes LLaMA-Factory's merge file, whose export_dir stands for --to.
+    """
+    from modelyard.api.sources import find_model
+
+    source = find_model(run)
+    if not (to := to or source.exporting.get("to")):
+        raise click.UsageError("Missing option '--to'.")
+    write_export(source, to, **given(choice))
 
 
-def write_export(run: Path, to: Path | str, **options: Any) -> None:
+def write_export(run: "Path | ModelSource", to: Path | str, **options: Any) -> None:
     from modelyard import api
 
     api.export(run, Path(to), **options)

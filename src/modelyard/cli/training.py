@@ -143,7 +143,11 @@ def check(
 @trust_option
 @as_json
 def evaluate(run: Path, overrides: tuple[str, ...], **options: Any) -> None:
-    """Score a run on its held-out data, or a run or an export on the labelled DATA."""
+    """Score a run on its held-out data, or a run or an export on the labelled DATA.
+
+    A language model may also be hf://OWNER/NAME, a folder of transformers or peft, or a config,
+    whose model is scored as it is before training.
+    """
     if overrides and ("=" not in overrides[0] or _is_location(overrides[0])):
         options["data"], overrides = overrides[0], overrides[1:]
     if options["watch"] and options["to"]:

@@ -99,7 +99,7 @@ class Scorer:
         panels = privacy_of(type(task), config).publishable(task.panels(own))
         write_json(folder / "scores.json", {"format": _FORMAT, "scores": scores_of(results)})
         write_text(folder / "report.html", findings_page("eval", title, panels, scores_of(results)))
-        if (rows := task._sample_rows(list(own), weights)) is None:
+        if (rows := task._sample_rows(own, weights)) is None:
             log.info(f"The task {config.task.type} gives no row for each sample. `predict` does.")
         elif flat := [flat_row(each) for each in rows]:
             write_rows(folder / "predictions.csv", flat)

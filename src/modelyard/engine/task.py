@@ -336,7 +336,7 @@ class Task(ABC, Generic[CardT]):
         return []
 
     def _sample_rows(
-        self, sets: Sequence[str], weights: Weights | Path
+        self, sets: Results, weights: Weights | Path
     ) -> Iterable[dict[str, Any]] | None:
         """For `eval --to`: a prediction for each sample of some sets, if the task offers them."""
         return None
@@ -355,6 +355,11 @@ class Task(ABC, Generic[CardT]):
             named = ", ".join(f"task.{key}" for key in keys) or "no other data"
             raise InputError(f"For the task {card['task']}, eval takes {named}.")
         return {**stored, "data": {**stored["data"], "val": data}}
+
+    @classmethod
+    def _read_export(cls, section: Any, card: CardT, path: Path) -> tuple[Any, Weights] | None:
+        """If `build` can read another library's format: the `task` section that names `path`."""
+        return None
 
     def _imported(self, path: Path) -> nn.Module:
         """In place of `build`: what scores an export in another library's format."""

@@ -40,6 +40,11 @@ class Usage:
         return run.path if run else None
 
 
+def recognises(path: Path) -> bool:
+    file = SourceConfig([read_file(path, Problems())], (), {}, Problems(), path)
+    return dialect.recognises(file) and dialect.is_usage(file)
+
+
 def read_usage(path: Path, overrides: Sequence[str] = ()) -> Usage:
     """Overrides take the file's own keys, and the native ones under `task`."""
     problems = Problems()

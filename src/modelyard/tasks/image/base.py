@@ -27,7 +27,7 @@ from modelyard.engine.task import Task, Workbench
 from modelyard.errors import InputError
 from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo, Quantized
-from modelyard.runs.schema import Panel
+from modelyard.runs.schema import Panel, Results
 from modelyard.runs.weights import Weights
 from modelyard.supplied import NO_DATA, PYTHON, supplied
 from modelyard.tasks.image.panels import Explainer
@@ -133,9 +133,7 @@ class ImageTask(Task[CardT]):
     def _scored_set(self, name: str) -> ScoredSet:
         """One of `evaluations`."""
 
-    def _sample_rows(
-        self, sets: Sequence[str], weights: Weights | Path
-    ) -> Iterator[dict[str, Any]]:
+    def _sample_rows(self, sets: Results, weights: Weights | Path) -> Iterator[dict[str, Any]]:
         stored = weights if isinstance(weights, Path) else weights.tensors
         predictor = self.predictor(self._card, stored, device=self.config.runtime.device)  # type: ignore[call-arg]
         for name in sets:

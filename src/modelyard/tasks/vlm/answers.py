@@ -4,13 +4,15 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from modelyard.errors import import_extra
 from modelyard.metrics.intervals import wilson
 from modelyard.metrics.metric import Means, Metric
+from modelyard.runs.schema import Result
 from modelyard.tasks.vlm.config import AnswerMetric
+from modelyard.tasks.vlm.records.views import Records
 from modelyard.tasks.vlm.text.templates import without_thoughts
 
 Share = tuple[float, float]
@@ -164,3 +166,22 @@ class Answers(Metric):
 
     def details(self) -> dict[str, Any]:
         return {"answers": [list(each) for each in sorted(self._kept)[: self._limit]]}
+
+
+def answer_rows(
+    result: Result, records: Records, metrics: Sequence[AnswerMetric]
+) -> Iterator[dict[str, Any]]:
+    """Each answer beside its question, with its own scores."""
+    for index, answer, truth in result["details"]["answers"]:
+        record = records[index]
+        question = next(turn for turn in reversed(record.messages) if turn.role != "assistant")
+        media = (each for given in record.media().values() for each in given)
+        shares = {name: score(name, answer, [truth, *record.answers]) for name in metrics}
+        yield {
+            "input": record.label,
+            "media": [(each[0] if isinstance(each, tuple) else each).path for each in media],
+            "question": question.content,
+            "answer": answer,
+            "truth": truth,
+            **{name: _ratio(share) if share[1] else "" for name, share in shares.items()},
+        }

@@ -18,10 +18,14 @@ _SILENT_STAGES = {"rm": "a reward model scores replies", "pretrain": "it continu
 class Chat:
     """Keeps the turns so far, and the files that go with the next one."""
 
-    def __init__(self, predictor: VlmPredictor, system: str | None) -> None:
+    def __init__(
+        self, predictor: VlmPredictor, system: str | None, most: int | None = None
+    ) -> None:
+        """`most` replaces the predictor's limit on an answer's tokens."""
         if reason := _SILENT_STAGES.get(predictor._vlm.task.stage):
             raise InputError(f"This model cannot chat: {reason}. Use predict.")
-        self._predictor, self._system = predictor, system
+        self._predictor = predictor._with({"max_new_tokens": most}) if most else predictor
+        self._system = system
         self.clear()
 
     def clear(self) -> None:

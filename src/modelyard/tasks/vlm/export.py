@@ -113,6 +113,21 @@ def _whole_model(vlm: VlmModel, tensors: dict[str, Tensor], dtype: torch.dtype |
     return model
 
 
+def in_folder(
+    task: VlmConfig, card: VlmCard, folder: Path
+) -> tuple[VlmConfig, VlmCard, dict[str, Tensor]]:
+    """Settings that name an export of `to_hf` as the model, its card, and any reward head."""
+    here = str(folder.absolute())
+    model = task.model.replace(processor=here)
+    if task.lora and (folder / ADAPTER_CONFIG).is_file():
+        task = task.replace(model=model, lora=task.lora.replace(adapter=here))
+    else:
+        model = model.replace(name=here, revision=None, dtype="auto", quantize=None)
+        task = task.replace(model=model, lora=None)
+    head = load_file(folder / _REWARD_FILE) if task.stage == "rm" else {}
+    return task, card | {"pretrained": True}, head
+
+
 def reopen(
     card: VlmCard,
     weights: dict[str, Tensor] | Path,
@@ -123,17 +138,9 @@ def reopen(
 
     `precision` overrides that. A card that names none gets the device's fastest.
     """
-    task, exported = settings_of(card), isinstance(weights, Path)
+    task = settings_of(card)
     if isinstance(weights, Path):
-        here = str(weights.absolute())
-        model = task.model.replace(processor=here)
-        if task.lora and (weights / ADAPTER_CONFIG).is_file():
-            task = task.replace(model=model, lora=task.lora.replace(adapter=here))
-        else:
-            model = model.replace(name=here, revision=None, dtype="auto", quantize=None)
-            task = task.replace(model=model, lora=None)
-        card = card | {"pretrained": True}
-        weights = load_file(weights / _REWARD_FILE) if task.stage == "rm" else {}
+        task, card, weights = in_folder(task, card, weights)
     stored = None if precision else card.get("precision")
     dtype = task.model.dtype if stored else "auto"
     # The machine that predicts need not have the kernels of the one that trained.
@@ -142,10 +149,7 @@ def reopen(
     if device.type == "cpu" and stored not in (None, "fp32", machine.precision):
         log.warning(f"the run used {stored}, which is slow on this CPU. Try --precision fp32.")
     machine = replace(machine, precision=precision or stored or machine.precision)
-    built = vlm.build(exported, machine.device, machine.precision, cached=False)
-    if exported:
-        built.load_state_dict(weights, strict=False)
-    else:
-        load_strictly(built, weights, vlm.borrowed(built))
+    built = vlm.build(False, machine.device, machine.precision, cached=False)
+    load_strictly(built, weights, vlm.borrowed(built))
     built.to(machine.device).eval()
     return vlm, machine

@@ -205,7 +205,7 @@ class VlmModel:
     def borrowed(self, model: Any) -> Collection[str]:
         """The tensors that are not saved: aliases of tied weights, and the base under LoRA."""
         if self.pretrained:
-            return model.state_dict().keys()
+            return [name for name in model.state_dict() if not name.startswith(tuning.REWARD_HEAD)]
         every = dict(model.named_parameters(remove_duplicate=False))
         borrowed = every.keys() - dict(model.named_parameters()).keys()
         if self.task.lora:

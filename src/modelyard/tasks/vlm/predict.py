@@ -31,10 +31,19 @@ from modelyard.engine.task import Predictor
 from modelyard.errors import InputError, SampleError
 from modelyard.tasks.vlm.config import AnswersConfig
 from modelyard.tasks.vlm.model import VlmModel
-from modelyard.tasks.vlm.records.content import VIDEO_SUFFIXES
+from modelyard.tasks.vlm.records.content import kind_of
 from modelyard.tasks.vlm.records.discovery import is_record_file
 from modelyard.tasks.vlm.records.media import verify
-from modelyard.tasks.vlm.records.record import IMAGE, VIDEO, Media, Message, Purpose, Record
+from modelyard.tasks.vlm.records.record import (
+    AUDIO,
+    IMAGE,
+    MARKS,
+    VIDEO,
+    Media,
+    Message,
+    Purpose,
+    Record,
+)
 from modelyard.tasks.vlm.records.sets import open_inputs
 from modelyard.tasks.vlm.runners.generation import Decoding, Generation
 from modelyard.tasks.vlm.text.media_processor import Inputs
@@ -239,11 +248,12 @@ def user_turn(record: Record, text: str, sources: Sequence[Any]) -> Record:
         messages=(*record.messages, Message("user", text)),
         images=record.images + marked(IMAGE),
         videos=record.videos + marked(VIDEO),
+        audios=record.audios + marked(AUDIO),
     )
 
 
 def _mark_of(source: Any) -> str:
-    return VIDEO if isinstance(source, Path) and source.suffix.lower() in VIDEO_SUFFIXES else IMAGE
+    return MARKS[kind_of(str(source) if isinstance(source, Path) else source) or "image"]
 
 
 def _medium(source: Any, name: str) -> Media:

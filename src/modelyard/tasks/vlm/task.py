@@ -1,7 +1,7 @@
 """Fine-tuning a vision-language or language model as a Task."""
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,16 +18,17 @@ from modelyard.errors import InputError, counted
 from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo
 from modelyard.runs.schema import Panel, Results
+from modelyard.runs.weights import Weights
 from modelyard.tasks.vlm import export, panels, recipe
-from modelyard.tasks.vlm.answers import Answers
+from modelyard.tasks.vlm.answers import Answers, answer_rows
 from modelyard.tasks.vlm.config import VlmConfig
 from modelyard.tasks.vlm.data import packing, streams
 from modelyard.tasks.vlm.data.corpus import Corpus
-from modelyard.tasks.vlm.model import VlmCard, VlmModel
+from modelyard.tasks.vlm.model import VlmCard, VlmModel, settings_of
 from modelyard.tasks.vlm.objective import Objective, RewardObjective, TextObjective
 from modelyard.tasks.vlm.predict import VlmPredictor
 from modelyard.tasks.vlm.preferences import KtoObjective, PairObjective
-from modelyard.tasks.vlm.records.sets import layout_of, open_train, open_val
+from modelyard.tasks.vlm.records.sets import fitting_layout, layout_of, open_train, open_val
 from modelyard.tasks.vlm.records.views import Records
 from modelyard.tasks.vlm.tuning import PISSA_START, is_added, require_lora_alone
 from modelyard.text import read_text
@@ -69,7 +70,7 @@ class VlmTask(Task[VlmCard]):
         first = (task.data.val or task.data.train)[0]
         self._layout = card["layout"] if card else layout_of(first, task.purpose)
         self._held_out = val.fingerprint() if val else None
-        if card and not task.data.val:
+        if card and not task.data.val and not card.get("pretrained"):
             require_same_split(self._held_out, card["held_out"])
         if val:
             self.corpora["val"] = self._corpus("val", val)
@@ -217,7 +218,7 @@ class VlmTask(Task[VlmCard]):
 
     def describe(self) -> str:
         lines = [panels.lengths(corpus) for corpus in self.corpora.values()]
-        if self.config.task.packing != "none":
+        if self.config.task.packing != "none" and "train" in self.corpora:
             room = len(self._train) * self.config.task.max_length
             share = min(1, self.corpora["train"].lengths.sum() / room)
             lines.append(f"packed into {counted(len(self._train), 'row')}, {share:.0%} full")
@@ -231,6 +232,43 @@ class VlmTask(Task[VlmCard]):
         if "answers" not in results:
             return []
         return panels.panels(results["answers"], self._questions, self.encoder.media_processor)
+
+    def _sample_rows(
+        self, sets: Results, weights: Weights | Path
+    ) -> Iterable[dict[str, Any]] | None:
+        if "answers" not in sets or not self.config.task.answers:
+            return None
+        return answer_rows(sets["answers"], self._questions, self.config.task.answers.metrics)
+
+    @classmethod
+    def _scoring_keys(
+        cls, card: VlmCard, stored: Mapping[str, Any], data: str | None, routine: str | None
+    ) -> dict[str, Any]:
+        if routine:
+            raise InputError("--routine is for a multitask run.")
+        keys = dict(stored or card["settings"] | {"data": {"train": "unused"}})
+        purpose, layout = settings_of(card).purpose, card["layout"]
+        if keys["stage"] in ("dpo", "kto"):
+            has_preferences = bool(data and fitting_layout(data, purpose, layout) is not None)
+            if has_preferences and not stored and settings_of(card).has_reference:
+                raise InputError(
+                    f"{data} holds preferences, which are scored against the model that the run "
+                    "began with. Give the run, or conversations."
+                )
+            if not has_preferences:
+                keys, purpose = keys | {"stage": "sft", "preference": {}}, "sft"
+        if data is not None:
+            val = {"path": data, **(fitting_layout(data, purpose, layout) or {})}
+            keys["data"] = {**keys["data"], "val": val}
+            keys["answers"] = {**(keys["answers"] or {}), "limit": None}
+        return keys
+
+    @classmethod
+    def _read_export(
+        cls, section: VlmConfig, card: VlmCard, path: Path
+    ) -> tuple[VlmConfig, Weights]:
+        section, card, tensors = export.in_folder(section, card, path)
+        return section, Weights(dict(card), tensors)
 
     @classmethod
     def predictor(

@@ -72,15 +72,23 @@ def open_inputs(
     location: str, purpose: Purpose = "predict", layout: Mapping[str, Any] | None = None
 ) -> Records:
     """Records to answer, in a run's `layout` if the first fits it. Bad ones raise SampleError."""
+    layout = fitting_layout(location, purpose, layout) if layout else None
     source = RecordSource(SetConfig(path=location, **layout or {}), purpose)
     records = source.whole()
-    if layout and not _reads(records, 0):
-        source = RecordSource(SetConfig(path=location), purpose)
-        records = source.whole()
     for index in range(min(len(records), _SAMPLED_INPUTS)):
         _reads(records, index)
     source.report()
     return records
+
+
+def fitting_layout(
+    location: str, purpose: Purpose, layout: Mapping[str, Any]
+) -> Mapping[str, Any] | None:
+    """The layout that reads the first record: a run's, or else the usual one, or else None."""
+    for each in (layout, {}):
+        if _reads(RecordSource(SetConfig(path=location, **each), purpose).whole(), 0):
+            return each
+    return None
 
 
 def _reads(records: Records, index: int) -> bool:

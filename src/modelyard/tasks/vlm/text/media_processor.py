@@ -126,7 +126,9 @@ class MediaProcessor:
             most = self._sound.n_samples / rate
             raise SampleError(f"{lasts}, of which this model would hear {most:g}. Split it")
         if seconds > (most := self.limits.audio_max_seconds):
-            raise SampleError(f"{lasts}. Split it, or raise task.media.audio_max_seconds from {most:g}")
+            raise SampleError(
+                f"{lasts}. Split it, or raise task.media.audio_max_seconds from {most:g}"
+            )
         frames, rest = divmod(length, self._sound.hop_length)
         return self._expanded(("audio", frames, rest > 0), _silence(length))
 

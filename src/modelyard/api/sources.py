@@ -1,0 +1,92 @@
+"""What a command's MODEL stands for: a run, an export, or a language model from elsewhere."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from modelyard.api.configs import is_config
+from modelyard.console import log
+from modelyard.errors import InputError
+from modelyard.tasks.vlm.config import VlmConfig
+from modelyard.text import read_text
+
+if TYPE_CHECKING:
+    from modelyard.runs.weights import Weights
+
+_ON_THE_HUB = re.compile(r"hf:/+(.+)")  # A Path has lost one of the two slashes.
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A run or an export at `path`, unless `task` describes a model that no run has stored."""
+
+    path: Path
+    task: VlmConfig | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """Options of `load`, from LLaMA-Factory's file."""
+    exporting: Mapping[str, Any] = field(default_factory=dict)
+    """Options of `export`, from LLaMA-Factory's file."""
+
+
+def find_model(path: Path) -> ModelSource:
+    from modelyard.runs.folder import RunFolder
+    from modelyard.runs.weights import CARD_FILE
+
+    task: dict[str, Any] = {"data": "unused", "lora": None}
+    if found := _ON_THE_HUB.fullmatch(path.as_posix()):
+        return ModelSource(path, VlmConfig(**task, model=found[1]))
+    if is_config(path) and path.is_file():
+        return _from_file(path)
+    if RunFolder(path).exists() or (path / CARD_FILE).exists():
+        return ModelSource(path)
+    if (adapter := path / "adapter_config.json").is_file():
+        task |= {"model": _base_of(adapter), "lora": {"adapter": str(path.absolute())}}
+        return ModelSource(path, VlmConfig(**task))
+    if (path / "tokenizer_config.json").is_file():
+        return ModelSource(path, VlmConfig(**task, model=str(path.absolute())))
+    return ModelSource(path)
+
+
+def _base_of(adapter: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads(read_text(adapter))
+    except ValueError as error:
+        raise InputError(f"{adapter} is not valid JSON: {error}.") from None
+    name = isinstance(settings, dict) and settings.get("base_model_name_or_path")
+    if not name or not isinstance(name, str):
+        raise InputError(f"{adapter} must name its base in base_model_name_or_path.")
+    return {"name": name, "revision": settings.get("revision")}
+
+
+def is_usage_file(path: Path) -> bool:
+    """Whether it is LLaMA-Factory's file for inference or for merging."""
+    from modelyard.dialects.llamafactory import usage
+
+    return path.suffix.lower() != ".py" and usage.recognises(path)
+
+
+def _from_file(path: Path) -> ModelSource:
+    from modelyard.dialects.llamafactory.usage import read_usage
+
+    if not is_usage_file(path):
+        raise InputError(f"{path} is a config for training. Train it, and give its run.")
+    usage = read_usage(path)
+    sampling = usage.sampling | {"top_k": usage.sampling["top_k"] or None}
+    exporting = {"to": usage.export_dir, "dtype": usage.dtype, "merge": bool(usage.task.lora)}
+    if usage.run:
+        log.info(f"{path} names the run {usage.run}, which brings its own model and template.")
+    return ModelSource(usage.run or path, None if usage.run else usage.task, sampling, exporting)
+
+
+def pretrained(task: VlmConfig, checkpoint: object = None, variant: object = None) -> "Weights":
+    """A card that says where the weights are, in place of the weights."""
+    from modelyard.runs.weights import Weights
+    from modelyard.tasks.vlm.export import card_of
+
+    if checkpoint is not None or variant is not None:
+        raise InputError("--checkpoint and --weights are for runs.")
+    card, tensors = card_of(task)
+    return Weights(dict(card), tensors)
