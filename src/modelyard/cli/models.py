@@ -1,7 +1,7 @@
 """The commands that use a trained model: predict and export."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,8 +13,8 @@ from modelyard.cli.group import (
     command,
     device_option,
     given,
-    new_folder_option,
     precision_option,
+    sampling_options,
     split_arguments,
     trust_option,
     unknown_rate_option,
@@ -23,6 +23,9 @@ from modelyard.cli.group import (
 from modelyard.errors import InputError
 from modelyard.tasks import registry
 from modelyard.tasks.registry import FORMATS
+
+if TYPE_CHECKING:
+    from modelyard.api.sources import ModelSource
 
 
 @command(unknown_flags=True)
@@ -49,11 +52,12 @@ from modelyard.tasks.registry import FORMATS
 @click.option("--prompt", metavar="TEXT", help="vlm, operator: the question or the instruction.")
 @precision_option
 @click.option("--max-new-tokens", type=click.IntRange(1), help="vlm: the longest answer.")
+@sampling_options
 @click.option(
     "--seed",
     type=click.IntRange(0),
     multiple=True,
-    help="operator, anonymize: each gives another result; repeatable.",
+    help="vlm, operator, anonymize: each gives another result; repeatable except for vlm.",
 )
 @click.option(
     "--guidance",
@@ -92,10 +96,12 @@ def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **option
     In the place of RUN and INPUT, it also takes a pOps inference config, with its overrides.
     """
     from modelyard import api
+    from modelyard.api.sources import is_usage_file
     from modelyard.config.job import JobConfig
 
     (model, *inputs), options = arguments, given(options)
-    if model.startswith("--") or (api.is_config(model) and Path(model).is_file()):
+    is_file = api.is_config(model) and Path(model).is_file()
+    if model.startswith("--") or (is_file and not is_usage_file(Path(model))):
         config, _ = api.open_config(*split_arguments(arguments), None)
         if not isinstance(config, JobConfig):
             raise InputError("that config is for training. Train it, and give predict the run.")
@@ -115,7 +121,7 @@ def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **option
 
 @command()
 @click.argument("run", type=PATH)
-@new_folder_option
+@click.option("--to", type=PATH, metavar="DIR", help="A new or empty folder.")
 @click.option(
     "--format",
     type=click.Choice(FORMATS),
@@ -125,6 +131,11 @@ def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **option
 )
 @click.option(
     "--merge", is_flag=True, default=None, help="hf: fold an adapter into its base model."
+)
+@click.option(
+    "--dtype",
+    type=click.Choice(["bf16", "fp16", "fp32"]),
+    help="hf: the weights' type.  [default: the base's for --merge, or else fp32]",
 )
 @click.option(
     "--quantize", type=click.Choice(["int8", "fp16"]), help="onnx: make it smaller, and score it."
@@ -140,12 +151,20 @@ def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **option
 @trust_option
 @checkpoint_option
 @weights_option
-def export(run: Path, to: Path, **choice: Any) -> None:
-    """Write a run's model, with its labels and preprocessing."""
-    write_export(run, to, **given(choice))
+def export(run: Path, to: Path | None, **choice: Any) -> None:
+    """Write a run's model, with its labels and preprocessing.
+
+    In the place of RUN, it also takes LLaMA-Factory's merge file, whose export_dir stands for --to.
+    """
+    from modelyard.api.sources import find_model
+
+    source = find_model(run)
+    if not (to := to or source.exporting.get("to")):
+        raise click.UsageError("Missing option '--to'.")
+    write_export(source, to, **given(choice))
 
 
-def write_export(run: Path, to: Path | str, **options: Any) -> None:
+def write_export(run: "Path | ModelSource", to: Path | str, **options: Any) -> None:
     from modelyard import api
 
     api.export(run, Path(to), **options)

@@ -1,8 +1,7 @@
 """Fine-tuning a vision-language or language model as a Task."""
 
 import itertools
-import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,28 +13,26 @@ from modelyard.data.splits import require_same_split
 from modelyard.data.stream import Batch, Stream
 from modelyard.engine.config import Config, Precision
 from modelyard.engine.device import hardware
-from modelyard.engine.init_from import source_card
-from modelyard.engine.task import Evaluation, Predictor, Task, Update, Workbench
+from modelyard.engine.task import Evaluation, Predictor, Splitter, Task, Update, Workbench
 from modelyard.errors import InputError, counted
 from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo
 from modelyard.runs.schema import Panel, Results
-from modelyard.tasks.vlm import export, panels
-from modelyard.tasks.vlm.answers import Answers
+from modelyard.runs.weights import Weights
+from modelyard.tasks.vlm import export, panels, recipe
+from modelyard.tasks.vlm.answers import Answers, answer_rows
 from modelyard.tasks.vlm.config import VlmConfig
 from modelyard.tasks.vlm.data import packing, streams
 from modelyard.tasks.vlm.data.corpus import Corpus
-from modelyard.tasks.vlm.model import VlmCard, VlmModel
+from modelyard.tasks.vlm.model import VlmCard, VlmModel, settings_of
 from modelyard.tasks.vlm.objective import Objective, RewardObjective, TextObjective
 from modelyard.tasks.vlm.predict import VlmPredictor
 from modelyard.tasks.vlm.preferences import KtoObjective, PairObjective
-from modelyard.tasks.vlm.records.sets import layout_of, open_train, open_val
+from modelyard.tasks.vlm.records.sets import fitting_layout, layout_of, open_train, open_val
 from modelyard.tasks.vlm.records.views import Records
-from modelyard.tasks.vlm.tuning import is_added, require_lora_alone
+from modelyard.tasks.vlm.tuning import PISSA_START, is_added, require_lora_alone
 from modelyard.text import read_text
 
-_MICRO_BATCH_TOKENS = 4096
-_FEW_STEPS = 10
 _OBJECTIVES: dict[str, type[Objective]] = {
     "sft": TextObjective,
     "pretrain": TextObjective,
@@ -43,27 +40,6 @@ _OBJECTIVES: dict[str, type[Objective]] = {
     "dpo": PairObjective,
     "kto": KtoObjective,
 }
-
-
-def _resolve_defaults(config: Config[VlmConfig]) -> Config[VlmConfig]:
-    task, earlier = config.task, source_card(config)
-    if earlier.get("task") == "vlm" and "name" not in task.model.model_fields_set:
-        model = earlier["settings"]["model"]
-        if model["name"] != task.model.name:
-            keys = ("name", "revision", "processor", "processor_options")
-            model = {key: model[key] for key in keys} | task.model.model_dump(exclude_unset=True)
-            task = task.replace(model=model)
-            config = config.replace(task=task)
-    joins = task.stage == "pretrain" and not task.data.streaming
-    config = config.fill({"task.packing": "joined" if joins else "none"})
-    task = config.task
-    grouped = task.group_by_length or task.group_by_image
-    if grouped and (task.data.streaming or task.packing != "none"):
-        raise InputError("records that are packed or streamed cannot be grouped as well")
-    if config.runtime.compile is True:
-        raise InputError("runtime.compile: a vlm's rows change shape at every step. Turn it off.")
-    lr_factor = (0.1 if task.lora else 0.01) / (10 if task.stage in ("dpo", "kto") else 1)
-    return config.replace(optimizer=config.optimizer.resolve(lr_factor))
 
 
 class VlmTask(Task[VlmCard]):
@@ -74,7 +50,7 @@ class VlmTask(Task[VlmCard]):
     config: Config[VlmConfig]
 
     def __init__(self, config: Config[VlmConfig], card: VlmCard | None = None) -> None:
-        config = _resolve_defaults(config)
+        config = recipe.before_data(config)
         task, seed = config.task, config.seed
         template = read_text(Path(task.chat_template)) if task.chat_template and not card else None
         self.vlm_model = VlmModel(task, card or {"chat_template": template})
@@ -87,34 +63,25 @@ class VlmTask(Task[VlmCard]):
         if card is None:
             self._records, val = open_train(task.data, task.purpose, seed)
             self._train, typical_length = self._training_rows(config.task, self._records)
-            micro_batch_size = max(1, _MICRO_BATCH_TOKENS // typical_length)
-            if micro_batch_size < config.train.batch_size:
-                config = config.fill({"train.micro_batch_size": micro_batch_size})
+            config = recipe.for_data(config, len(self._train), typical_length)
         else:
             val = open_val(task.data, task.purpose, seed)
         self.config = config
         first = (task.data.val or task.data.train)[0]
         self._layout = card["layout"] if card else layout_of(first, task.purpose)
         self._held_out = val.fingerprint() if val else None
-        if card and not task.data.val:
+        if card and not task.data.val and not card.get("pretrained"):
             require_same_split(self._held_out, card["held_out"])
         if val:
             self.corpora["val"] = self._corpus("val", val)
         counts = [f"{len(corpus):,} {name}" for name, corpus in self.corpora.items()]
         log.info(f"data: {', '.join(counts) or 'streamed'} records; model: {task.model.name}")
         if card is None:
-            self._warn_of_thin_defaults()
-            if task.stage == "kto" and len({each.desirable for each in self._records}) == 1:
-                log.warning("Every training record has the same label, but KTO needs both kinds.")
+            self._warn_of_thin_data()
 
-    def _warn_of_thin_defaults(self) -> None:
-        train = self.config.train
-        steps = math.ceil(len(self._train) / train.batch_size)
-        if train.steps is None and train.epochs is None and steps < _FEW_STEPS:
-            log.warning(
-                f"one epoch is only {counted(steps, 'step')} of {train.batch_size} samples, which "
-                "teaches little. Set train.epochs, or lower train.batch_size."
-            )
+    def _warn_of_thin_data(self) -> None:
+        if self.config.task.stage == "kto" and len({r.desirable for r in self._records}) == 1:
+            log.warning("every training record has the same label, but KTO needs both kinds.")
         fraction_given = "val_fraction" in self.config.task.data.model_fields_set
         if not self.corpora.get("val") and not fraction_given:
             log.warning(
@@ -166,6 +133,9 @@ class VlmTask(Task[VlmCard]):
                 "init_from holds a whole model, and a run with adapters never saves its base. "
                 "Export it with --format hf, and name that folder in task.model."
             )
+        lora = self.config.task.lora
+        if lora and not lora.pissa and any(f".{PISSA_START}." in name for name in tensors):
+            raise InputError("init_from was trained with PiSSA. Set task.lora.init=pissa as well.")
         return tensors
 
     def borrowed(self, model: nn.Module) -> Collection[str]:
@@ -173,6 +143,9 @@ class VlmTask(Task[VlmCard]):
 
     def unsharded(self) -> Collection[str]:
         return self.vlm_model.runner.unsharded()
+
+    def _splitter(self) -> Splitter:
+        return self.vlm_model.runner
 
     def prepare(self, bench: Workbench, fresh: bool) -> None:
         if not fresh and not self.config.task.lora:
@@ -245,7 +218,7 @@ class VlmTask(Task[VlmCard]):
 
     def describe(self) -> str:
         lines = [panels.lengths(corpus) for corpus in self.corpora.values()]
-        if self.config.task.packing != "none":
+        if self.config.task.packing != "none" and "train" in self.corpora:
             room = len(self._train) * self.config.task.max_length
             share = min(1, self.corpora["train"].lengths.sum() / room)
             lines.append(f"packed into {counted(len(self._train), 'row')}, {share:.0%} full")
@@ -260,6 +233,43 @@ class VlmTask(Task[VlmCard]):
             return []
         return panels.panels(results["answers"], self._questions, self.encoder.media_processor)
 
+    def _sample_rows(
+        self, sets: Results, weights: Weights | Path
+    ) -> Iterable[dict[str, Any]] | None:
+        if "answers" not in sets or not self.config.task.answers:
+            return None
+        return answer_rows(sets["answers"], self._questions, self.config.task.answers.metrics)
+
+    @classmethod
+    def _scoring_keys(
+        cls, card: VlmCard, stored: Mapping[str, Any], data: str | None, routine: str | None
+    ) -> dict[str, Any]:
+        if routine:
+            raise InputError("--routine is for a multitask run.")
+        keys = dict(stored or card["settings"] | {"data": {"train": "unused"}})
+        purpose, layout = settings_of(card).purpose, card["layout"]
+        if keys["stage"] in ("dpo", "kto"):
+            has_preferences = bool(data and fitting_layout(data, purpose, layout) is not None)
+            if has_preferences and not stored and settings_of(card).has_reference:
+                raise InputError(
+                    f"{data} holds preferences, which are scored against the model that the run "
+                    "began with. Give the run, or conversations."
+                )
+            if not has_preferences:
+                keys, purpose = keys | {"stage": "sft", "preference": {}}, "sft"
+        if data is not None:
+            val = {"path": data, **(fitting_layout(data, purpose, layout) or {})}
+            keys["data"] = {**keys["data"], "val": val}
+            keys["answers"] = {**(keys["answers"] or {}), "limit": None}
+        return keys
+
+    @classmethod
+    def _read_export(
+        cls, section: VlmConfig, card: VlmCard, path: Path
+    ) -> tuple[VlmConfig, Weights]:
+        section, card, tensors = export.in_folder(section, card, path)
+        return section, Weights(dict(card), tensors)
+
     @classmethod
     def predictor(
         cls,
@@ -269,9 +279,25 @@ class VlmTask(Task[VlmCard]):
         max_new_tokens: int | None = None,
         device: str = "auto",
         precision: Precision | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
     ) -> Predictor:
         vlm_model, machine = export.reopen(card, weights, hardware.choose_device(device), precision)
-        return VlmPredictor(vlm_model, machine, card["layout"], prompt, max_new_tokens)
+        return VlmPredictor(
+            vlm_model,
+            machine,
+            card["layout"],
+            prompt=prompt,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
+        )
 
     @classmethod
     def export(
@@ -281,10 +307,11 @@ class VlmTask(Task[VlmCard]):
         folder: Path,
         format: str,
         merge: bool = False,
+        dtype: Precision | None = None,
     ) -> None:
         if format != "hf":
             raise InputError("a vlm can be exported as safetensors or hf")
-        export.to_hf(card, tensors, folder, merge)
+        export.to_hf(card, tensors, folder, merge, dtype)
 
     @classmethod
     def _model_info(cls, card: VlmCard, name: str, folder: Path, format: str) -> ModelInfo:
