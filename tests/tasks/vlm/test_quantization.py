@@ -1,6 +1,7 @@
 """QLoRA: bases in 4 and 8 bits, against transformers with bitsandbytes and peft."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 import torch
 import transformers
 from runs_helpers import assert_close, assert_identical, crashing
+from safetensors.torch import load_file, save_file
 from vlm_helpers import (
     built,
     chat,
@@ -26,7 +28,7 @@ from vlm_helpers import (
 import modelyard
 from modelyard.errors import InputError
 from modelyard.optim.bitsandbytes import import_bitsandbytes
-from modelyard.tasks.vlm.quantization import QuantizedLinear
+from modelyard.tasks.vlm.quantization.layers import QuantizedLinear
 
 bnb = import_bitsandbytes("The tests")
 import peft  # noqa: E402
@@ -105,7 +107,7 @@ def test_an_evaluation_gives_the_training_loss_and_leaves_the_gradients(
 def test_only_frozen_layers_of_the_language_model_are_packed_and_none_is_kept_unpacked():
     lora = {"train_modules": ["**.1.mlp"], "targets": ["q_proj"]}
     vlm = built("qwen2_vl", mixed("qwen2_vl")[:3], **on("qwen2_vl", lora=lora))
-    packed = [name for name, each in vlm.model.named_modules() if type(each) is QuantizedLinear]
+    packed = [name for name, each in vlm.model.named_modules() if isinstance(each, QuantizedLinear)]
     assert len(packed) == 11 and all("language_model.layers" in name for name in packed)
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each), lambda _: None):
@@ -174,13 +176,67 @@ def test_a_base_that_is_stored_quantised_trains_and_merges(options, caplog):
         opened("idefics3", records, model={"name": base, "quantize": 4})
 
 
-@pytest.mark.parametrize("method", ["fp8", "mxfp4", "gptq"])
-def test_other_quantised_bases_are_refused_by_name(method):
-    file = shutil.copytree(tiny("llama"), Path("base")) / "config.json"
-    stored = {"quantization_config": {"quant_method": method}}
-    file.write_text(json.dumps(json.loads(file.read_text()) | stored))
-    with pytest.raises(InputError, match=f"is quantised with {method}"):
-        opened("llama", mixed("llama"), model="base")
+def stored_as(kind, **stored):
+    file = shutil.copytree(tiny(kind), Path("base")) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": stored}))
+    return "base"
+
+
+def in_words(numbers, bits, order):
+    """Each run of numbers in a row as one int32, in which `order` goes from the lowest bits up."""
+    runs = numbers.reshape(len(numbers), -1, len(order))[..., order]
+    return (runs << torch.arange(0, 32, bits)).sum(-1).int()
+
+
+@pytest.mark.parametrize(
+    ("kind", "stored"),
+    [
+        ("qwen2_vl", {"quant_method": "gptq", "bits": 4}),
+        ("qwen2", {"quant_method": "gptq", "bits": 8, "checkpoint_format": "gptq_v2"}),
+        ("qwen2", {"quant_method": "awq", "bits": 4, "version": "GEMM"}),
+    ],
+)
+def test_gptq_and_awq_bases_train_as_their_unpacked_weights_do(kind, stored):
+    """The layouts are those that gptqmodel 7.7 writes."""
+    bits, awq = stored["bits"], stored["quant_method"] == "awq"
+    order = [0, 2, 4, 6, 1, 3, 5, 7] if awq else list(range(32 // bits))
+    file = Path(stored_as(kind, group_size=8, **stored), "model.safetensors")
+    tensors, plain = load_file(file), load_file(file)
+    torch.manual_seed(0)
+    for name in [n[:-6] for n in plain if re.search(r"layers.*(q|o|up|down)_proj.weight", n)]:
+        outputs, inputs = tensors.pop(f"{name}weight").shape
+        groups = (torch.arange(inputs) if awq else torch.randperm(inputs)) // 8
+        codes = torch.randint(2**bits, (inputs, outputs))
+        zeros = torch.randint(1, 2**bits, (inputs // 8, outputs))
+        scales = ((torch.rand(zeros.shape) + 0.5) / 2**bits).half()
+        plain[f"{name}weight"] = ((codes - zeros[groups]) * scales.float()[groups]).T.contiguous()
+        words = in_words(codes, bits, order) if awq else in_words(codes.T, bits, order).T
+        less = int(not awq and "checkpoint_format" not in stored)
+        own = {"qweight": words, "qzeros": in_words(zeros - less, bits, order), "scales": scales}
+        own |= {} if awq else {"g_idx": groups.int()}
+        tensors |= {name + key: each.contiguous() for key, each in own.items()}
+    save_file(tensors, file)
+    save_file(plain, shutil.copytree(tiny(kind), Path("plain")) / file.name)
+    found = []
+    for base in ("plain", "base"):
+        torch.manual_seed(0)
+        vlm = built(kind, mixed(kind)[:3], model=base, lora={"init": False})
+        found.append(gradients(vlm))
+    torch.testing.assert_close(*found)
+    assert sum(isinstance(each, QuantizedLinear) for each in vlm.model.modules()) == 8
+
+
+@pytest.mark.parametrize(
+    ("stored", "named"),
+    [
+        ({"quant_method": "fp8"}, "fp8"),
+        ({"quant_method": "gptq", "bits": 3}, "gptq in 3 bits"),
+        ({"quant_method": "awq", "version": "gemv"}, "awq in 4 bits and the format gemv"),
+    ],
+)
+def test_other_quantised_bases_are_refused_by_name(stored, named):
+    with pytest.raises(InputError, match=f"is quantised with {named}"):
+        opened("llama", mixed("llama"), model=stored_as("llama", **stored))
 
 
 def test_a_quantised_base_needs_adapters_and_bitsandbytes(monkeypatch):

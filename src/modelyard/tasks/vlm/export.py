@@ -16,10 +16,10 @@ from modelyard.errors import InputError
 from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import public_name
 from modelyard.runs.weights import load_strictly
-from modelyard.tasks.vlm import quantization
 from modelyard.tasks.vlm.adapter_files import ADAPTER_CONFIG, write_adapter
 from modelyard.tasks.vlm.config import VlmConfig
 from modelyard.tasks.vlm.model import VlmCard, VlmModel, settings_of
+from modelyard.tasks.vlm.quantization.layers import unpack_layers
 from modelyard.tasks.vlm.records.sets import layout_of
 from modelyard.tasks.vlm.runners.huggingface import greedy
 from modelyard.tasks.vlm.tuning import REWARD_HEAD, merge_adapters
@@ -105,7 +105,7 @@ def _whole_model(vlm: VlmModel, tensors: dict[str, Tensor], dtype: torch.dtype |
     dtype = dtype or own or torch.float32
     model = vlm.assemble(weights=False, dtype=dtype if dtype == own else torch.float32)
     load_strictly(model, tensors, vlm.borrowed(model))
-    quantization.unpack(model)
+    unpack_layers(model)
     if (error := merge_adapters(model, dtype)) > _NOTABLE_ROUNDING:
         log.warning(
             f"the adapter's update is small for {str(dtype).removeprefix('torch.')}: rounding "

@@ -8,13 +8,13 @@ import torch
 from modelyard.console import log
 from modelyard.engine.config import Precision
 from modelyard.errors import InputError
-from modelyard.optim.bitsandbytes import import_bitsandbytes
 from modelyard.runs.weights import BaseCard
-from modelyard.tasks.vlm import quantization, tuning
+from modelyard.tasks.vlm import tuning
 from modelyard.tasks.vlm.adapter_files import SavedAdapter
 from modelyard.tasks.vlm.config import VlmConfig
 from modelyard.tasks.vlm.data.media_loader import MediaLoader
 from modelyard.tasks.vlm.pretrained import PretrainedModel, transformers
+from modelyard.tasks.vlm.quantization.loading import is_quantized, load_quantized
 from modelyard.tasks.vlm.runners import packed, support
 from modelyard.tasks.vlm.runners.base import Media, Runner
 from modelyard.tasks.vlm.runners.generation import Decoding, Generation
@@ -59,18 +59,6 @@ def _kernel(wanted: str, base: PretrainedModel, device: torch.device, half: bool
     return "flash_attention_2" if wanted == "auto" and flash and base.takes_flash() else wanted
 
 
-def _is_quantized(task: VlmConfig, base: PretrainedModel, trained: bool) -> bool:
-    stored = quantization.is_stored_quantized(base)
-    if stored and task.model.quantize:
-        raise InputError(f"task.model.quantize: {base.name} is quantised already. Leave it out.")
-    if not (stored or task.model.quantize):
-        return False
-    if trained and not task.lora:
-        raise InputError("task.lora: quantised weights cannot be trained, so they need adapters")
-    import_bitsandbytes("A quantised base")
-    return True
-
-
 class VlmModel:
     """A pretrained model with its adapters. Opening it reads no weights; `build` does."""
 
@@ -83,7 +71,11 @@ class VlmModel:
         self._is_new, self.pretrained = "settings" not in card, card.get("pretrained", False)
         self._template, self.adapter = card.get("chat_template"), card.get("adapter")
         self._rows = card.get("vocab_size")
-        self.quantized = _is_quantized(task, base, self._is_new)
+        self.quantized = is_quantized(base, task.model.quantize)
+        if self.quantized and self._is_new and not task.lora:
+            raise InputError(
+                "task.lora: quantised weights cannot be trained, so they need adapters"
+            )
         model, self._saved = task.model.replace(revision=base.revision), None
         if task.lora and task.lora.adapter and (self.pretrained or not self.adapter):
             self._saved = SavedAdapter(task.lora.adapter, self.quantized)
@@ -157,10 +149,9 @@ class VlmModel:
         with torch.device("meta"):
             outline = self.base.model(False, dtype, attention)
             self._plan(outline)
-        if quantize := self.task.model.quantize:
-            quantization.warn_of_experts(outline)
+        quantize = self.task.model.quantize
         trained = (self.adapter or {}).get("modules_to_save") or ()
-        model = quantization.load(self.base, quantize, outline, trained, dtype, attention)
+        model = load_quantized(self.base, quantize, outline, trained, dtype, attention)
         self._new_tokens.add_rows(model, self._rows)
         return model
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from modelyard.engine.device.hardware import return_freed_memory
-from modelyard.tasks.vlm.quantization import QuantizedLinear
+from modelyard.tasks.vlm.quantization.layers import QuantizedLinear
 from modelyard.tasks.vlm.tuning import PISSA_START
 
 _LONG_RECORD = 1024  # tokens

@@ -1,0 +1,1 @@
+"""A frozen base whose linear layers are held in 4 or 8 bits."""
