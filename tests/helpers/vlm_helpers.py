@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import tempfile
+import wave
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ _TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
     "{% if part.type == 'image' %}IMAGE{% elif part.type == 'video' %}VIDEO"
+    "{% elif part.type == 'audio' %}CLIP"
     "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
@@ -35,6 +37,15 @@ _GEMMA = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image
 _TOWER = {"hidden_size": 16, "intermediate_size": 24}
 _SIGLIP = {**_TOWER, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+_INTERN = {"start_image_token": "<img>", "end_image_token": "</img>", "video_token": "<video>"}
+_INTERN |= {"context_image_token": "<IMG_CONTEXT>"}
+_SOUND = {"audio_bos_token": "<|audio_bos|>", "audio_token": "<|AUDIO|>"}
+_SOUND |= {"audio_eos_token": "<|audio_eos|>"}
+_SIGHT = {"vision_bos_token": "<|vision_bos|>", "vision_eos_token": "<|vision_eos|>"}
+_SIGHT |= {"image_token": "<|IMAGE|>", "video_token": "<|VIDEO|>"}
+LLAVA_LIKE = ("gemma3", "llava", "llava_next", "internvl")
+OMNI = ("qwen2_5_omni", "qwen3_omni_moe")
+HEARING = ("qwen2_audio", "qwen3_asr", *OMNI)
 
 
 def _tokenizer(special=(), **options):
@@ -112,25 +123,113 @@ def _gemma():
     return config, hf.Gemma3Processor(images, tokenizer, template, 4)
 
 
+def _llava(kind):
+    tokenizer, side = _tokenizer(["<image>"]), {"height": 16, "width": 16}
+    grids = {"image_grid_pinpoints": [[16, 32], [32, 16], [32, 32]]} if kind == "llava_next" else {}
+    config = hf.AutoConfig.for_model(
+        kind,
+        text_config=_text(tokenizer, model_type="llama"),
+        vision_config={**_SIGLIP, "num_hidden_layers": 2, "image_size": 16},
+        image_token_index=tokenizer.vocab["<image>"],
+        **grids,
+    )
+    images = hf.LlavaNextImageProcessor if grids else hf.CLIPImageProcessor
+    return config, (hf.LlavaNextProcessor if grids else hf.LlavaProcessor)(
+        images(size={"shortest_edge": 16}, crop_size=side, **grids),
+        tokenizer,
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        chat_template=_TEMPLATE.replace("IMAGE", "<image>"),
+        num_additional_image_tokens=1,
+    )
+
+
+def _internvl():
+    tokenizer = _tokenizer(_INTERN.values(), extra_special_tokens=_INTERN)
+    config = hf.InternVLConfig(
+        text_config=_text(tokenizer, model_type="qwen2"),
+        vision_config={**_SIGLIP, "image_size": [32, 32], "patch_size": [8, 8]},
+        image_token_id=tokenizer.vocab["<IMG_CONTEXT>"],
+        image_seq_length=4,
+    )
+    size = {"height": 32, "width": 32}
+    images = hf.GotOcr2ImageProcessor(size=size, max_patches=2)
+    template = _TEMPLATE.replace("IMAGE", "<IMG_CONTEXT>").replace("VIDEO", "<video>")
+    videos = hf.InternVLVideoProcessor(size=size)
+    return config, hf.InternVLProcessor(images, tokenizer, videos, 4, template)
+
+
+def hearing(kind, text=(), tower=(), mels=16):
+    """The config and processor of a model that reads audio. Its extractor's window is 2 seconds."""
+    marks = _SOUND | (_SIGHT if kind in OMNI else {})
+    tokenizer = _tokenizer(marks.values(), extra_special_tokens=marks)
+    ids = {name: tokenizer.vocab[token] for name, token in marks.items()}
+    template = _TEMPLATE.replace("CLIP", "".join(_SOUND.values()))
+    for name in ("IMAGE", "VIDEO"):
+        template = template.replace(name, f"<|vision_bos|><|{name}|><|vision_eos|>")
+    text = _text(tokenizer, **dict(text))
+    sound = {"num_mel_bins": mels, "d_model": 16, "encoder_ffn_dim": 24, "encoder_layers": 1}
+    sound |= {"encoder_attention_heads": 2, "output_dim": text["hidden_size"]}
+    sound |= {"downsample_hidden_size": 4, "max_source_positions": 100, **dict(tower)}
+    extractor = hf.Qwen3ASRFeatureExtractor if kind == "qwen3_asr" else hf.WhisperFeatureExtractor
+    extractor = extractor(feature_size=mels, chunk_length=2)
+    if kind not in OMNI:
+        token = "audio_token_id" if kind == "qwen3_asr" else "audio_token_index"
+        config = hf.AutoConfig.for_model(
+            kind, text_config=text, audio_config=sound, **{token: ids["audio_token"]}
+        )
+        config.pad_token_id, config.eos_token_id = tokenizer.pad_token_id, tokenizer.eos_token_id
+        processor = hf.Qwen3ASRProcessor if kind == "qwen3_asr" else hf.Qwen2AudioProcessor
+        return config, processor(extractor, tokenizer, template)
+    third = kind == "qwen3_omni_moe"
+    like, its = _qwen("qwen3_vl_moe" if third else "qwen2_5_vl")
+    text |= {"rope_parameters": like.text_config.rope_parameters, **(_EXPERTS if third else {})}
+    thinker = {"text_config": text, "audio_config": sound}
+    thinker["vision_config"] = like.vision_config.to_diff_dict()
+    del thinker["vision_config"]["model_type"]
+    for name in ("audio", "image", "video"):
+        thinker[f"{name}_token_{'id' if third else 'index'}"] = ids[f"{name}_token"]
+    for name in ("audio", "vision"):
+        thinker[f"{name}_start_token_id"] = ids[f"{name}_bos_token"]
+        thinker[f"{name}_end_token_id"] = ids[f"{name}_eos_token"]
+    config = hf.AutoConfig.for_model(kind, thinker_config=thinker, enable_audio_output=False)
+    processor = hf.Qwen3OmniMoeProcessor if third else hf.Qwen2_5OmniProcessor
+    return config, processor(
+        its.image_processor, its.video_processor, extractor, tokenizer, template
+    )
+
+
 def _auto(config):
+    if config.model_type in HEARING:
+        return hf.AutoModelForMultimodalLM
     has_vision = hasattr(config, "vision_config")
     return hf.AutoModelForImageTextToText if has_vision else hf.AutoModelForCausalLM
 
 
-@functools.cache
-def tiny(kind):
-    """The folder of a random model with this `model_type`."""
+def described(kind):
+    """The config and the processor of a tiny model with this `model_type`."""
     if "_vl" in kind:
         config, processor = _qwen(kind)
     elif kind in ("idefics3", "smolvlm"):
         config, processor = tiled(kind)
     elif kind == "gemma3":
         config, processor = _gemma()
+    elif kind in LLAVA_LIKE:
+        config, processor = _internvl() if kind == "internvl" else _llava(kind)
+    elif kind in HEARING:
+        config, processor = hearing(kind)
     else:
         processor = _tokenizer(chat_template=_TEMPLATE)
         options = {"llama": {"tie_word_embeddings": True}, "qwen3_moe": _EXPERTS}
         options |= {"mistral": {"sliding_window": None}, "gemma2": {"sliding_window": 8}}
         config = hf.AutoConfig.for_model(kind, **_text(processor, **options.get(kind, {})))
+    return config, processor
+
+
+@functools.cache
+def tiny(kind):
+    """The folder of a random model with this `model_type`."""
+    config, processor = described(kind)
     torch.manual_seed(0)
     model = _auto(config).from_config(config)
     with torch.no_grad():  # large enough that every position and image matters
@@ -140,19 +239,37 @@ def tiny(kind):
     hf.logging.disable_progress_bar()
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    if kind == "qwen2_5_omni":
+        torch.save({}, folder / "spk_dict.pt")
     return str(folder)
 
 
 def stock(folder):
     """The model and the processor, as anyone loads them."""
     config = hf.AutoConfig.from_pretrained(folder)
-    return _auto(config).from_pretrained(folder), hf.AutoProcessor.from_pretrained(folder)
+    model = _auto(config).from_pretrained(folder)
+    return getattr(model, "thinker", model), hf.AutoProcessor.from_pretrained(folder)
 
 
 def picture(name, width=64, height=56):
     pixels = np.random.default_rng(list(name.encode())).integers(256, size=(height, width, 3))
     Image.fromarray(pixels.astype(np.uint8)).save(name)
     return name
+
+
+def clip(name, seconds=0.7):
+    """Noise that swells, in 16 bits at 16 kHz."""
+    length = round(seconds * 16000)
+    noise = np.random.default_rng(list(name.encode())).uniform(-1, 1, length)
+    with wave.open(name, "wb") as file:
+        file.setparams((1, 2, 16000, length, "NONE", ""))
+        file.writeframes((noise * np.geomspace(30, 30000, length)).astype("<i2").tobytes())
+    return name
+
+
+def _samples(name):
+    with wave.open(name) as file:
+        return np.frombuffer(file.readframes(-1), "<i2").astype(np.float32) / 2**15
 
 
 def chat(*turns, **fields):
@@ -162,16 +279,23 @@ def chat(*turns, **fields):
 
 
 def mixed(kind):
-    """Text alone, several turns, a repeated image, two images, and video where it is read."""
+    """Text alone, several turns, a repeated image, two images, and any video or audio it reads."""
     records = [chat("Add 1 and 2", "3"), chat("Add 1 and 5", "6", "And 4?", "Ten, in all")]
-    if "_vl" in kind or kind in ("idefics3", "smolvlm", "gemma3"):
+    if "_vl" in kind or kind in ("idefics3", "smolvlm", *LLAVA_LIKE, *OMNI):
         a, b = picture("a.png"), picture("b.png", 120, 56)
         records += [
             chat("<image>What is it?", "Noise", images=[a]),
             chat("<image>What for?", "A test", images=[a]),
             chat("<image>What is it?", "More", "And <image>?", "Less", images=[b, a]),
         ]
-    if "_vl" in kind:
+    if kind in HEARING:
+        one, other = clip("one.wav"), clip("other.wav", 1.2345)
+        records.append(chat("<audio>Who?", "Nobody", audios=[other]))
+        if kind != "qwen3_asr":
+            records.append(chat("A <audio>", "No", "<audio>Or?", "Yes", audios=[one, other]))
+        if kind in OMNI:
+            records.append(chat("<audio>Like <image>?", "A bit", audios=[one], images=[b]))
+    if "_vl" in kind or kind in ("internvl", *OMNI):
         frames = [picture(f"{number}.png", 64, 64) for number in range(4)]
         records.append(chat("<video>Like <image>?", "No", videos=[frames], images=[b]))
     return records
@@ -212,14 +336,17 @@ def stock_inputs(processor, record, prompt=False):
     tokenizer, messages = getattr(processor, "tokenizer", processor), record["messages"]
     options = {}
     if processor is not tokenizer:
-        kinds = {"<image>": {"type": "image"}, "<video>": {"type": "video"}}
+        kinds = {f"<{kind}>": {"type": kind} for kind in ("image", "video", "audio")}
         messages = [
             m | {"content": [kinds.get(p, {"type": "text", "text": p}) for p in parts if p]}
             for m in messages
-            for parts in [re.split("(<image>|<video>)", m["content"])]
+            for parts in [re.split("(<image>|<video>|<audio>)", m["content"])]
         ]
     if images := record.get("images"):
         options["images"] = [[Image.open(name) for name in images]]
+    if hasattr(processor, "feature_extractor"):
+        options["audio"] = list(map(_samples, record.get("audios", ()))) or None
+        options["sampling_rate"] = 16000
     for frames in record.get("videos", ()):
         facts = {"fps": 2, "total_num_frames": 4, "frames_indices": [0, 1, 2, 3]}
         options |= {"videos": [[Image.open(name) for name in frames]], "video_metadata": [facts]}
@@ -248,8 +375,12 @@ def stock_losses(model, processor, records):
     return [model(**each).loss * n for each, n in zip(inputs, counts, strict=True)], counts
 
 
-def stock_answer(model, processor, record, most=5):
+def stock_tokens(model, processor, record, most=5):
     inputs = stock_inputs(processor, record, prompt=True)
     output = model.generate(**inputs, max_new_tokens=most, do_sample=False)
-    new = output[0, inputs["input_ids"].shape[1] :]
-    return processor.decode(new, skip_special_tokens=True).strip()
+    return output[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+def stock_answer(model, processor, record, most=5):
+    tokens = stock_tokens(model, processor, record, most)
+    return processor.decode(tokens, skip_special_tokens=True).strip()

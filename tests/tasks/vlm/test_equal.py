@@ -1,5 +1,6 @@
 """Every shortcut leaves the loss, the gradients and the answers as plain transformers has them."""
 
+import itertools
 import sys
 from types import SimpleNamespace
 
@@ -10,6 +11,8 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from vlm_helpers import (
+    HEARING,
+    LLAVA_LIKE,
     batch_of,
     built,
     chat,
@@ -17,14 +20,15 @@ from vlm_helpers import (
     mixed,
     picture,
     stock,
-    stock_answer,
     stock_inputs,
     stock_losses,
+    stock_tokens,
     tiny,
 )
 
 from modelyard.tasks.vlm.records import media
 from modelyard.tasks.vlm.runners.attention import PackedLayout
+from modelyard.tasks.vlm.runners.generation import Decoding, Generation
 from modelyard.tasks.vlm.runners.packed import PackedRunner
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -33,6 +37,7 @@ LORA = {"lora": {"rank": 2, "init": False}}
 FULL = {"lora": None, "freeze": {"vision": False, "projector": False}}
 PROJECTOR = {"lora": None, "freeze": {"projector": False, "language": True}}
 PACKED = {"packing": "isolated", "max_length": 1234, "pad_to_multiple_of": 8, "loss_chunk_size": 7}
+GENERAL = (*LLAVA_LIKE, *HEARING)
 
 
 def twin(vlm, kind):
@@ -64,13 +69,24 @@ def assert_same_gradients(ours, theirs):
         ("gemma2", LORA | PACKED),
         ("gemma3", LORA),
         ("gemma3", FULL),
+        ("gemma3", PROJECTOR),
+        ("gemma3", FULL | {"fast_path": False}),
+        *[
+            pytest.param(kind, settings, marks=[] if settings is quick else pytest.mark.slow)
+            for kind, quick in {
+                **{"llava": PROJECTOR, "llava_next": LORA, "internvl": FULL},
+                **{"qwen2_audio": FULL, "qwen3_asr": PROJECTOR},
+                **{"qwen2_5_omni": LORA, "qwen3_omni_moe": FULL},
+            }.items()
+            for settings in (LORA, FULL, PROJECTOR)
+        ],
     ],
 )
 def test_loss_and_gradients(kind, settings):
     records = mixed(kind)
     settings = settings | {"model": {"name": tiny(kind), **settings.get("model", {})}}
     vlm = built(kind, records, **settings)
-    assert isinstance(vlm.vlm_model.runner, PackedRunner) == ("gemma" not in kind)
+    assert isinstance(vlm.vlm_model.runner, PackedRunner) == (kind not in ("gemma2", *GENERAL))
     total, count = losses(vlm)["loss"]
     total.backward()
     model, processor = twin(vlm, kind)
@@ -81,7 +97,7 @@ def test_loss_and_gradients(kind, settings):
     assert_same_gradients(vlm.model, model)
 
 
-@pytest.mark.parametrize("kind", ["llama", "idefics3", "qwen2_5_vl", "qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("kind", ["llama", "idefics3", "qwen2_5_vl", "qwen3_vl", *GENERAL])
 @torch.no_grad()
 def test_answers(kind):
     records = mixed(kind)
@@ -92,9 +108,14 @@ def test_answers(kind):
         prompts += vlm.encoder.encode(record, prompt=True).examples
         vlm.media_loader.load(prompts[-1], record, loaded)
     model, processor = stock(tiny(kind))
-    expected = [stock_answer(model, processor, record) for record in records]
-    assert vlm.vlm_model.answer(prompts, loaded, 5) == expected
-    assert len(set(expected)) > 1
+    expected = [stock_tokens(model, processor, record) for record in records]
+    stops = vlm.encoder.stops()
+    answers = [Generation(Decoding(5), vlm.encoder.tokenizer, stops) for _ in records]
+    vlm.vlm_model.runner.generate(prompts, loaded, answers)
+    assert [each.tokens for each in answers] == [
+        list(itertools.takewhile(lambda token: token not in stops, each)) for each in expected
+    ]
+    assert len(set(map(tuple, expected))) > 1
 
 
 def test_the_loss_types_and_each_record_of_a_pack():
@@ -164,6 +185,16 @@ def test_a_frozen_tower_sees_each_image_once_and_a_hit_decodes_nothing(monkeypat
         vlm.model.model.connector.modality_projection.proj.weight.mul_(2)
     vlm.vlm_model.runner.weights_changed()
     assert losses(vlm)["loss"] != first
+
+
+@pytest.mark.parametrize(("fast", "passes", "logits"), [(True, 2, False), (False, 6, True)])
+def test_the_general_path_caches_its_tower_and_makes_no_logits(fast, passes, logits):
+    vlm, calls, shapes = built("llava", mixed("llava"), fast_path=fast), [], set()
+    vlm.model.model.vision_tower.register_forward_hook(lambda *_: calls.append(1))
+    vlm.model.lm_head.register_forward_hook(lambda _, x, y: shapes.add(y.shape[2:]))
+    assert losses(vlm)["loss"] == losses(vlm)["loss"]
+    assert len(calls) == passes
+    assert shapes == {(vlm.model.lm_head.out_features,) if logits else ()}
 
 
 def test_no_padding_no_repeated_beginning_and_no_whole_logits_are_computed():

@@ -6,9 +6,10 @@ import math
 import re
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -21,7 +22,7 @@ SUFFIXES = (
 # Playlists are not among these: they would open other files and addresses.
 _FORMATS = "wav,w64,flac,mp3,ogg,mp4,aac,aiff,au,caf,amr,asf,matroska,nistsphere,avi,mpegts"
 _SIGNATURE = re.compile(rb"RIFF....WAVE|fLaC|OggS|ID3|\xff[\xe0-\xfe]|....ftypM4A", re.DOTALL)
-_UNKNOWN_SIZE = 0x7FFF0000  # A program that writes WAV to a pipe states a size of about 2 GB.
+_UNKNOWN_SIZE = 0x7F000000  # A program that writes to a pipe states a size of about 2 GB.
 _PADDING = 0.25  # seconds that an encoder may add, and a decoder remove
 
 
@@ -75,11 +76,9 @@ def _parts(path: Path, data: bytes | None) -> Iterator[tuple[np.ndarray, int]]:
     av = _av()
     try:
         with path.open("rb") if data is None else io.BytesIO(data) as file:
-            head, size = file.read(8), file.seek(0, io.SEEK_END)
-            if not size:
+            if not (size := file.seek(0, io.SEEK_END)):
                 raise SampleError(f"{path}: the file is empty")
-            # Some programs count the 8 bytes of the head, or one of padding, in the size.
-            if head[:4] == b"RIFF" and size < int.from_bytes(head[4:], "little") < _UNKNOWN_SIZE:
+            if size < _stated_size(file, size):
                 raise SampleError(f"{path}: cut short")
             file.seek(0)
             options = {"format_whitelist": _FORMATS}
@@ -89,11 +88,34 @@ def _parts(path: Path, data: bytes | None) -> Iterator[tuple[np.ndarray, int]]:
         raise SampleError(f"{path}: unreadable audio ({error.strerror})") from error
 
 
+def _stated_size(file: BinaryIO, size: int) -> int:
+    """The bytes that a WAV, AIFF or Ogg file should have at least. FFmpeg reads what is there."""
+    file.seek(0)
+    name, count = file.read(4), file.read(4)
+    if name in (b"RIFF", b"FORM"):  # Programs differ in whether they count these 8 bytes.
+        stated = int.from_bytes(count, "little" if name == b"RIFF" else "big")
+        return stated if stated < _UNKNOWN_SIZE else 0
+    if name != b"OggS":
+        return 0
+    file.seek(max(0, size - 2**16))
+    _, _, page = file.read().rpartition(b"OggS\0")
+    segments = page[21] if len(page) > 21 else 0
+    return size - len(page) + 22 + segments + sum(page[22 : 22 + segments])
+
+
+def _frames(container: Any, stream: Any) -> Iterator[Any]:
+    """Players skip what is no sound in an MP3, such as a tag between two files that were joined."""
+    junk = [_av().InvalidDataError] if container.format.name == "mp3" else []
+    for packet in container.demux(stream):
+        with suppress(*junk):
+            yield from packet.decode()
+
+
 def _decoded(container: Any, path: Path) -> Iterator[tuple[np.ndarray, int]]:
     stream, seconds = container.streams.best("audio"), 0.0
     if stream is None or stream.codec_context is None:
         raise SampleError(f"{path}: holds no sound that can be decoded")
-    for _, frames in itertools.groupby(container.decode(stream), _form):
+    for _, frames in itertools.groupby(_frames(container, stream), _form):
         to_float = _av().AudioResampler(format="flt")
         for frame in (each for given in frames for each in to_float.resample(given)):
             samples = frame.to_ndarray().reshape(frame.samples, -1).mean(1)
@@ -106,7 +128,10 @@ def _decoded(container: Any, path: Path) -> Iterator[tuple[np.ndarray, int]]:
     # Only some formats state their length. An MP3 does so in a header that also sets its start.
     name = container.format.name
     stated = name == "flac" or "mp4" in name or (name == "mp3" and stream.start_time)
-    if stated and (stream.duration or 0) * stream.time_base > seconds + _PADDING:
+    promised = (stream.duration or 0) * stream.time_base if stated else 0
+    if "matroska" in name and len(container.streams) == 1:
+        promised = (container.duration or 0) / _av().time_base
+    if promised > seconds + _PADDING:
         raise SampleError(f"{path}: cut short")
 
 

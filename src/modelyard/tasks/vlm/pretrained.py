@@ -1,11 +1,13 @@
 """The pretrained model that a run starts from: its files, its processor and its weights."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 
 from modelyard import hub
 from modelyard.config.trust import is_trusted
@@ -16,6 +18,7 @@ transformers: Any = import_extra("transformers", "vlm", "The task vlm")
 
 _HEARING = ("qwen2_audio", "qwen3_asr", "qwen2_5_omni_thinker", "qwen3_omni_moe_thinker")
 _OMNI = ("qwen2_5_omni", "qwen3_omni_moe")
+_SPEAKERS = "spk_dict.pt"  # Qwen2.5-Omni does not load without it.
 
 
 @contextmanager
@@ -147,3 +150,25 @@ class PretrainedModel:
             if weights and parameter.data_ptr() % 64:
                 parameter.data = parameter.data.clone()
         return model
+
+    def save(self, model: Any, folder: Path) -> None:
+        """Write a whole model. A thinker goes back beside the published parts that speak."""
+        if not self.wrapper:
+            model.save_pretrained(folder)
+            return
+        with loading("task.model", self.name):
+            source = hub.fetch(self.name, [], ["*.safetensors", _SPEAKERS], revision=self.revision)
+            config = type(self.wrapper).from_dict(self.wrapper.to_dict())
+            vars(config).pop("quantization_config", None)
+            with torch.device("meta"):
+                whole = transformers.AutoModelForMultimodalLM.from_config(config)
+        whole.thinker, whole.config.thinker_config = model, model.config
+        whole.generation_config = model.generation_config
+        tensors = model.state_dict(prefix="thinker.")
+        for file in sorted(source.glob("*.safetensors")):
+            with safe_open(file, "pt") as stored:
+                others = [name for name in stored.keys() if not name.startswith("thinker.")]  # noqa: SIM118
+                tensors |= {name: stored.get_tensor(name) for name in others}
+        whole.save_pretrained(folder, state_dict=tensors)
+        if (source / _SPEAKERS).is_file():
+            shutil.copyfile(source / _SPEAKERS, folder / _SPEAKERS)

@@ -44,8 +44,8 @@ class SetConfig(Section):
     name: str | None = None
     """An entry of the dataset_info.json in the folder `path`. Keys given here override it."""
     formatting: Formatting = "auto"
-    """The layout of a record. `auto` detects it from each record's fields. `qwen3_asr` is a clip and
-    its transcript, with `prompt` as the system text."""
+    """The layout of a record. `auto` detects it from each record's fields. `qwen3_asr` is a clip
+    and its transcript, with `prompt` as the system text."""
     columns: dict[AnyColumn, str | None] = Field(default_factory=dict)
     """The names of fields that differ from the usual ones. null leaves a field unread."""
     tags: dict[Tag, str | None] = Field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""The vision side of the models that run as one row. A frozen tower sees each image once."""
+"""The vision side of a model, run apart from its decoder. A frozen tower sees each image once."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,11 +9,24 @@ import torch
 from torch import Tensor, nn
 
 from modelyard.engine.device.transfer import to_device
-from modelyard.engine.features import FeatureCache, digest
+from modelyard.engine.features import FeatureCache, digest, digest_tensors
+from modelyard.errors import InputError
 from modelyard.tasks.vlm.data.media_loader import MediaLoader
 from modelyard.tasks.vlm.parts import ModelParts
 from modelyard.tasks.vlm.pretrained import transformers
 from modelyard.tasks.vlm.text.media_processor import Inputs
+
+_LLAVA_LIKE = ("gemma3", "llava", "llava_next", "internvl")
+# What the whole model's config says of its image features.
+_CHOICES = (
+    *("vision_feature_layer", "vision_feature_select_strategy", "image_grid_pinpoints"),
+    *("mm_tokens_per_image", "downsample_ratio", "projector_hidden_act"),
+)
+
+
+def is_llava_like(config: Any) -> bool:
+    """Whether the model projects tiles of one size, and puts the result in its image tokens."""
+    return config.model_type in _LLAVA_LIKE and config.vision_config.model_type != "pixtral"
 
 
 def grid_of(inputs: Inputs) -> Tensor:
@@ -67,7 +80,8 @@ class VisionTower:
         self._model, self._core, self._media_loader = model, model.model, media_loader
         self._parts = parts = ModelParts(model)
         self._qwen = hasattr(self._core, "visual")
-        self._projectors = ["connector"]
+        self._llava = is_llava_like(model.config)
+        self._projectors = ["multi_modal_projector" if self._llava else "connector"]
         if self._qwen:
             deep = range(len(getattr(self._core.visual, "deepstack_merger_list", ())))
             later = [f"visual.deepstack_merger_list.{n}" for n in deep]
@@ -75,15 +89,18 @@ class VisionTower:
         trained = {parts.of(name) for name, p in model.named_parameters() if p.requires_grad}
         self.trained = bool(trained - {"language"})
         self._projects = "projector" in trained
-        self._frozen = "vision" not in trained and not (self._projects and whole_units)
+        # LLaVA-NeXT crops the projector's output, and ends each row of it with a learnt vector.
+        self._newline = hasattr(self._core, "image_newline")
+        inseparable = self._projects and (whole_units or self._newline)
+        self._frozen = "vision" not in trained and not inseparable
 
     def unsharded(self) -> list[str]:
         """The modules whose output is cached."""
         if not self._frozen:
             return []
-        tower, projector = self._parts.tower, [] if self._qwen else ["model.connector"]
+        tower = self._parts.tower
         if not self._projects:
-            return [str(tower), *projector]
+            return [str(tower)] if self._qwen else [str(tower), f"model.{self._projectors[0]}"]
         names = [f"{tower}.{name}" for name, _ in self._model.get_submodule(tower).named_children()]
         return [name for name in names if self._parts.of(name) == "vision"]
 
@@ -100,10 +117,13 @@ class VisionTower:
 
     def _identity(self) -> str:
         weights = digest(nn.ModuleList(map(self._model.get_submodule, self.unsharded())))
-        vision = self._model.config.vision_config
+        if self._newline:
+            weights += digest_tensors({"newline": self._core.image_newline.detach()})
+        config = self._model.config
+        vision, choices = config.vision_config, [getattr(config, name, None) for name in _CHOICES]
         return (
             f"{weights} {transformers.__version__} {self._projects} {vision._attn_implementation} "
-            f"{vision.to_json_string()} {self._media_loader.media_processor.settings()}"
+            f"{vision.to_json_string()} {choices} {self._media_loader.media_processor.settings()}"
         )
 
     def features(
@@ -154,6 +174,8 @@ class VisionTower:
             )
             levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
             return levels, (grids.prod(1) // self._merged()).tolist()
+        if self._llava:
+            return self._run_llava(media, device)
         # Each image was processed alone, so its tiles are all real, and whole.
         tiles = to_device(torch.cat([each["pixel_values"][0] for each in media]), device)
         tower = self._core.vision_model
@@ -164,9 +186,28 @@ class VisionTower:
         counts = [rows.shape[1] * each["pixel_values"].shape[1] for each in media]
         return [rows.flatten(0, 1)], counts
 
+    def _run_llava(
+        self, media: Sequence[Inputs], device: torch.device
+    ) -> tuple[list[Tensor], list[int]]:
+        tiles = to_device(
+            torch.cat([each["pixel_values"].flatten(0, -4) for each in media]), device
+        )
+        sizes = [torch.cat([each["image_sizes"] for each in media])] if self._newline else []
+        output = self._core.get_image_features(tiles.to(self._core.dtype), *sizes, return_dict=True)
+        rows, token = torch.cat(list(output.pooler_output)), self._model.config.image_token_id
+        counts = [int((each["input_ids"] == token).sum()) for each in media]
+        if sum(counts) != len(rows):
+            raise InputError(
+                f"task.model: the processor writes {sum(counts):,} tokens for its images, and the "
+                f"model makes {len(rows):,}. Do they belong together?"
+            )
+        return [rows], counts
+
     def _merged(self) -> int:
         """How many patches make a token."""
         core = self._core
+        if self._llava:  # Only Gemma's projector pools.
+            return getattr(core.multi_modal_projector, "kernel_size", 1) ** 2
         return (core.visual.spatial_merge_size if self._qwen else core.config.scale_factor) ** 2
 
     @contextmanager
@@ -183,6 +224,8 @@ class VisionTower:
 
     def _project(self, name: str, rows: Tensor) -> Tensor:
         patches = rows.view(-1, rows.shape[1] // self._merged())
-        if not self._qwen:
-            patches = patches.unflatten(0, (-1, self._core.image_seq_len * self._merged()))
-        return self._core.get_submodule(name)(patches).flatten(0, -2)
+        core = self._core
+        # These projectors pool within a tile.
+        if tokens := getattr(core, "image_seq_len", getattr(core.config, "mm_tokens_per_image", 0)):
+            patches = patches.unflatten(0, (-1, tokens * self._merged()))
+        return core.get_submodule(name)(patches).flatten(0, -2)

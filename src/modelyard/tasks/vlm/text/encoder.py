@@ -54,7 +54,8 @@ class RecordEncoder:
     def __init__(self, task: VlmConfig, base: PretrainedModel, own_template: str | None) -> None:
         self.task, self.tokenizer = task, base.tokenizer
         self.media_processor = MediaProcessor(base, task.media)
-        self._safe = SafeTokenizer(base, task.special_tokens)
+        own = (*task.model.new_tokens, *task.model.new_special_tokens)
+        self._safe = SafeTokenizer(base, task.special_tokens, own)
         plain = task.stage == "pretrain"
         source = "" if plain else jinja_source(task, base, self.media_processor.slots, own_template)
         self.template = Template(source, base, task.enable_thinking)

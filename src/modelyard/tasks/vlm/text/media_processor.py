@@ -113,9 +113,15 @@ class MediaProcessor:
         if key not in self._expansions:
             if len(self._expansions) >= _REMEMBERED:
                 self._expansions.clear()
-            ids, tokenizer = self.process([blank])["input_ids"][0], self.processor.tokenizer
-            self._expansions[key] = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+            self._expansions[key] = self._spelled(self.process([blank])["input_ids"][0].tolist())
         return self._expansions[key]
+
+    def _spelled(self, ids: list[int]) -> str:
+        tokenizer = self.processor.tokenizer
+        text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        if tokenizer.encode(text, add_special_tokens=False, verbose=False) == ids:
+            return text
+        return text.replace("> ", ">")  # Older SentencePiece puts a space after each added token.
 
     def _clip_expansion(self, clip: Media) -> str:
         seconds, rate = media.seconds(clip), self._sound.sampling_rate
@@ -126,7 +132,9 @@ class MediaProcessor:
             most = self._sound.n_samples / rate
             raise SampleError(f"{lasts}, of which this model would hear {most:g}. Split it")
         if seconds > (most := self.limits.audio_max_seconds):
-            raise SampleError(f"{lasts}. Split it, or raise task.media.audio_max_seconds from {most:g}")
+            raise SampleError(
+                f"{lasts}. Split it, or raise task.media.audio_max_seconds from {most:g}"
+            )
         frames, rest = divmod(length, self._sound.hop_length)
         return self._expanded(("audio", frames, rest > 0), _silence(length))
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -94,7 +94,8 @@ def join(pieces: Sequence[tuple[Piece, bool]]) -> Example:
 class SafeTokenizer:
     """A tokenizer that keeps a record's text from injecting special tokens."""
 
-    def __init__(self, base: PretrainedModel, rule: str) -> None:
+    def __init__(self, base: PretrainedModel, rule: str, own: Collection[str] = ()) -> None:
+        """Records may spell the tokens in `own`, which the run has added for them."""
         self._tokenizer, self._rule, self._met = base.tokenizer, rule, False
         if not getattr(base.tokenizer, "is_fast", False):
             raise InputError(f"task.model: {base.name} needs a tokenizer.json, for token offsets")
@@ -107,7 +108,7 @@ class SafeTokenizer:
         added = base.tokenizer("")["input_ids"]
         self.start = [token for token in added if token == base.tokenizer.bos_token_id][:1]
         """The start token, if the tokenizer puts one before every text."""
-        longest_first = sorted(special.values(), key=len, reverse=True)
+        longest_first = sorted({*special.values()} - {*own}, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def vocabulary(self) -> str:
