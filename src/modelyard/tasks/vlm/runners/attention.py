@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from modelyard.engine.device.transfer import to_device
 from modelyard.tasks.vlm.pretrained import transformers
+from modelyard.tasks.vlm.runners.delta_net import Chunks, DeltaInputs
 
 NAME = "modelyard"
 """The name of the attention implementation that uses a forward call's `layout`."""
@@ -65,13 +67,12 @@ class PackedLayout:
         keys: Sequence[np.ndarray],
         device: torch.device,
         kernel: str = "sdpa",
-        share: bool = True,
         multiple: int = 1,
     ) -> None:
         self.kernel, self.lengths = kernel, [len(each) for each in keys]
         self.starts = [0, *itertools.accumulate(self.lengths)]
         numbers = np.arange(self.starts[-1])
-        owners = _owners(keys, self.starts) if share else numbers
+        owners = _owners(keys, self.starts)
         self._shared = (owners != numbers).mean() >= _WORTH_SHARING
         owners = owners if self._shared else numbers
         self.padding = -int((owners == numbers).sum()) % multiple
@@ -90,6 +91,19 @@ class PackedLayout:
     def places_of(self, tokens: np.ndarray) -> Tensor:
         return to_device(self._places[tokens], self.device)
 
+    def held(self, tokens: np.ndarray) -> np.ndarray:
+        """Which of these tokens this rank holds: all, unless ranks divide the row."""
+        return np.ones(len(tokens), bool)
+
+    def joined(self, values: Tensor, held: np.ndarray) -> Tensor:
+        """The values of all tokens, from those of the `held` ones."""
+        return values
+
+    def read(self, states: Tensor, tokens: np.ndarray) -> Tensor:
+        """These tokens' rows of `states`, which has a row for each place."""
+        held = self.held(tokens)
+        return self.joined(states.index_select(0, self.places_of(tokens[held])), held)
+
     def arrange(self, values: np.ndarray, padding: int = 0) -> np.ndarray:
         """Reorder the last axis from token order to place order."""
         widths = [(0, 0)] * (values.ndim - 1) + [(0, self.padding)]
@@ -101,6 +115,9 @@ class PackedLayout:
     ) -> Tensor:
         """From [1, heads, places, size] to [1, places, heads, size]."""
         rows = [each[0].transpose(0, 1) for each in (query, key, value)]
+        return self._attend(rows, settings)[None]
+
+    def _attend(self, rows: list[Tensor], settings: dict[str, Any]) -> Tensor:
         if self._shared:
             rows = [each.index_select(0, self.places) for each in rows]
         if self.kernel == "flash_attention_2":
@@ -113,7 +130,15 @@ class PackedLayout:
                     for each in zip(*parts, strict=True)
                 ]
             output = torch.cat(outputs) if outputs[1:] else outputs[0]
-        return (output.index_select(0, self._tokens) if self._shared else output)[None]
+        return output.index_select(0, self._tokens) if self._shared else output
+
+    @cached_property
+    def chunks(self) -> Chunks:
+        return Chunks(self._segments, self._places, self.tokens, self.device)
+
+    def recur(self, module: nn.Module, inputs: DeltaInputs) -> Tensor:
+        """A delta net's [places, heads, size]. Each sequence runs over a shared prefix itself."""
+        return self.chunks.run(inputs)[0]
 
     def _flash(self, rows: list[Tensor], settings: dict[str, Any]) -> Tensor:
         from flash_attn import flash_attn_varlen_func
