@@ -142,13 +142,23 @@ def test_dataset_info_reads_only_the_columns_that_it_lists():
         opened(catalogue(**entry, tags=tags))
 
 
+def test_an_entry_may_name_a_subset_on_the_hub(monkeypatch):
+    for subset in ("en", "zh"):
+        write(f"abc1234/{subset}/train.json", [{"instruction": subset, "output": "a"}])
+    snapshots = {"me/sums": Path("abc1234").absolute()}
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: [])
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: snapshots[name])
+    train, _ = opened(catalogue(file_name=None, hf_hub_url="me/sums", subset="zh"))
+    assert questions(train) == ["zh"]
+
+
 @pytest.mark.parametrize(
     ("entry", "keys", "message"),
     [
         ({}, {"name": "dmeo"}, "no entry 'dmeo'. The nearest are: demo"),
         ({}, {"name": None}, "an entry's `name`"),
         ({}, {"path": "elsewhere"}, "Cannot read .*dataset_info.json"),
-        ({"file_name": None, "hf_hub_url": "a/b"}, {}, "hubs are not read"),
+        ({"file_name": None, "ms_hub_url": "a/b"}, {}, "give hf_hub_url"),
         ({"ranking": True}, {}, "the stages rm and dpo"),
         ({"columns": {"verdict": "label"}}, {}, "entry demo: columns.verdict"),
         ({"formating": "alpaca"}, {}, "unknown key formating"),

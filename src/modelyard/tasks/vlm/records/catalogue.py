@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
+from modelyard.data.sources.hub_data import HUB
 from modelyard.data.sources.locate import locate
 from modelyard.errors import InputError
 from modelyard.tasks.vlm.records.config import Column, SetConfig, Tag
@@ -35,13 +36,7 @@ def resolve(config: SetConfig, purpose: Purpose) -> SetConfig:
     entry, where = _entry(path, config.name), f"{path}, entry {config.name}"
     if unknown := entry.keys() - _KEYS - _HUB_KEYS:
         raise InputError(f"{where}: unknown key {', '.join(sorted(unknown))}. Remove it.")
-    if not isinstance(entry.get("file_name"), str):
-        raise InputError(f"{where}: hubs are not read. Download the set and give its file_name.")
-    if entry.get("split", "train") != "train" or entry.get("subset") or entry.get("folder"):
-        raise InputError(
-            f"{where}: split, subset and folder choose within a hub's set. "
-            "Remove them, and name the files with file_name."
-        )
+    location = _location(entry, path.parent, where)
     if bool(entry.get("ranking")) != (purpose == "rm"):
         raise InputError(
             f"{where}: the stages rm and dpo take the sets with ranking: true, and no others."
@@ -53,12 +48,12 @@ def resolve(config: SetConfig, purpose: Purpose) -> SetConfig:
             columns["label"] = columns.pop("kto_tag")
         formatting = entry.get("formatting", "alpaca")
         return config.replace(
-            path=str(path.parent / entry["file_name"]),
+            path=location,
             name=None,
             formatting=formatting if config.formatting == "auto" else config.formatting,
             columns=columns | config.columns,
             tags=(dict.fromkeys(get_args(Tag)) | tags if tags else {}) | config.tags,
-            media_dir=config.media_dir or str(path.parent),
+            media_dir=config.media_dir or (None if location.startswith(HUB) else str(path.parent)),
             num_samples=config.num_samples or entry.get("num_samples"),
         )
     except ValidationError as error:
@@ -67,6 +62,20 @@ def resolve(config: SetConfig, purpose: Purpose) -> SetConfig:
         raise InputError(f"{where}: {key}: {first['msg']}.") from None
     except (AttributeError, TypeError):
         raise InputError(f"{where}: columns and tags must be mappings.") from None
+
+
+def _location(entry: dict[str, Any], folder: Path, where: str) -> str:
+    """An entry's file, or its set on the Hub, where a subset is taken to be a folder."""
+    inner = entry.get("folder") or entry.get("subset")
+    if entry.get("split", "train") != "train":
+        raise InputError(f"{where}: only the split train is read. Name the files with file_name.")
+    if isinstance(entry.get("file_name"), str):
+        if inner:
+            raise InputError(f"{where}: subset and folder choose within a hub's set. Remove them.")
+        return str(folder / entry["file_name"])
+    if not isinstance(entry.get("hf_hub_url"), str):
+        raise InputError(f"{where}: give hf_hub_url, or download the set and give its file_name.")
+    return f"{HUB}{entry['hf_hub_url']}/{inner or ''}".rstrip("/")
 
 
 def _entry(path: Path, name: str) -> dict[str, Any]:
