@@ -1,6 +1,7 @@
 """DoRA, rsLoRA, PiSSA, OFT, trained modules and new tokens, against plain peft."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
-from runs_helpers import assert_identical, crashing, weights
+from runs_helpers import assert_identical, crashing, series, weights
 from safetensors.torch import load_file
 from vlm_helpers import (
     built,
@@ -95,9 +96,9 @@ CASES = {
     "oft": ("qwen2", {"method": "oft", "block_size": 4}, (), oft()),
     "modules, tied": (
         "llama",
-        {"rank": 2, "train_modules": [*BOTH, "**.0.self_attn", "norm"]},
+        {"rank": 2, "train_modules": [*BOTH, "**.0.mlp", "norm"]},
         (),
-        lora(modules_to_save=[*BOTH, "0.self_attn", "norm"]),
+        lora(modules_to_save=[*BOTH, "0.mlp", "model.norm"]),
     ),
     "projector": (
         "idefics3",
@@ -226,6 +227,13 @@ def test_a_new_adapter_leaves_the_model_as_it_was(ours):
     torch.testing.assert_close(losses(vlm)["loss"][0], stock_loss(*stock(tiny("qwen2")), given))
 
 
+def test_a_trained_copy_of_attention_keeps_packed_records_apart():
+    vlm = built("llama", records("llama"), lora={"train_modules": ["layers.1"]})
+    expected = stock_loss(*stock(tiny("llama")), records("llama"))
+    torch.testing.assert_close(losses(vlm)["loss"][0], expected)
+    assert sum(".layers.1." in name for name in trained(vlm.model)) == 9
+
+
 def test_a_new_token_starts_as_the_mean_of_its_old_spelling():
     vlm = built("mistral", TEXTS, **settings("mistral", None, TOKENS))
     model, tokenizer = stock(tiny("mistral"))
@@ -260,6 +268,16 @@ def test_an_adapter_that_peft_saved_with_new_tokens_opens_without_a_run(theirs, 
     torch.testing.assert_close(stock_loss(*stock("merged"), TEXTS), expected)
     found = VlmTask.predictor(card, tensors, precision="fp32").predict("train.jsonl")
     assert [each["answer"] for each in found] == [stock_answer(model, tokenizer, r) for r in TEXTS]
+
+
+def test_a_continued_adapter_is_dpos_reference_in_training_and_in_eval():
+    export(built("llama", TEXTS[:1], lora={"init": False, "dropout": 0.5}), "adapter")
+    good, bad = ({"role": "assistant", "content": text} for text in ("good", "bad"))
+    pairs, task = [chat("U", chosen=good, rejected=bad)], {"stage": "dpo", "answers": None}
+    task["lora"] = {"adapter": "adapter"}
+    scores = modelyard.train(config("llama", pairs, pairs, task, train={"steps": 1}), "run")
+    assert series("run", "train/loss")[1] == pytest.approx(math.log(2))
+    assert modelyard.evaluate("run") == scores
 
 
 def test_a_base_alone_opens_without_a_run():

@@ -101,7 +101,7 @@ def hf_snippet(card: VlmCard, path: str, folder: Path) -> tuple[str, str]:
 
 def _whole_model(vlm: VlmModel, tensors: dict[str, Tensor], dtype: torch.dtype | None) -> Any:
     """By default in the type of its weights: fp32 if the run trained them, or else the base's."""
-    own = vlm.base.config.dtype if vlm.adapter or vlm.pretrained else None
+    own = vlm.stored_dtype if vlm.adapter or vlm.pretrained else None
     dtype = dtype or own or torch.float32
     model = vlm.assemble(weights=False, dtype=dtype if dtype == own else torch.float32)
     load_strictly(model, tensors, vlm.borrowed(model))

@@ -90,6 +90,11 @@ class VlmModel:
         if task.router_loss and (not experts or task.stage == "rm"):
             raise InputError("task.router_loss needs a mixture of experts, and not the stage rm")
 
+    @property
+    def stored_dtype(self) -> torch.dtype | None:
+        """The type of the base's files. Some configs give it for their language model alone."""
+        return self.base.config.dtype or self.base.text.dtype
+
     def description(self) -> VlmCard:
         """The part of the card that is known without a device."""
         settings = self.task.model_dump(mode="json", exclude={"data", "chat_template"})
@@ -118,8 +123,9 @@ class VlmModel:
         if lora:
             assert self.adapter
             tuning.add_adapter(model, self.adapter, lora.pissa)
-            if weights and self._saved:
-                tuning.load_adapter(model, self._saved.tensors, warn=self._is_new)
+            if weights and lora.adapter:
+                saved = self._saved or SavedAdapter(lora.adapter, self.quantized)
+                tuning.load_adapter(model, saved.tensors, warn=self._is_new)
             elif weights and lora.pissa:
                 tuning.start_pissa(model, str(lora.init))
         if self._is_new:
@@ -169,7 +175,7 @@ class VlmModel:
             raise InputError(
                 "runtime.parallel: to shard a quantised base, install torch 2.13 or later"
             )
-        frozen = task.lora or (self.pretrained and self.base.config.dtype == torch.bfloat16)
+        frozen = task.lora or (self.pretrained and self.stored_dtype == torch.bfloat16)
         held = precision if task.model.dtype == "auto" and frozen else task.model.dtype
         if held == "bf16" and precision == "fp32":
             raise InputError("task.model.dtype bf16 needs runtime.precision bf16")

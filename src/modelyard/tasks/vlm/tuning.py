@@ -80,9 +80,8 @@ def embedding_layers(model: Any) -> list[str]:
 def _named(names: Sequence[str], wanted: Sequence[str], key: str) -> list[str]:
     chosen: set[str] = set()
     for each in wanted:
-        chosen.update(
-            [name for name in names if name.endswith(f".{each}")] or select(names, each, key)
-        )
+        ending = [name for name in names if name.endswith(f".{each}")]
+        chosen.update(ending or select(names, each, key))
     return sorted(chosen)
 
 
@@ -181,11 +180,14 @@ def add_adapter(model: Any, adapter: Mapping[str, Any], pissa: bool) -> None:
         for layer in _lora_layers(model):
             layer.set_adapter(["default", PISSA_START])
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad_(parameter in trained).requires_grad or is_added(name):
+        parameter.requires_grad_(parameter in trained)
+        if parameter in trained or is_added(name):
             parameter.data = parameter.data.float()
     for module in model.modules():
         if "modules_to_save" in module._modules:
             _share_configs(module.original_module, module.modules_to_save.default)
+            # peft 0.19's own takes no module that is called with keywords alone, as attention is.
+            module.forward = module.modules_to_save.default.__call__
     if size := adapter.get("oft_block_size"):
         _warn_of_other_blocks(model, size)
 
@@ -276,7 +278,9 @@ def merge_adapters(model: Any, dtype: torch.dtype) -> float:
     """
     error = update = 0.0
     for name, module in list(model.named_modules()):
-        if "token_adapter" in module._modules or "modules_to_save" in module._modules:
+        if "modules_to_save" in module._modules:
+            merged = module.modules_to_save.default
+        elif "token_adapter" in module._modules:
             merged = module.unload_and_optionally_merge_module(True, False, None)
         elif "base_layer" in module._modules and not name.endswith(".token_adapter"):
             merged = module.float().base_layer
@@ -305,9 +309,8 @@ def halve_frozen_layers(model: Any) -> None:
     tied = set(model.get_input_embeddings().parameters())
     for name, layer in model.named_modules():
         for each in layer.parameters() if isinstance(layer, nn.Linear) else ():
-            if each.is_floating_point() and not (
-                each.requires_grad or each in tied or is_added(name)
-            ):
+            kept = each.requires_grad or each in tied or is_added(name)
+            if each.is_floating_point() and not kept:
                 each.data = each.data.half()
 
 

@@ -79,6 +79,7 @@ def load_quantized(
     source = grouped.readable(base) if stored.get("quant_method") in _GROUPED else base
     model = source.model(True, dtype, attention, **options)
     model.hf_quantizer.remove_quantization_config(model)
+    vars(model).pop("_weight_conversions", None)  # transformers 5.17 would try to undo them to save
     for name in [name for name, _ in model.named_modules()]:
         if layer := _taken_over(model.get_submodule(name), dtype, stored):
             model.set_submodule(name, layer.unpacked() if name in whole else layer)
