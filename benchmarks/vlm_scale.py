@@ -6,12 +6,13 @@ BENCH_TEXTS sets the number of records, and BENCH_REPEATS the turns of `packed`.
 import itertools
 import json
 import random
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers as hf
-from harness import MODELYARD, SMOKE, hardware, main, measure, peer
+from harness import HERE, MODELYARD, SMOKE, hardware, main, measure, peer
 from results import ratio, record
 from vlm import BATCH, LLM, charts, scratch, size, turns, written
 
@@ -26,6 +27,15 @@ DENSE = {
     "linear_num_value_heads": 8,
     "tie_word_embeddings": True,
 }
+MIXTURE = {key: value for key, value in DENSE.items() if key != "intermediate_size"} | {
+    "num_hidden_layers": 4,
+    "num_key_value_heads": 2,
+    "num_experts": 16,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 256,
+}
+TWO_RANKS = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 
 
 def random_model(kind: str, **sizes: Any) -> Path:
@@ -57,7 +67,7 @@ def settings(model: Path, records: Path, **task: Any) -> Path:
 
 def packed(data: Path) -> None:
     """real tokens in LoRA training of a Qwen3.5, on conversations of mixed lengths"""
-    model, records = random_model("qwen3_5_text", **DENSE), conversations(data, size("TEXTS", 24))
+    model, records = random_model("qwen3_5_text", **DENSE), conversations(data, size("TEXTS", 16))
     command = [*peer("vlm_padded.py"), model, records, f"--batch={BATCH}"]
     command += ["--bf16"] * (hardware()["precision"] == "bf16")
     rounds = []
@@ -71,5 +81,29 @@ def packed(data: Path) -> None:
     ratio("speed over the fastest", rates.pop("modelyard") / max(rates.values()), "1.5")
 
 
+def held(config: Path, what: str, parallel: str) -> None:
+    """Compare one step in fp32 on one process and on two ranks."""
+    command = [HERE / "held.py", "train", config, "train={steps: 1, epochs: null}"]
+    command += [f"train.batch_size={BATCH}", f"train.micro_batch_size={BATCH}"]
+    command += ["runtime.precision=fp32", "runtime.device=cpu"]
+    one = measure(sys.executable, *command).result[what]
+    two = measure(sys.executable, *TWO_RANKS, *command, f"runtime.parallel={parallel}").result[what]
+    record("one process", "MB", one / 1e6)
+    record(f"the fuller of two ranks, {parallel}", "MB", two / 1e6)
+    ratio("over one process", two / one, "under 0.6")
+
+
+def experts(data: Path) -> None:
+    """the bytes of a Qwen3.5-MoE's experts on a rank"""
+    config = settings(random_model("qwen3_5_moe_text", **MIXTURE), conversations(data, BATCH))
+    held(config, "experts", "{type: fsdp, expert_size: 2}")
+
+
+def activations(data: Path) -> None:
+    """the bytes that a rank saves for the backward pass of a Qwen3.5's row, under LoRA"""
+    model = random_model("qwen3_5_text", **DENSE | {"num_hidden_layers": 4})
+    held(settings(model, conversations(data, BATCH)), "activations", "{sequence_size: 2}")
+
+
 if __name__ == "__main__":
-    main(packed)
+    main(packed, experts, activations)
