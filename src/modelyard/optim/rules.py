@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from modelyard.errors import InputError, import_extra
+from modelyard.errors import InputError
 from modelyard.optim import keras
+from modelyard.optim.bitsandbytes import import_bitsandbytes
 from modelyard.optim.config import OPTIONS, RARE_OPTIONS, OptimizerConfig
 
 
@@ -39,7 +40,7 @@ def _adamw_8bit(groups: list[dict[str, Any]], **settings: Any) -> Any:
         # bitsandbytes does this too, but only after it has laid out its state channels-last.
         parameter.data = parameter.data.contiguous()
     purpose = "optimizer.type adamw_8bit (adamw is the same rule in 32 bits)"
-    return import_extra("bitsandbytes", "8bit", purpose).optim.AdamW8bit(groups, **settings)
+    return import_bitsandbytes(purpose).optim.AdamW8bit(groups, **settings)
 
 
 def _of_timm(name: str, groups: list[dict[str, Any]], **settings: Any) -> Any:
