@@ -68,11 +68,11 @@ def answers(run):
             FULL | PACKED | {"router_loss": 0.5},
             EXPERTS | TOKENS | {"offload_activations": True},
         ),
-        (2, "qwen3_vl_moe", LORA, EXPERTS | {"meta_init": True}),
         (2, "qwen3_vl", LORA | {"stage": "dpo"}, TOKENS),
         *[
             pytest.param(*case, marks=slow)
             for case in [
+                (2, "qwen3_vl_moe", LORA, EXPERTS | {"meta_init": True}),
                 (2, "qwen3_5", FULL | {"stage": "rm"}, TOKENS | {"type": "fsdp"}),
                 (2, "qwen3_moe", {"lora": None, "fast_path": False}, EXPERTS),
                 (4, "qwen3_5_moe", FULL | PACKED, EXPERTS | TOKENS | {"recompute": True}),
@@ -129,6 +129,15 @@ def test_a_checkpoint_resumes_at_other_sizes_and_exports_whole(rule, launches):
 
 
 @slow
+def test_a_quantised_base():
+    config = settings("qwen3_5_moe_text", LORA)
+    config["task"]["model"] = {"name": config["task"]["model"], "quantize": 4}
+    modelyard.train(config, "one")
+    train(config, EXPERTS | TOKENS, 2).ok()
+    assert_close("run", "one", 1e-4)
+
+
+@slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_stays_close(precision):
     config = settings("qwen3_5_moe_text", {"lora": None})
@@ -143,6 +152,7 @@ def test_half_precision_stays_close(precision):
     [
         ("llama", {}, EXPERTS, "expert_size: this llama model has no experts"),
         ("qwen3_moe", {}, EXPERTS | {"expert_size": 3}, "3 must divide the model's 4 experts"),
+        ("qwen3_moe", {"lora": {"train_modules": ["experts"]}}, EXPERTS, "lora.train_modules"),
         ("qwen3_moe", {}, {"expert_size": 2}, "expert_size needs the type fsdp"),
         ("llama", {}, {"sequence_size": 4}, "4 must divide the model's num_attention_heads"),
         ("llama", {"fast_path": False}, TOKENS, "sequence_size needs the fast path"),

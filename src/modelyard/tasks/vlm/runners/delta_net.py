@@ -4,7 +4,7 @@ For each head, a token decays the state M, corrects it by M += b k (v - M'k)', a
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -241,7 +241,11 @@ def _centred_norm(norm: Any, x: Tensor) -> Tensor:
 
 def adapt(decoder: Any) -> None:
     """Make a Qwen3.5's delta nets use a forward call's `layout`, and its norms keep less."""
-    ways = {"GatedDeltaNet": _forward, "RMSNormGated": _gated_norm, "RMSNorm": _centred_norm}
+    ways: dict[str, Callable[..., Tensor]] = {
+        "GatedDeltaNet": _forward,
+        "RMSNormGated": _gated_norm,
+        "RMSNorm": _centred_norm,
+    }
     for module in decoder.modules():
         name = type(module).__name__.removeprefix("Qwen3_5").removeprefix("Moe")
         if forward := ways.get(name):

@@ -25,25 +25,26 @@ def _plan(model: Any) -> dict[str, str]:
     return {n: way for n in names for pattern, way in patterns.items() if fnmatchcase(n, pattern)}
 
 
-def _modules(model: Any) -> list[Any]:
-    names = [name for name, way in _plan(model).items() if way == _DISPATCH]
-    return list(map(model.get_decoder().get_submodule, names))
+def _modules(model: Any, plan: dict[str, str]) -> dict[str, Any]:
+    decoder = model.get_decoder()
+    return {name: decoder.get_submodule(name) for name, way in plan.items() if way == _DISPATCH}
 
 
 def check(model: Any, size: int) -> None:
     """Refuse a model whose experts so many ranks cannot divide."""
     if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
         raise InputError(f"{_KEY} needs transformers 5.27 or later. Upgrade, or leave it out.")
-    if not (modules := _modules(model)):
+    plan = _plan(model)
+    if not (modules := _modules(model, plan)):
         raise InputError(
             f"{_KEY}: this {model.config.model_type} model has no experts that transformers can "
             "divide among ranks. Leave it out."
         )
-    for module in modules:
-        if any(each.ndim != 3 for each in module.parameters()):
+    for prefix, module in modules.items():
+        if any(n not in plan or each.ndim != 3 for n, each in module.named_parameters(prefix)):
             raise InputError(
-                f"{_KEY}: experts with adapters, biases or quantised weights cannot be divided. "
-                "Leave it out."
+                f"{_KEY}: experts cannot be divided if they have adapters or biases, or are among "
+                "task.lora.train_modules. Leave it out."
             )
         if module.num_experts % size:
             raise InputError(
@@ -72,10 +73,11 @@ def _averaged(forward: Callable[..., Tensor], ranks: int, x: Tensor, *routing: T
 
 def split(model: Any, mesh: DeviceMesh) -> list[Any]:
     """Keep this rank's experts. `mesh` has the axes `expert` and `tensor`. Returns the modules."""
-    modules = _modules(model)
+    plan = _plan(model)
+    modules = list(_modules(model, plan).values())
     for module in modules:
         module.forward = partial(_averaged, module.forward, mesh["expert"].size())
     import_module("transformers.distributed.expert_parallel").apply_expert_parallelism(
-        model.get_decoder(), mesh["expert"], mesh["tensor"], _plan(model), "all_to_all"
+        model.get_decoder(), mesh["expert"], mesh["tensor"], plan, "all_to_all"
     )
     return modules
