@@ -70,7 +70,7 @@ class _Reader(quantizers.HfQuantizer):
         return False
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
-        shapes = {}
+        shapes: dict[str, list[int]] = {}
         for path in options["checkpoint_files"]:
             with safe_open(path, "pt") as file:
                 shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
