@@ -10,7 +10,7 @@ import pytest
 import torch
 from runs_helpers import assert_close
 from safetensors.torch import load_file, save_file
-from vlm_helpers import built, chat, clip, config, mixed, opened, stock, stock_tokens, tiny
+from vlm_helpers import built, chat, clip, config, losses, mixed, opened, stock, stock_tokens, tiny
 
 import modelyard
 from modelyard.errors import InputError
@@ -53,6 +53,33 @@ def test_qwen3_asr_hears_one_clip_of_any_length_up_to_the_limit():
             opened(kind, records, media=media)
 
 
+def test_a_template_that_drops_the_question_is_not_silent():
+    Path("own.jinja").write_text("<|audio_bos|><|AUDIO|><|audio_eos|>{{ messages[1] }}<|im_end|>")
+    with pytest.raises(InputError, match="would leave out the user's text"):
+        opened("qwen3_asr", [chat("Who?", "A", audio=clip("a.wav"))], chat_template="own.jinja")
+
+
+def test_a_clip_has_as_many_features_beside_a_longer_one_as_alone():
+    clips = [clip("short.wav", 0.405), clip("long.wav", 0.9)]
+    total, _ = losses(built("qwen3_omni_moe", [chat("", "A", audios=clips)]))["loss"]
+    assert total.isfinite()
+
+
+def test_predict_takes_clips_and_folders_with_the_prompt_as_qwen3_asrs_system_text():
+    Path("clips").mkdir()
+    rows = [{"audio": clip(f"clips/{n}.wav"), "prompt": "Names", "text": "A"} for n in range(2)]
+    task = {"data": {"train": {"path": "train.jsonl", "formatting": "qwen3_asr"}}}
+    modelyard.train(config("qwen3_asr", rows, task=task, train={"steps": 1}), "run")
+    predictor, encoded = modelyard.load("run"), []
+    predictor.module.get_input_embeddings().register_forward_hook(
+        lambda _, given, __: encoded.extend(ids.tolist() for ids in given[0] if len(ids) > 1)
+    )
+    listed = [each["answer"] for each in predictor.predict("train.jsonl")]
+    assert [each["answer"] for each in predictor.predict("clips", prompt="Names")] == listed
+    assert "answer" in predictor.predict("clips/0.wav")[0]
+    assert encoded[0] == encoded[2] != encoded[4]
+
+
 def test_freeze_vision_covers_the_audio_tower():
     def trained(**freeze):
         model = built("qwen2_5_omni", [chat("U", "A")], lora=None, freeze=freeze).model
@@ -90,7 +117,7 @@ def test_an_export_answers_alike_in_transformers(kind, merge):
     expected = stock_tokens(found["model"], found["processor"], record)
     assert expected != stock_tokens(*stock(tiny(kind)), record)
     for path in ("run", "out"):
-        (result,) = modelyard.load(path).predict(["a.wav"], prompt="Who?")
+        (result,) = modelyard.load(path).predict("a.wav", prompt="Who?")
         assert result["answer"] == found["processor"].decode(expected, True).strip()
 
 
@@ -113,6 +140,7 @@ def test_a_sharded_rank_without_media_keeps_in_step(kind, vision):
     [
         ({"model_type": "csm"}, "speech synthesis is not supported"),
         ({"model_type": "speecht5"}, "speech synthesis is not supported"),
+        ({"model_type": "qwen3_tts"}, "speech synthesis is not supported"),
         ({"model_type": "bert"}, "has an encoder"),
         ({"model_type": "clip"}, "no class for it that writes text"),
         ({"model_type": "voxtral"}, "reads audio, as only qwen2_audio"),

@@ -26,7 +26,7 @@ from tokenizers import (
 
 from modelyard.tasks.vlm.config import VlmConfig, VlmModelConfig
 from modelyard.tasks.vlm.pretrained import PretrainedModel
-from modelyard.tasks.vlm.records.record import Media, Message, Record
+from modelyard.tasks.vlm.records.record import Media, Message, Record, ToolCall
 from modelyard.tasks.vlm.runners.generation import Decoding, Generation
 from modelyard.tasks.vlm.text.encoder import RecordEncoder
 
@@ -211,6 +211,8 @@ def test_llava_gets_its_start_and_end_and_an_export_keeps_them_once(here):
         r"<s> USER:( What)+ +ASSISTANT:( Blue)+</s> ", made[1].tokenizer.decode(cut.ids)
     )
     assert made[1].stops() == {made[1].tokenizer.eos_token_id}
+    call = Message("assistant", "", (ToolCall("f", {}),))
+    assert learnt(made[0], Record("", (Message("user", "A"), call))).endswith("</tool_call></s> ")
     again = RecordEncoder(made[1].task, base("llava", "first"), made[1].template.source)
     assert again.template.source == made[1].template.source
 

@@ -1,8 +1,10 @@
 """The pretrained model that a run starts from: its files, its processor and its weights."""
 
+import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +36,20 @@ def _settings(name: str, revision: str | None, needed: str) -> Path:
     return folder
 
 
+def _refuse_speech(name: str, stored: dict[str, Any]) -> None:
+    """By the config's file, since transformers has no class for many such models."""
+    kind = str(stored.get("model_type"))
+    auto = import_module("transformers.models.auto.modeling_auto")
+    speaking = {
+        *auto.MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING_NAMES,
+        *auto.MODEL_FOR_TEXT_TO_SPECTROGRAM_MAPPING_NAMES,
+    }
+    if (kind in speaking or "tts" in kind) and kind not in _OMNI:
+        raise InputError(
+            f"task.model: {name} ({kind}) makes sound, and speech synthesis is not supported."
+        )
+
+
 class PretrainedModel:
     """A pretrained model's config and processor. Only `model` reads its weights."""
 
@@ -45,6 +61,7 @@ class PretrainedModel:
             raise InputError(f"task.model.revision is for the hub, and {model.name} is a folder")
         with loading("task.model", model.name):
             folder = _settings(model.name, model.revision, "config.json")
+            _refuse_speech(model.name, json.loads((folder / "config.json").read_bytes()))
             self.config = transformers.AutoConfig.from_pretrained(folder, **self._trust)
         self.revision = None if local else folder.name
         self.wrapper = self.config if self.config.model_type in _OMNI else None
@@ -70,9 +87,6 @@ class PretrainedModel:
     def _refuse_unsupported(self) -> None:
         config, kind = self.config, type(self.config)
         named = f"task.model: {self.name} ({config.model_type})"
-        speaks = transformers.MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING
-        if kind in speaks or kind in transformers.MODEL_FOR_TEXT_TO_SPECTROGRAM_MAPPING:
-            raise InputError(f"{named} makes sound, and speech synthesis is not supported.")
         masked = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING
         if config.is_encoder_decoder or (masked and not getattr(config, "is_decoder", False)):
             raise InputError(f"task.model: {self.name} has an encoder; give a causal model")

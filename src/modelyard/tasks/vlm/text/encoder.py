@@ -79,7 +79,7 @@ class RecordEncoder:
         stops = {self.tokenizer.eos_token_id} - {None}
         if self.task.stage == "pretrain":
             return stops
-        probe = Record("", (Message("user", "?"), Message("assistant", HOLE)))
+        probe = Record("", (Message("user", HOLE), Message("assistant", HOLE)))
         ending = self._safe.encode(self.template.pairs(probe)[0][1].rpartition(HOLE)[2]).ids
         return stops | set([token for token in ending.tolist() if token in self._safe.ids][:1])
 

@@ -171,7 +171,10 @@ class MediaProcessor:
         text = "".join(self.slots[each.kind] for each in loaded)
         arguments: dict[str, Any] = {}
         if clips := [each.values for each in loaded if each.kind == "audio"]:
-            arguments |= {"audio": clips, "sampling_rate": self._sound.sampling_rate}
+            arguments |= {
+                "audio": self._as_if_alone(clips),
+                "sampling_rate": self._sound.sampling_rate,
+            }
         if images := [Image.fromarray(each.values) for each in loaded if each.kind == "image"]:
             arguments["images"] = [images]
         if videos := [self._video(each) for each in loaded if each.times]:
@@ -184,6 +187,18 @@ class MediaProcessor:
         except ValueError as error:
             raise SampleError(f"the model's processor refuses its media: {error}") from error
         return {name: value for name, value in output.items() if isinstance(value, Tensor)}
+
+    def _as_if_alone(self, clips: list[np.ndarray]) -> list[np.ndarray]:
+        """Padding to the longest clip would complete a last frame that is otherwise dropped."""
+        if len(clips) == 1 or not self._drops_partial_frames:
+            return clips
+        longest, hop = max(map(len, clips)), self._sound.hop_length
+        return [each if len(each) == longest else each[: len(each) // hop * hop] for each in clips]
+
+    @cached_property
+    def _drops_partial_frames(self) -> bool:
+        mask = self.process([_silence(50 * self._sound.hop_length + 1)])["feature_attention_mask"]
+        return int(mask.sum()) == 50
 
     def _video(self, video: LoadedMedia) -> tuple[np.ndarray, Mapping[str, Any]]:
         frames, times = video

@@ -88,7 +88,7 @@ _TOOLS_AS_TEXT = """\
 _ENDED_REPLIES = """\
 {%- set ended = namespace(messages=[]) %}
 {%- for message in messages %}
-  {%- if message.role == 'assistant' %}
+  {%- if message.role == 'assistant' and not message.tool_calls %}
     {%- set content = message.content or '' %}
     {%- if content is string %}{% set content = content + eos_token %}
     {%- elif content[-1].type == 'text' %}
@@ -180,7 +180,7 @@ def with_text(record: Record, change: Callable[[str], str]) -> Record:
 
 
 def _split(text: str, sources: list[str]) -> list[tuple[str, str]] | None:
-    """Each source with what follows it in the text, if it starts and ends with a source."""
+    """Each source with what follows it in the text, if the sources are found in it."""
     pairs, start = [], 0
     for source, following in itertools.pairwise(sources):
         stop = text.find(following, start + len(source))
@@ -194,7 +194,7 @@ class _Edges(NamedTuple):
     """What a template writes around the text of a reply that another turn follows."""
 
     opening: str
-    """After what it has in common with a prompt's end."""
+    """What stands before the text, and is not part of the prompt for that reply."""
     ending: str
     epilogue: str
     """What follows the ending only when the conversation is over, as Phi-3's end of text."""
@@ -207,12 +207,15 @@ class Template:
         self.source, self._tokenizer, self._in_parts = source, base.tokenizer, base.multimodal
         self._enable_thinking = enable_thinking
         self._digest = xxhash.xxh3_64_hexdigest(source.encode())
-        self._edges = _Edges("", "", "")
+        self._edges, self._writes_questions = _Edges("", "", ""), True
+        if not source:
+            return
         with suppress(SampleError):  # A template may refuse so plain a conversation.
-            if source and self._ends_no_reply():
-                self.source = _ENDED_REPLIES + source
-            if source:
-                self._edges = self._find_edges()
+            self._writes_questions = HOLE in self._probe(HOLE, prompt=True)
+            if self._ends_no_reply():
+                settings, tools, own = source.rpartition(_TOOLS_AS_TEXT)
+                self.source = settings + tools + _ENDED_REPLIES + own
+            self._edges = self._find_edges()
 
     def digest(self) -> str:
         """Stands for the template as it was given."""
@@ -247,6 +250,12 @@ class Template:
         each reply keeps the form that it has when it is the last.
         """
         chat, variables = self._chat(record), self._variables(record)
+        asked = "".join(each.content for each in record.messages if each.role == "user")
+        if not self._writes_questions and PLACEHOLDER.sub("", asked).strip(f"{HOLE} \n"):
+            raise SampleError(
+                "the chat template would leave out the user's text. Give it as the system text, "
+                "or name another template in task.template"
+            )
         ends = [end for end, message in enumerate(chat) if message["role"] == "assistant"]
         pairs, done = [], ""
         for previous, end in itertools.pairwise([0, *ends]):
@@ -279,7 +288,7 @@ class Template:
     def _sources(
         self, chat: list[Any], replies: list[int], prompt: str, variables: dict[str, Any]
     ) -> list[str]:
-        """The stretches of a prompt around these replies. It may end before the template's does."""
+        """The stretches of `prompt` around these replies. `_last_pair` may have cut its end."""
         stand_in = self._message("assistant", _REPLY)
         hollow = [stand_in if number in replies else each for number, each in enumerate(chat)]
         first, *rest = self._render(hollow, variables, prompt=True).split(_REPLY)
