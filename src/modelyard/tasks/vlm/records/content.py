@@ -68,7 +68,7 @@ def _from_samples(clip: dict[str, Any]) -> bytes:
     try:
         samples, rate = np.asarray(clip["array"], np.float32), int(clip["sampling_rate"])
     except (KeyError, TypeError, ValueError, OverflowError):
-        samples, rate = np.zeros(0), 0
+        samples, rate = np.zeros(0, np.float32), 0
     if samples.ndim != 1 or not 0 < rate < 2**24:
         raise SampleError("a clip's array must be one channel of numbers, with a sampling_rate")
     return audio.as_wav(samples, rate)

@@ -331,7 +331,7 @@ def _sources(fields: Fields, column: Column, names: list[str], what: str) -> lis
 def _kinds_named(message: Any) -> set[str]:
     """The kinds of media that the parts of its content name themselves."""
     content = message.get("content") if isinstance(message, dict) else None
-    found = set()
+    found: set[str] = set()
     for part in (part for part in listed(content) if isinstance(part, dict)):
         found |= {kind for kind in MARKS if part.get(kind) or part.get(f"{kind}_url")}
         if part.get("url") or part.get("path") or part.get("input_audio"):

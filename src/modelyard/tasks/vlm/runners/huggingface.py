@@ -124,11 +124,9 @@ class HuggingFaceRunner(Runner):
         if "cross_attention_mask" in inputs:
             raise InputError("task.model: cross-attention to images is not supported")
         for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
-            tokens, known = (
-                torch.cat([each[key] for each in slots], 1) for key in ("input_ids", name)
-            )
+            tokens = torch.cat([each["input_ids"] for each in slots], 1)
             types = torch.zeros(int(max(ids.max(), tokens.max())) + 1, dtype=torch.long)
-            types[tokens] = known.long()
+            types[tokens] = torch.cat([each[name] for each in slots], 1).long()
             inputs[name] = types[ids]
         if "token_type_ids" in self._arguments and self._parts.tower:
             inputs.setdefault("token_type_ids", torch.zeros_like(ids))

@@ -24,7 +24,7 @@ _REPLY = "\ufdd2"  # Stands for a reply, in a text that may have HOLEs.
 
 PLACEHOLDER = re.compile(f"({'|'.join(MARKS.values())})")
 # Qwen2-Audio's template knows a clip by the key `audio`, and not by its type.
-_PARTS = {mark: {"type": kind} for kind, mark in MARKS.items()}
+_PARTS: dict[str, dict[str, str]] = {mark: {"type": kind} for kind, mark in MARKS.items()}
 _PARTS[MARKS["audio"]]["audio"] = ""
 _THOUGHT = re.compile(r"<think>.*?</think>\n*", re.DOTALL)
 _EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
