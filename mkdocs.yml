@@ -23,6 +23,7 @@ nav:
       - classify.md
       - multitask.md
       - vlm.md
+      - audio.md
       - anonymize.md
       - operators.md
   - Coming from:
@@ -33,6 +34,7 @@ nav:
       - pOps: pops.md
   - Guides:
       - data.md
+      - adapters.md
       - heads.md
       - trust.md
       - sweep.md

@@ -51,7 +51,9 @@ def texts(task):
     for index in range(len(stream)):
         row = [cases.marked(tokenizer, x.ids, x.labelled) for x in stream.load(index, 0)["rows"]]
         # A row holds a pair, a record with KTO's mismatched twin, or packed records.
-        yield from {"rm": row, "dpo": row, "kto": row[:1]}.get(task.config.task.stage, ["".join(row)])
+        yield from {"rm": row, "dpo": row, "kto": row[:1]}.get(
+            task.config.task.stage, ["".join(row)]
+        )
 
 
 @pytest.mark.parametrize("case", cases.CASES)

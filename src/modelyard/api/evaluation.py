@@ -149,8 +149,9 @@ def scoring_config(
     saved, config = (load_config(source, each) for each in ((), overrides))
     if folder.exists():
         saved, config = as_stored(saved), as_stored(config)
-    allowed = _eval_keys(config) + ["task.answers"] * (config.task.type == "vlm")
-    if data is None and not folder.exists() and not changes(saved.task, config.task):
+    allowed = _eval_keys(config) + [f"task.{key}" for key in config.task._scoring_options]
+    given = outside(changes(saved.task, config.task), config.task._scoring_options)
+    if data is None and not folder.exists() and not given:
         raise InputError(f"{folder.path} is no run, and so has no data. Add some: eval MODEL DATA")
     if source is not folder.config:  # Other data may be laid out in another way.
         sections = {key.rpartition("data.")[0] for key in allowed if key.startswith("task.")}

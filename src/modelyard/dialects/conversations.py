@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, Posi
 
 from modelyard.dialects.keys import ONLY_SPEED, Keys, given, suggestion
 from modelyard.dialects.source_config import SourceConfig
-from modelyard.tasks.vlm.text.names import TemplateName
+from modelyard.tasks.vlm.template_names import TemplateName
 
 
 def _split(value: Any) -> Any:

@@ -32,6 +32,9 @@ class TaskConfig(Section):
     _reading_keys: ClassVar[tuple[str, ...]] = ()
     """Keys, beside each `data` section, that say how to read it. `eval` takes them for new data."""
 
+    _scoring_options: ClassVar[tuple[str, ...]] = ()
+    """Keys that only say how a model is scored. `eval` takes them too."""
+
     _tries_recipes: ClassVar[bool] = False
     """Whether the task can spend a `train.time`."""
 
@@ -65,7 +68,7 @@ class RecoveryConfig(Section):
 class TrainConfig(Section):
     """How long to train, and on how much at a time."""
 
-    former_defaults: ClassVar = {"time": None}
+    former_defaults: ClassVar = {"time": None, "batch_size": 32}
 
     epochs: PositiveFloat | None = None
     """Passes over the task's first stream. With neither this nor `steps`, the task chooses."""
@@ -75,7 +78,7 @@ class TrainConfig(Section):
     """For `classify`, instead of either: a budget such as 10m. A quick model comes first. The rest
     of the time goes to slower ones, and the run keeps the one that validates best."""
     batch_size: PositiveInt = 32
-    """Samples in a step, over all processes."""
+    """Samples in a step, over all processes. Unless it is set, a `vlm` takes 8 for a small set."""
     batch_sizes: dict[str, PositiveInt] = Field(default_factory=dict)
     """Batch sizes by stream name, for tasks with several streams."""
     micro_batch_size: PositiveInt | Literal["auto"] | None = None

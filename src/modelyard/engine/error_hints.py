@@ -25,7 +25,7 @@ def with_hints(task: Task, world: World) -> Iterator[None]:
 
 def _hint(error: Exception, config: Config[Any], world: World) -> ModelyardError | None:
     text = str(error)
-    size = config.train.micro_limit or math.ceil(config.train.batch_size / world.size)
+    size = config.train.micro_limit or math.ceil(config.train.batch_size / world.data_size)
     if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
         return ModelyardError(
             f"out of memory with {size} samples on a device. Lower train.micro_batch_size, say "

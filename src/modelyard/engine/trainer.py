@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from modelyard.config.interval import Pace, seconds
 from modelyard.console import log, progress
@@ -24,7 +24,7 @@ from modelyard.engine.distributed.startup import start_runtime
 from modelyard.engine.error_hints import with_hints
 from modelyard.engine.evaluator import Evaluator
 from modelyard.engine.inference import Inference
-from modelyard.engine.init_from import load_initial_weights
+from modelyard.engine.init_from import starting_model
 from modelyard.engine.launch import Launch
 from modelyard.engine.learner import StepOutput
 from modelyard.engine.logger import Diverged, MetricsLogger, PendingStep
@@ -112,7 +112,8 @@ class Trainer:
             self.steps = self.config.train.total_steps(self.pace)
             self.schedule = Schedule(self.config.schedule, self.steps, self.pace)
 
-            model = DistributedModel(task, self._build_model, self.config.runtime, hardware, world)
+            build = partial(starting_model, task, fresh=start is None)
+            model = DistributedModel(task, build, self.config.runtime, hardware, world)
             self._card = task.card()
             self.learner = self.privacy.make_learner(task, model, self.loaders.samplers, self.steps)
             if self.config.train.micro_batch_size == "auto":
@@ -136,14 +137,6 @@ class Trainer:
             self.run.metrics, world, sizes, recovery.spike if recovery else None
         )
         self.checkpointer = Checkpointer(self.run, world, self.config.checkpoint.keep, model.model)
-
-    def _build_model(self) -> nn.Module:
-        seed_host(derive_seed(self.config.seed, "build"))
-        fresh, source = self.start is None, self.config.init_from
-        model = self.task.build(load=fresh and not source)
-        if fresh and source:
-            load_initial_weights(Path(source), self.task, model)
-        return model
 
     @property
     def last_step(self) -> int:

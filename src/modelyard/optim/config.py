@@ -21,6 +21,8 @@ RuleName = Literal[
     "lion",
     "muon",
     "adamw_8bit",
+    "galore",
+    "apollo",
     "keras_sgd",
     "keras_rmsprop",
     "keras_adam",
@@ -41,6 +43,8 @@ OPTIONS = {
     "lion": ("betas",),
     "muon": ("momentum", "nesterov", "betas", "eps", "no_adaptation"),
     "adamw_8bit": ("betas", "eps"),
+    "galore": ("betas", "eps", "no_adaptation"),
+    "apollo": ("betas", "eps", "no_adaptation"),
     "keras_sgd": ("momentum", "nesterov"),
     "keras_rmsprop": ("momentum", "eps"),
     "keras_adam": ("betas", "eps"),
@@ -51,6 +55,8 @@ OPTIONS = {
 }
 # What `options` may hold, with the defaults.
 RARE_OPTIONS: dict[str, dict[str, bool | float]] = {
+    "galore": {"rank": 128, "interval": 200, "scale": 1.0},
+    "apollo": {"rank": 128, "interval": 200, "scale": 1.0, "svd": False, "per_tensor": False},
     "keras_sgd": {"lr_decay": 0.0},
     "keras_rmsprop": {"rho": 0.9, "centered": False},
     "keras_adam": {"amsgrad": False},
@@ -58,6 +64,9 @@ RARE_OPTIONS: dict[str, dict[str, bool | float]] = {
     "keras_adafactor": {"beta2_power": 0.8, "min_scale": 1e-3, "clip_threshold": 1.0},
     "keras_lars": {"trust": 1e-3, "classic_momentum": True},
 }
+MATRIX_RULES = ("muon", "galore", "apollo")
+"""These leave all but the hidden matrices to AdamW."""
+_DECOUPLED = ("adamw", "adamw_8bit", "lamb", "lion", *MATRIX_RULES)
 _USUAL_LR = {"sgd": 0.1, "lars": 1.0, "adagrad": 0.01, "lion": 1e-4}
 
 
@@ -67,27 +76,29 @@ class OptimizerConfig(Section):
     shorthand = "type"
 
     type: RuleName = "adamw"
-    """The update rule: torch's, timm's or bitsandbytes', or with `keras_` that of Keras and the
-    TensorFlow Model Garden."""
+    """The update rule: torch's, timm's or bitsandbytes', GaLore, APOLLO, or with `keras_` that of
+    Keras and the TensorFlow Model Garden."""
     lr: PositiveFloat | Literal["auto"] = "auto"
     """The peak learning rate. `auto` is the rule's usual one, lowered for a pretrained model."""
     weight_decay: NonNegativeFloat | Literal["auto"] = "auto"
-    """`auto` is 0.05 for adamw, lamb, lion and muon, 0 for Keras' rules, and 1e-4 for the rest."""
+    """`auto` is 0.05 for adamw, lamb, lion, muon, galore and apollo, 0 for Keras' rules, and 1e-4
+    for the rest."""
     no_decay: tuple[str, ...] = ("biases", "norms")
     """Parameters without weight decay: patterns, or `biases`, `norms` and `kernels`."""
     no_adaptation: tuple[str, ...] | None = None
     """Parameters, as in `no_decay`, that keras_lamb and keras_lars do not scale (by default
-    `no_decay`), or that muon leaves to AdamW (by default those with embed or head in the name)."""
+    `no_decay`), or that muon, galore and apollo leave to AdamW (by default those with embed or head
+    in the name)."""
     momentum: Share | None = None
     """For the sgd, rmsprop and lars rules, 0.9 if left out; for muon, 0.95."""
     nesterov: bool | None = None
     """Nesterov momentum, for the sgd and lars rules, and muon."""
     betas: tuple[Share, Share] | None = None
-    """Decay of the moment estimates, for the adam and lamb rules, lion and muon."""
+    """Decay of the moment estimates, for the adam and lamb rules, lion, muon, galore and apollo."""
     eps: PositiveFloat | None = None
     """Added to the update's denominator."""
     options: dict[str, bool | NonNegativeFloat] = Field(default_factory=dict)
-    """The rarer settings of Keras' rules, such as `{amsgrad: true}`."""
+    """The rarer settings of galore, apollo and Keras' rules, such as `{amsgrad: true}`."""
     clip_value: PositiveFloat | None = None
     """First limit each element of the gradients to this size."""
     clip_tensor_norm: PositiveFloat | None = None
@@ -112,6 +123,8 @@ class OptimizerConfig(Section):
                 raise ValueError(f"{self.type} has no option {key}; it has {[*known] or 'none'}")
             if isinstance(value, bool) != isinstance(known[key], bool):
                 raise ValueError(f"options.{key} takes a value such as {str(known[key]).lower()}")
+            if type(known[key]) is int and (value < 1 or value % 1):
+                raise ValueError(f"options.{key} takes a whole number above 0")
         if self.options.get("rho", 0) >= 1 or self.options.get("clip_threshold") == 0:
             raise ValueError("options.rho must be below 1, and options.clip_threshold above 0")
         return self
@@ -119,7 +132,7 @@ class OptimizerConfig(Section):
     def resolve(self, lr_factor: float = 1) -> Self:
         """Replace each `auto`; the rate becomes the usual one times `lr_factor`."""
         lr = float(f"{_USUAL_LR.get(self.type.removeprefix('keras_'), 1e-3) * lr_factor:.3g}")
-        decay = 0.05 if self.type in ("adamw", "adamw_8bit", "lamb", "lion", "muon") else 1e-4
+        decay = 0.05 if self.type in _DECOUPLED else 1e-4
         if self.type.startswith("keras_"):
             decay = 0
         return self.replace(

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from modelyard.config.patterns import select
-from modelyard.optim.config import OPTIONS, OptimizerConfig
+from modelyard.optim.config import MATRIX_RULES, OPTIONS, OptimizerConfig
 from modelyard.optim.tensors import by_mesh
 
 Parameters = Mapping[str, nn.Parameter]
@@ -38,7 +38,7 @@ def _unadapted(config: OptimizerConfig, parameters: Parameters, spared: set[str]
     if "no_adaptation" not in OPTIONS[config.type]:
         return set()
     named = _choose(parameters, config.no_adaptation or (), "optimizer.no_adaptation")
-    if config.type != "muon":
+    if config.type not in MATRIX_RULES:
         return spared if config.no_adaptation is None else named
     if config.no_adaptation is None:
         named = {name for name in parameters if re.search("embed|head", name)}

@@ -84,7 +84,7 @@ class Optimizer:
             "scaler": self.scaler.state_dict(),
             "steps": self._steps,
             "group_steps": list(steps.values()),
-            # bitsandbytes counts each parameter's steps in a plain integer.
+            # bitsandbytes and GaLore count each parameter's steps in a plain integer.
             "parameter_steps": {
                 name: step
                 for name, parameter in self.parameters.items()

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from modelyard.errors import InputError
-from modelyard.optim import keras
+from modelyard.optim import keras, low_rank
 from modelyard.optim.bitsandbytes import import_bitsandbytes
 from modelyard.optim.config import OPTIONS, RARE_OPTIONS, OptimizerConfig
 
@@ -60,6 +60,8 @@ _RULES: dict[str, Any] = {
     "lion": partial(_of_timm, "Lion"),
     "muon": Muon,
     "adamw_8bit": _adamw_8bit,
+    "galore": low_rank.GaLore,
+    "apollo": low_rank.Apollo,
     "keras_sgd": keras.Sgd,
     "keras_rmsprop": keras.RmsProp,
     "keras_adam": keras.Adam,

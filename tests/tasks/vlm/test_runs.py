@@ -11,12 +11,13 @@ import pytest
 import transformers
 from PIL import Image
 from runs_helpers import assert_close, assert_identical, crashing, info, series, weights
-from vlm_helpers import built, chat, config, losses, mixed, stock, stock_answer, tiny
+from vlm_helpers import built, chat, config, losses, mixed, opened, stock, stock_answer, tiny
 
 import modelyard
 from modelyard import api
 from modelyard.errors import InputError
 from modelyard.runs.log import headline
+from modelyard.tasks.vlm import recipe
 from modelyard.tasks.vlm.runners import kernels
 from modelyard.tasks.vlm.text.encoder import RecordEncoder
 
@@ -245,3 +246,17 @@ def test_tf32_and_a_found_micro_batch_go_with_a_frozen_tower():
     file = config("idefics3", mixed("idefics3"), train={"steps": 1, "batch_size": 4})
     modelyard.train(file, "run", ["runtime.tf32=true", "train.micro_batch_size=auto"])
     assert info("run")["execution"]["micro_batch_size"] == 4
+
+
+@pytest.mark.parametrize(
+    "count, held_out, batch_size, epochs", [(5, 0, 5, 10), (40, 4, 8, 10), (500, 50, 8, 2)]
+)
+def test_a_model_and_its_data_are_enough(count, held_out, batch_size, epochs):
+    vlm = opened("llama", [chat(f"Add {number}", "No") for number in range(count)])
+    assert len(vlm.corpora.get("val", ())) == held_out
+    assert (vlm.config.train.batch_size, vlm.config.train.epochs) == (batch_size, epochs)
+
+
+def test_a_large_set_keeps_the_usual_batch_and_one_epoch():
+    train = recipe.for_data(modelyard.load_config(config("llama", [])), 3200, 10).train
+    assert (train.batch_size, train.epochs) == (32, 1)

@@ -6,7 +6,7 @@ task:
     # {"messages": [{"role": "user", "content": "<image>What is this?"},
     #               {"role": "assistant", "content": "A kite."}], "images": ["kite.jpg"]}
     train: conversations.jsonl
-    val_fraction: 0.1        # or name a file as val
+    # val: held_out.jsonl    # without it, a tenth of train is held out
   model:
     name: HuggingFaceTB/SmolVLM-256M-Instruct
     processor_options: {do_image_splitting: false}   # 64 tokens an image, not up to 1,088

@@ -43,7 +43,7 @@ class Chat:
 
         A turn that fails or is interrupted is forgotten.
         """
-        record, answers, shown = user_turn(self._history, text, self._files), [], 0
+        record, answers, shown = user_turn(self._history, text, self._files), list[Generation](), 0
 
         def listen(answer: Generation) -> bool:
             nonlocal shown

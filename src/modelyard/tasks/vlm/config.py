@@ -18,7 +18,7 @@ from modelyard.engine.config import Precision, TaskConfig
 from modelyard.tasks.vlm.model_config import FreezeConfig, LoraConfig, VlmModelConfig
 from modelyard.tasks.vlm.records.config import MediaConfig, RecordsConfig
 from modelyard.tasks.vlm.records.record import Purpose
-from modelyard.tasks.vlm.text.names import TemplateName
+from modelyard.tasks.vlm.template_names import TemplateName
 
 AnswerMetric = Literal[
     "relaxed_accuracy", "exact_match", "anls", "cer", "wer", "rouge_l", "valid_json", "json_fields"
@@ -76,6 +76,7 @@ class VlmConfig(TaskConfig):
     """Fine-tune a vision-language model or a language model."""
 
     data_keys = ("data.train", "data.val", "data.on_error")
+    _scoring_options = ("answers",)
 
     former_defaults: ClassVar = {
         "fast_path": True,

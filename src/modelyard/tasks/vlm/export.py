@@ -1,5 +1,6 @@
 """Exports a fine-tuned model for plain transformers, and loads runs and exports again."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from modelyard.text import read_text
 
 _REWARD_FILE = f"{REWARD_HEAD}.safetensors"
 _NOTABLE_ROUNDING = 0.25
+_HEARS = re.compile(r"Qwen\w*(Audio|ASR|Omni)\w*Processor")
 
 
 def card_of(task: VlmConfig) -> tuple[VlmCard, dict[str, Tensor]]:
@@ -72,7 +74,7 @@ def to_hf(
     if head := {name: each for name, each in tensors.items() if name.startswith(REWARD_HEAD)}:
         save_file(head, folder / _REWARD_FILE)
     if whole:
-        _whole_model(vlm, tensors, DTYPES[dtype] if dtype else None).save_pretrained(folder)
+        vlm.base.save(_whole_model(vlm, tensors, DTYPES[dtype] if dtype else None), folder)
     else:
         source = {"base_model_name_or_path": vlm.base.name, "revision": vlm.base.revision}
         own = {name: each for name, each in tensors.items() if name not in head}
@@ -86,16 +88,19 @@ def to_hf(
 
 def hf_snippet(card: VlmCard, path: str, folder: Path) -> tuple[str, str]:
     """The library that loads what `to_hf` wrote, and the lines that do so."""
-    has_vision = any(folder.glob("*processor_config.json"))
-    kind = "AutoModelForImageTextToText" if has_vision else "AutoModelForCausalLM"
+    processor = "".join(map(read_text, folder.glob("*processor_config.json")))
+    kind = "AutoModelForImageTextToText" if processor else "AutoModelForCausalLM"
+    kind = "AutoModelForMultimodalLM" if _HEARS.search(processor) else kind
+    thinker = ".thinker" if re.search(r"Qwen\w*Omni", processor) else ""
     if not (folder / ADAPTER_CONFIG).exists():
-        return "transformers", snippets.WHOLE.format(path=path, kind=kind)
+        return "transformers", snippets.WHOLE.format(path=path, kind=kind) + thinker
     # Only a model from the Hub has a revision. For a folder, only its name is shown.
     model = card["settings"]["model"]
     base, revision = public_name(model["name"]), model["revision"]
     source = f'"{base}", revision="{revision}"' if revision else snippets.quoted(f"./{base}")
     rows = card.get("vocab_size")
     resize = f"base.resize_token_embeddings({rows})\n" if rows else ""
+    resize = f"base = base{thinker}\n{resize}" if thinker else resize
     return "peft", snippets.ADAPTER.format(path=path, kind=kind, base=source, resize=resize)
 
 

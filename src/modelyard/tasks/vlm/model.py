@@ -212,7 +212,10 @@ class VlmModel:
     def answer(self, prompts: Sequence[Example], media: Media, most: int) -> list[str]:
         """Decode greedily, up to `most` tokens."""
         stops = self.encoder.stops()
-        answers = [Generation(Decoding(most), self.base.tokenizer, stops) for _ in prompts]
+        answers = [
+            Generation(Decoding(most), self.base.tokenizer, stops, prompt=each.ids.tolist())
+            for each in prompts
+        ]
         self.runner.generate(prompts, media, answers)
         return [answer.text() for answer in answers]
 

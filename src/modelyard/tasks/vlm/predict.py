@@ -10,16 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-)
 from torch import nn
 
 from modelyard.console import log
@@ -31,6 +21,7 @@ from modelyard.engine.task import Predictor
 from modelyard.errors import InputError, SampleError
 from modelyard.tasks.vlm.config import AnswersConfig
 from modelyard.tasks.vlm.model import VlmModel
+from modelyard.tasks.vlm.predict_options import PredictOptions
 from modelyard.tasks.vlm.records.content import kind_of
 from modelyard.tasks.vlm.records.discovery import is_record_file
 from modelyard.tasks.vlm.records.media import verify
@@ -59,41 +50,6 @@ class Question(NamedTuple):
     decoding: Decoding
 
 
-class _Options(BaseModel):
-    """What `load` and `predict` take."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    prompt: str | None = None
-    max_new_tokens: PositiveInt | None = None
-    temperature: NonNegativeFloat | None = None
-    top_p: float = Field(1, ge=0, le=1)
-    top_k: PositiveInt | None = None
-    repetition_penalty: PositiveFloat = 1
-    seed: NonNegativeInt = 0
-
-    @classmethod
-    def check(cls, options: Mapping[str, Any]) -> "_Options":
-        if isinstance(seeds := options.get("seed"), tuple) and len(seeds) == 1:
-            options = {**options, "seed": seeds[0]}  # The flag is repeatable, for other tasks.
-        try:
-            return cls.model_validate(options)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise InputError(
-                f"{first['loc'][0]}: {first['msg']}, not {first['input']!r}."
-            ) from None
-
-    def decoding(self, usual_length: int) -> Decoding:
-        """Greedy, unless an option asks for sampling."""
-        narrowed = self.top_p < 1 or self.top_k is not None
-        return Decoding(
-            self.max_new_tokens or usual_length,
-            float(narrowed) if self.temperature is None else self.temperature,
-            **self.model_dump(include={"top_p", "top_k", "repetition_penalty", "seed"}),
-        )
-
-
 class VlmPredictor(Predictor):
     """Takes files of records; or, with a prompt, images, videos, folders of images, or nothing."""
 
@@ -102,20 +58,20 @@ class VlmPredictor(Predictor):
     def __init__(
         self, vlm: VlmModel, hardware: Hardware, layout: Mapping[str, Any], **options: Any
     ) -> None:
-        """`options` are the fields of `_Options`."""
+        """`options` are the fields of `PredictOptions`."""
         self._vlm, self._hardware, self._layout = vlm, hardware, layout
         self._options = {name: value for name, value in options.items() if value is not None}
         self._rewarding = vlm.task.stage == "rm"
         if self._rewarding and self._options:
             raise InputError("a reward model scores records that end with a reply; it writes none")
-        checked = _Options.check(self._options)
+        checked = PredictOptions.check(self._options)
         self._prompt = checked.prompt
         self._decoding = checked.decoding((vlm.task.answers or AnswersConfig()).max_new_tokens)
         self._seeds = itertools.count(self._decoding.seed)
         self._encoding = threading.Lock()  # A tokenizer changes its own settings as it is called.
 
     def _with(self, options: Mapping[str, Any]) -> "VlmPredictor":
-        if options.keys() - _Options.model_fields.keys():
+        if options.keys() - PredictOptions.model_fields.keys():
             super()._with(options)  # refuses them
         return VlmPredictor(self._vlm, self._hardware, self._layout, **{**self._options, **options})
 
@@ -197,12 +153,20 @@ class VlmPredictor(Predictor):
             if isinstance(item, str | os.PathLike) and self._holds_records(os.fspath(item)):
                 yield from self._listed(os.fspath(item))
                 continue
-            for source in expand([item], "image"):
+            for source in self._with_clips(item) or expand([item], "image"):
                 name = name_of(source)
                 try:
                     yield name, self._asked(name, source)
                 except SampleError as error:
                     yield name, error
+
+    def _with_clips(self, item: Any) -> list[Path]:
+        """For a model that reads audio, a folder stands for its clips as well as its images."""
+        base, is_path = self._vlm.base, isinstance(item, str | os.PathLike)
+        if not (base.has_audio and is_path and Path(item).is_dir()):
+            return []
+        kinds = ("audio", "image") if base.has_vision else ("audio",)
+        return [Path(item, name) for name in sorted(walk(Path(item))) if kind_of(name) in kinds]
 
     def _holds_records(self, location: str) -> bool:
         """With a prompt, a folder stands for its images."""
@@ -225,6 +189,10 @@ class VlmPredictor(Predictor):
                 yield path, error
 
     def _asked(self, name: str, source: Any = None) -> Record:
+        # A transcript is asked for by its clip alone. Qwen3-ASR's prompt is its system text.
+        is_asr = self._layout.get("formatting") == "qwen3_asr"
+        if _mark_of(source) == AUDIO and (is_asr or self._prompt is None):
+            return user_turn(Record(name, (), self._prompt), "", [source])
         if self._prompt is None:
             raise InputError("give a question with --prompt, or a file of records")
         if source is not None and self._vlm.task.stage == "pretrain":

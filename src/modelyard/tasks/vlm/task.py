@@ -28,6 +28,7 @@ from modelyard.tasks.vlm.model import VlmCard, VlmModel, settings_of
 from modelyard.tasks.vlm.objective import Objective, RewardObjective, TextObjective
 from modelyard.tasks.vlm.predict import VlmPredictor
 from modelyard.tasks.vlm.preferences import KtoObjective, PairObjective
+from modelyard.tasks.vlm.quantization.layers import weight_count
 from modelyard.tasks.vlm.records.sets import fitting_layout, layout_of, open_train, open_val
 from modelyard.tasks.vlm.records.views import Records
 from modelyard.tasks.vlm.tuning import PISSA_START, is_added, require_lora_alone
@@ -82,8 +83,7 @@ class VlmTask(Task[VlmCard]):
     def _warn_of_thin_data(self) -> None:
         if self.config.task.stage == "kto" and len({r.desirable for r in self._records}) == 1:
             log.warning("every training record has the same label, but KTO needs both kinds.")
-        fraction_given = "val_fraction" in self.config.task.data.model_fields_set
-        if not self.corpora.get("val") and not fraction_given:
+        if not self.corpora.get("val") and self.config.task.data.val_fraction == "auto":
             log.warning(
                 "there is no validation data, so nothing will show whether the model improves. "
                 "Set task.data.val or task.data.val_fraction."
@@ -121,7 +121,7 @@ class VlmTask(Task[VlmCard]):
         )
         if load and self.vlm_model.adapter:
             require_lora_alone(self.vlm_model.adapter, model)
-        sizes = [(each.numel(), each.requires_grad) for each in model.parameters()]
+        sizes = [(weight_count(each), each.requires_grad) for each in model.parameters()]
         if not (trained := sum(size for size, free in sizes if free)):
             raise InputError("task.freeze leaves nothing to train")
         log.info(f"{trained:,} of {sum(size for size, _ in sizes):,} parameters are trained")

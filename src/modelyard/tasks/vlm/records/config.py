@@ -74,14 +74,17 @@ class RecordsConfig(GroupKeys):
 
     shorthand: ClassVar[str] = "train"
 
+    former_defaults: ClassVar = {"val_fraction": 0}
+
     train: Sets
     """A location, a set with options, or a list of them."""
     val: Sets | None = None
     """Validation records, in the same form, used instead of any found under `train`. Several sets
     are scored as one."""
-    val_fraction: Annotated[float, Field(ge=0)] = 0
+    val_fraction: Annotated[float, Field(ge=0)] | Literal["auto"] = "auto"
     """The share of `train` to hold out when there is no validation data, or a number of records if
-    it is 1 or more. Records that show the same image or video, or share a group, stay together."""
+    it is 1 or more. Records that show the same image or video, or share a group, stay together.
+    `auto` is a tenth, but at most 500 records, and none of a stream or of fewer than 20."""
     mix: Literal["concat", "interleave_under", "interleave_over"] = "concat"
     """How the sets of `train` make an epoch: whole, or drawn by `probability` until the first of
     them (`under`) or the last (`over`) has run out."""
@@ -103,9 +106,10 @@ class RecordsConfig(GroupKeys):
             len(given) < len(self.train) or not math.isclose(sum(given), 1, abs_tol=1e-3)
         ):
             raise ValueError("give every set of train a probability, and make them add up to 1")
-        if self.val_fraction >= 1 and self.val_fraction % 1:
+        held = 0 if self.val_fraction == "auto" else self.val_fraction
+        if held >= 1 and held % 1:
             raise ValueError("val_fraction is a share below 1, or a whole number of records")
-        if self.val_fraction and self.streaming and not self.val:
+        if held and self.streaming and not self.val:
             raise ValueError("a stream cannot be split by val_fraction; give val instead")
         if self.streaming and (self.group_column or self.group_pattern):
             raise ValueError("the groups of a stream cannot be checked; turn streaming off")

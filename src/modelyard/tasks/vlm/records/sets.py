@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from modelyard.tasks.vlm.records.validation import Checked, check
 from modelyard.tasks.vlm.records.views import Drawn, Joined, Records
 
 _SAMPLED_INPUTS = 32
+_FEWEST_TO_SPLIT, _MOST_HELD_OUT = 20, 500
 
 
 def open_train(data: RecordsConfig, purpose: Purpose, seed: int) -> tuple[Records, Records | None]:
@@ -29,9 +30,9 @@ def open_train(data: RecordsConfig, purpose: Purpose, seed: int) -> tuple[Record
     groups = {"train": _groups(sets), "val": _groups(given), "test": test_groups}
     require_apart(groups)
     parts, val = [each.records for each in sets], _joined(given)
-    if data.val_fraction and not given:
+    if _splits(data) and not given:
         parts, val = _split(sets, data.val_fraction, seed)
-    elif data.val_fraction and not data.val:
+    elif data.val_fraction not in (0, "auto") and not data.val:
         log.info("task.data.val_fraction holds nothing out, since the data has a val split.")
     if data.mix != "concat":
         counts = quotas(list(map(len, parts)), data)
@@ -49,7 +50,7 @@ def open_val(data: RecordsConfig, purpose: Purpose, seed: int) -> Records | None
     """The validation records alone. The training sets are read only if they are to be split."""
     if data.val:
         return _joined(_checked_val(data, purpose, seed, grouped=False))
-    if data.val_fraction:
+    if _splits(data):
         sets, found, _ = _checked_train(data, purpose, seed)
         return _joined(found) or _split(sets, data.val_fraction, seed)[1]
     found = []
@@ -158,7 +159,15 @@ def quotas(sizes: Sequence[int], data: RecordsConfig) -> list[int]:
     return [max(1, round(min(total, data.max_samples or total) * share)) for share in shares]
 
 
-def _split(sets: list[Checked], amount: float, seed: int) -> tuple[list[Records], Records]:
+def _splits(data: RecordsConfig) -> bool:
+    return bool(data.val_fraction) and not data.streaming
+
+
+def _split(
+    sets: list[Checked], fraction: float | Literal["auto"], seed: int
+) -> tuple[list[Records], Records | None]:
+    count = sum(len(each.records) for each in sets)
+    amount = min(count // 10, _MOST_HELD_OUT) if fraction == "auto" else fraction
     ties = [
         [
             [*subjects, *(f"group {name}" for name in groups)]
@@ -167,7 +176,10 @@ def _split(sets: list[Checked], amount: float, seed: int) -> tuple[list[Records]
         for each in sets
     ]
     masks = hold_out(ties, amount, seed)
-    if not any(mask.any() for mask in masks):
+    held = sum(int(mask.sum()) for mask in masks)
+    if fraction == "auto" and (count < _FEWEST_TO_SPLIT or not 0 < held <= 2 * amount):
+        return [each.records for each in sets], None
+    if not held:
         raise InputError(
             "val_fraction finds no record to hold out: each set keeps one, and records that show "
             "the same image stay together, as do those of a group. Set it to 0, or give val."

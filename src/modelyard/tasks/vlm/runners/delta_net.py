@@ -4,7 +4,7 @@ For each head, a token decays the state M, corrects it by M += b k (v - M'k)', a
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from modelyard.engine.device.transfer import to_device
-from modelyard.tasks.vlm.runners import kernels
 
 _CHUNK = 64  # tokens
 _EPS = 1e-6
@@ -230,23 +229,8 @@ def _forward(net: Any, hidden_states: Tensor, layout: Any, **_: Any) -> Tensor:
     return net.out_proj(output.flatten(1)).view_as(hidden_states)
 
 
-def _gated_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
-    normed = kernels._RmsNorm.apply(x, norm.weight, norm.variance_epsilon, False)
-    return normed * functional.silu(gate)
-
-
-def _centred_norm(norm: Any, x: Tensor) -> Tensor:
-    return kernels._RmsNorm.apply(x, 1 + norm.weight.float(), norm.eps, False)
-
-
 def adapt(decoder: Any) -> None:
-    """Make a Qwen3.5's delta nets use a forward call's `layout`, and its norms keep less."""
-    ways: dict[str, Callable[..., Tensor]] = {
-        "GatedDeltaNet": _forward,
-        "RMSNormGated": _gated_norm,
-        "RMSNorm": _centred_norm,
-    }
+    """Make the decoder's delta nets use a forward call's `layout`."""
     for module in decoder.modules():
-        name = type(module).__name__.removeprefix("Qwen3_5").removeprefix("Moe")
-        if forward := ways.get(name):
-            module.forward = partial(forward, module)
+        if type(module).__name__.endswith("GatedDeltaNet"):
+            module.forward = partial(_forward, module)

@@ -1,11 +1,15 @@
 """One answer while it is generated: how its tokens are chosen, and where it ends."""
 
+import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+
+_OPENED = re.compile(r"<think>\s*\Z")
+_EMPTY_THOUGHT = re.compile(r"\A<think>\s*</think>\s*")
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,10 @@ class Generation:
         self._tokenizer, self._listener = tokenizer, listener
         self._random = torch.Generator().manual_seed(decoding.seed)
         self._prompt = list(prompt)
+        end = tokenizer.decode(self._prompt[-16:], skip_special_tokens=True) if self._prompt else ""
+        opened = _OPENED.search(end)
+        self._opening = opened[0] if opened else ""
+        """Qwen3.5's prompt opens a thought, which the answer continues."""
         self.tokens: list[int] = []
         """Without the stop token."""
         self.finish_reason: Literal["stop", "length", "cancelled"] | None = None
@@ -79,6 +87,8 @@ class Generation:
         text = self._decoded()
         if self.finish_reason:
             return text[: self._stop_in(text)].rstrip()
+        if "<think></think>".startswith("".join(text.split())):
+            return ""  # It may yet be an empty thought.
         text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # which may be a character's first bytes
         begun = (
             length
@@ -89,7 +99,8 @@ class Generation:
         return text[: len(text) - max(begun, default=0)].rstrip()
 
     def _decoded(self) -> str:
-        return self._tokenizer.decode(self.tokens, skip_special_tokens=True).lstrip()
+        text = self._opening + self._tokenizer.decode(self.tokens, skip_special_tokens=True)
+        return _EMPTY_THOUGHT.sub("", text.lstrip())
 
     def _stop_in(self, text: str) -> int | None:
         return min((text.index(stop) for stop in self.decoding.stop if stop in text), default=None)

@@ -113,6 +113,15 @@ def _norm(layer: Any, x: Tensor, divisible: bool) -> Tensor:
     return _RmsNorm.apply(x, layer.weight, layer.variance_epsilon, divisible)
 
 
+def _centred_norm(layer: Any, x: Tensor) -> Tensor:
+    """Qwen3.5's weights are stored less one."""
+    return _RmsNorm.apply(x, 1 + layer.weight.float(), layer.eps, False)
+
+
+def _gated_norm(layer: Any, x: Tensor, gate: Tensor) -> Tensor:
+    return _norm(layer, x, divisible=False) * functional.silu(gate)
+
+
 class _FusedLora(torch.autograd.Function):
     """A frozen linear layer with its adapter, on `x` or on `silu(gate) * x`, which is not kept.
 
@@ -199,7 +208,9 @@ def speed_up(model: Any, device: torch.device) -> None:
             forward = _adapted
         elif liger:
             continue
-        elif type(module).__name__.endswith("RMSNorm"):
+        elif (kind := type(module).__name__).startswith("Qwen3_5") and "RMSNorm" in kind:
+            forward = _gated_norm if kind.endswith("Gated") else _centred_norm
+        elif kind.endswith("RMSNorm"):
             frozen = hasattr(model, "peft_config") and not module.weight.requires_grad
             final = frozen and not module.weight.is_meta
             forward = partial(_norm, divisible=final and bool(module.weight.abs().min() > 1e-12))

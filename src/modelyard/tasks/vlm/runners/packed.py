@@ -18,7 +18,7 @@ from modelyard.tasks.vlm.runners.attention import PackedLayout
 from modelyard.tasks.vlm.runners.base import Chain, Media, Runner
 from modelyard.tasks.vlm.runners.generation import Generation
 from modelyard.tasks.vlm.runners.kv_cache import KVCache
-from modelyard.tasks.vlm.runners.support import HYBRIDS, THREE_AXES
+from modelyard.tasks.vlm.runners.support import THREE_AXES
 from modelyard.tasks.vlm.runners.ulysses import SplitLayout
 from modelyard.tasks.vlm.runners.vision_tower import VisionTower
 from modelyard.tasks.vlm.text.media_processor import WHITE
@@ -57,8 +57,7 @@ class PackedRunner(Runner):
         attention.register()
         self._decoder.config._attn_implementation = attention.NAME
         kernels.speed_up(model, device)
-        if self._decoder.config.model_type in HYBRIDS:
-            delta_net.adapt(self._decoder)
+        delta_net.adapt(self._decoder)
         kernels.fuse_head(model.get_output_embeddings())
         embed = model.get_input_embeddings()
         self._decoder.forward = partial(_with_features, self._decoder.forward, embed)

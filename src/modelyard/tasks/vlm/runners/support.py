@@ -9,9 +9,9 @@ from typing import Any
 from modelyard.tasks.vlm.pretrained import PretrainedModel, transformers
 
 THREE_AXES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
-HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text")
+_HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text")
 """Decoders with gated delta nets. Qwen3.6 has the classes of Qwen3.5."""
-_DECODERS = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", *HYBRIDS)
+_DECODERS = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", *_HYBRIDS)
 _DELTA_NET = (
     *("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj", "A_log", "dt_bias"),
     *("conv1d.groups", "head_k_dim", "head_v_dim", "norm.variance_epsilon"),
@@ -26,7 +26,7 @@ def is_known(base: PretrainedModel) -> bool:
     )
     rope = (getattr(text, "rope_parameters", None) or {}).get("rope_type")
     varying = getattr(text, "sliding_window", None) or rope in ("dynamic", "longrope")
-    if text.model_type in HYBRIDS:
+    if text.model_type in _HYBRIDS:
         known &= text.hidden_act == "silu"  # which is built into the convolution
     return known and not varying and not getattr(base.config, "auto_map", None)
 
