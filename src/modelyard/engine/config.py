@@ -68,7 +68,7 @@ class RecoveryConfig(Section):
 class TrainConfig(Section):
     """How long to train, and on how much at a time."""
 
-    former_defaults: ClassVar = {"time": None, "batch_size": 32}
+    former_defaults: ClassVar = {"time": None}
 
     epochs: PositiveFloat | None = None
     """Passes over the task's first stream. With neither this nor `steps`, the task chooses."""
