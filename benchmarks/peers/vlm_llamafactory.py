@@ -30,7 +30,7 @@ class SmolVlmPlugin(BasePlugin):
 
 
 class InFp32(hf.TrainerCallback):
-    """LLaMA-Factory keeps the checkpoint's bf16, which is slow on a CPU without the instructions."""
+    """LLaMA-Factory keeps the checkpoint's bf16, which is slow on a CPU that lacks it."""
 
     def on_train_begin(self, *_, model, **__):
         model.float()

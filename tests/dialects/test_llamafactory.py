@@ -9,6 +9,10 @@ import modelyard
 from modelyard.config.dump import to_yaml
 from modelyard.config.interval import Pace
 from modelyard.config.patterns import select
+from modelyard.config.tree import Origin, Problems, from_python
+from modelyard.dialects.llamafactory import dialect
+from modelyard.dialects.llamafactory.usage import read_usage
+from modelyard.dialects.source_config import SourceConfig
 from modelyard.errors import InputError
 from modelyard.optim.schedule import Schedule
 
@@ -114,6 +118,29 @@ def test_the_schedule_is_that_of_transformers(name, options):
         ({"disable_gradient_checkpointing": True}, "runtime.parallel.recompute", False),
         ({"optim": "sgd"}, "optimizer.momentum", 0),
         ({"max_grad_norm": 0}, "optimizer.clip_norm", None),
+        (
+            {"quantization_bit": 4, "double_quantization": False},
+            "task.model.quantize.double",
+            False,
+        ),
+        ({"quantization_bit": 8, "quantization_type": "fp4"}, "task.model.quantize.bits", 8),
+        ({"pissa_init": True}, "task.lora.init", "pissa_niter_16"),
+        ({"use_llama_pro": True}, "task.freeze.spread_layers", True),
+        ({"add_tokens": "<a>, <b>"}, "task.model.new_tokens", ["<a>", "<b>"]),
+        (
+            {"add_special_tokens": "<a>", "resize_vocab": True},
+            "task.model.new_special_tokens.0",
+            "<a>",
+        ),
+        ({"audio_sampling_rate": 8000}, "task.media.audio_sampling_rate", 8000),
+        ({"template": "qwen2_audio"}, "task.loss", "per_micro_batch"),
+        ({"template": "qwen2_vl", "use_dft_loss": True}, "task.loss", "per_token"),
+        ({"stage": "pt", "use_dft_loss": True}, "task.token_loss", "cross_entropy"),
+        ({"stage": "dpo", "lora_dropout": 0.1, "packing": True}, "task.lora.dropout", 0),
+        ({"stage": "dpo", "simpo_gamma": 2, "streaming": True}, "task.data.streaming", False),
+        ({"stage": "dpo", "ref_model": "org/model"}, "task.preference.loss", "sigmoid"),
+        ({"stage": "kto", "pref_loss": "orpo", "pref_beta": 2}, "task.preference.beta", 2),
+        ({"dataset_dir": "REMOTE:a/b"}, "task.data.train.0.path", "hf://datasets/a/b"),
     ],
 )
 def test_a_key_is_honoured(keys, key, value):
@@ -140,10 +167,12 @@ def test_overrides_take_their_keys_and_ours():
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("stage", "dpo"),
-        ("quantization_bit", 4),
-        ("finetuning_type", "oft"),
-        ("use_dora", True),
+        ("stage", "ppo"),
+        ("use_kt", True),
+        ("fp8", True),
+        ("tensor_model_parallel_size", 1),
+        ("resize_vocab", True),
+        ("init_special_tokens", "desc_init"),
         ("use_galore", True),
         ("template", "vicuna"),
         ("do_train", False),
@@ -156,6 +185,100 @@ def test_overrides_take_their_keys_and_ours():
 def test_a_key_is_refused_by_name(key, value):
     with pytest.raises(InputError, match=rf"theirs.yaml:\d+: {key}: refused"):
         load(**{key: value})
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"template": "qwen3_nothnk"}, "no template qwen3_nothnk. Did you mean qwen3_nothink"),
+        ({"template": "gemma33", "stage": "pt"}, "no template gemma33"),
+        ({"pref_loss": "sigmiod"}, "pref_loss: expected 'sigmoid'"),
+        ({"pref_bta": 0.1}, "unknown key. Did you mean pref_beta"),
+        ({"galore_rnk": 4}, "unknown key. Did you mean galore_rank"),
+        ({"quantization_type": "nf5"}, "quantization_type: expected"),
+        ({"finetuning_type": "full", "lora_rank": -1}, "lora_rank: expected greater than 0"),
+        ({"plot_loss": "maybe"}, "plot_loss: expected a valid boolean"),
+        ({"report_to": "tensorbord"}, "no tracker tensorbord"),
+        ({"fsdp": "ful_shard"}, "fsdp: expected"),
+        ({"finetuning_type": "full", "use_dora": True}, "needs finetuning_type: lora"),
+        ({"quantization_bit": 4, "quantization_method": "hqq"}, "only bnb"),
+        ({"stage": "dpo", "ref_model": "org/other"}, "ref_model: refused: it differs"),
+        ({"stage": "dpo", "pref_loss": "kto_pair"}, "Use the stage kto"),
+        ({"stage": "dpo", "pref_loss": "ipo", "dpo_label_smoothing": 0.1}, "needs pref_loss"),
+        ({"stage": "kto", "pref_ftx": 1}, "pref_ftx: refused"),
+        ({"model": "org/model", "train_dataset": "a.yaml"}, "LLaMA-Factory's v1 trainer"),
+    ],
+)
+def test_a_value_that_cannot_be_meant_is_named_once(keys, message):
+    with pytest.raises(InputError, match=message) as caught:
+        load(**keys)
+    assert str(caught.value).count("theirs.yaml") == 1
+
+
+def test_every_key_without_effect_has_its_value_checked():
+    for keys in ({}, {"finetuning_type": "full", "stage": "pt"}, {"stage": "dpo"}):
+        tree = from_python(
+            {"model_name_or_path": "a/b", "dataset": "c", **keys}, Origin("", Path())
+        )
+        file, checked = SourceConfig([tree], (), {}, Problems()), set()
+        file.validated = lambda key, kind, default=None, file=file, checked=checked: (
+            checked.add(key) or SourceConfig.validated(file, key, kind, default)
+        )
+        dialect.translate(file)
+        assert len(checked) > 300 and file._asked <= checked
+
+
+def test_special_tokens_may_be_listed_in_a_file():
+    Path("tokens.yaml").write_text('"<|a.b|>": The first\n"<|c|>": The second')
+    model = load(new_special_tokens_config="tokens.yaml", add_special_tokens="<d>").task.model
+    assert model.new_special_tokens == ("<|a.b|>", "<|c|>")
+
+
+def usage(*overrides, **keys):
+    Path("use.yaml").write_text(json.dumps({"model_name_or_path": "org/model"} | keys))
+    return read_usage(Path("use.yaml"), overrides)
+
+
+def test_a_file_for_inference_gives_a_model_and_their_sampling():
+    found = usage(
+        "top_k=5", template="qwen", adapter_name_or_path="org/adapter", quantization_bit=4
+    )
+    task = found.task
+    assert (task.template, task.lora.adapter, task.model.quantize.bits) == (
+        "chatml",
+        "org/adapter",
+        4,
+    )
+    assert task.system.startswith("You are Qwen")
+    theirs = {"max_new_tokens": 1024, "temperature": 0.95, "top_p": 0.7, "repetition_penalty": 1}
+    assert found.sampling == theirs | {"top_k": 5}
+    assert (found.export_dir, found.dtype, found.run) == (None, None, None)
+    assert usage(do_sample=False).sampling["temperature"] == 0
+    with pytest.raises(InputError, match=r"trains nothing. Run it with: modelyard chat use\.yaml"):
+        modelyard.load_config("use.yaml")
+
+
+def test_a_file_for_merging_gives_a_folder_and_a_type():
+    found = usage("task.system=Hi", export_dir="merged", export_size=5, infer_dtype="bfloat16")
+    assert (found.export_dir, found.dtype) == ("merged", "bf16")
+    assert (found.task.lora, found.task.system) == (None, "Hi")
+    with pytest.raises(InputError, match=r"modelyard export use\.yaml"):
+        modelyard.load_config("use.yaml")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"export_quantization_bit": 4}, "refused: GPTQ"),
+        ({"num_beams": 4}, "no beam search"),
+        ({"infer_backend": "vlm"}, "infer_backend: expected"),
+        ({"temprature": 1}, "Did you mean temperature"),
+        ({"dataset": "one"}, "not one of LLaMA-Factory's files for inference"),
+    ],
+)
+def test_a_file_for_inference_is_checked(keys, message):
+    with pytest.raises(InputError, match=message):
+        usage(**keys)
 
 
 def test_deepspeed_is_read_beside_the_file_or_by_its_name(caplog):
@@ -203,10 +326,8 @@ def test_what_cannot_go_with_a_stream_is_settled_in_the_files_own_terms(tmp_path
         "streaming: true, max_steps: 5, group_by_length: true, torch_compile: true}"
     )
     config = modelyard.load_config(path)
-    assert (config.task.packing, config.task.group_by_length) == ("none", False)
-    assert config.runtime.compile == "auto"
-    with pytest.raises(modelyard.InputError, match="streaming: refused: packing needs"):
-        modelyard.load_config(path, ["packing=true"])
+    assert (config.task.packing, config.task.group_by_length) == ("joined", False)
+    assert config.task.data.streaming and config.runtime.compile == "auto"
 
 
 def test_finding_a_batch_size_keeps_the_global_batch():

@@ -80,7 +80,30 @@ def test_the_global_batch_is_kept(world, keys, batch, sharding, monkeypatch, cap
     config = load(*(f"parallel.{key}" for key in keys))
     assert (config.train.batch_size, config.runtime.parallel.type) == (batch, sharding)
     assert f"the global batch is {batch}" in caplog.text
-    assert ("expert parallelism" in caplog.text) == any(k[:2] in ("ul", "ex") for k in keys)
+
+
+@pytest.mark.parametrize(
+    ("world", "shards", "sizes"),
+    [
+        (8, "auto", (4, 2)),
+        (2, "auto", (1, 2)),
+        (None, "auto", (1, 1)),
+        (8, 2, (1, 2)),
+        (8, 1, (1, 2)),
+    ],
+)
+def test_experts_and_sequences_are_divided_where_they_can_be(
+    world, shards, sizes, monkeypatch, caplog
+):
+    monkeypatch.setenv("WORLD_SIZE", str(world or ""))
+    keys = (
+        "expert_parallel_size=4",
+        "ulysses_parallel_size=2",
+        f"fully_shard_parallel_size={shards}",
+    )
+    parallel = load(*(f"parallel.{key}" for key in keys)).runtime.parallel
+    assert (parallel.expert_size, parallel.sequence_size) == sizes
+    assert caplog.text.count("_parallel_size is not used") == sizes.count(1)
 
 
 def rates(steps, **keys):
@@ -138,6 +161,8 @@ def test_features_count_wherever_they_are(place):
         (["training.no_decay_params=[bias, emb]"], "optimizer.no_decay", ["biases", "**emb**"]),
         (["model.freeze=[model.visual]"], "task.freeze.projector", True),
         (["model.freeze=['a.{*}']"], "task.freeze.modules", ["a.*"]),
+        (["features.enable_activation_offload=true"], "runtime.parallel.offload_activations", True),
+        ([f"{BASIC}.streaming=true", f"{BASIC}.packing=true"], "task.packing", "isolated"),
         (["tools.profile.enable=true"], "runtime.profile.start", 10),
         (["tools.memory_profile.enable=true"], "runtime.profile.memory", True),
         (["model.model_name_or_path=org/other"], "task.model.processor", None),
@@ -166,6 +191,10 @@ def test_the_first_rule_that_matches_scales_the_rate():
     [
         "parallel.tensor_parallel_size=2",
         "model.mtp_num_layers=1",
+        "model.model_id=qwen3_tts",
+        "model.model_id=ltx2",
+        "training.quantization_plan={recipe_name: mxfp8}",
+        "gpt_args={lr: 1}",
         "training.plugin=[my/code]",
         "training.load=out/iter_0000100",
         f"{BASIC}.stage=dpo",
@@ -175,6 +204,23 @@ def test_the_first_rule_that_matches_scales_the_rate():
 )
 def test_a_key_is_refused_by_name(override):
     with pytest.raises(InputError, match=f"{override.partition('=')[0]}: refused"):
+        load(override)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (f"{BASIC}.template=qwen3vl", "Did you mean qwen3_vl"),
+        ("model.model_id=qwen35", "Did you mean qwen3_5"),
+        ("model.gdn_implementation=tritn", "expected 'eager'"),
+        ("parallel.ep_plan.dispatcher=all2all", "expected 'alltoall'"),
+        ("parallel.ep_plan.dispacher=alltoall", "Did you mean dispatcher"),
+        ("training.lora.rank=0", "expected greater than 0"),
+        ("data.dataloader_param.collate_param.model_name=qwen", "expected 'qwen3vl'"),
+    ],
+)
+def test_a_value_that_means_nothing_is_an_error_even_without_effect(override, message):
+    with pytest.raises(InputError, match=f"{override.partition('=')[0]}: .*{message}"):
         load(override)
 
 

@@ -22,6 +22,8 @@ EXPECTED = {
 del EXPECTED["llamafactory"]["hinge"], EXPECTED["llamafactory"]["ipo"]
 # It also divides by each row's first token, which is never predicted. These are the other tokens.
 FIRST_TOKEN_COUNTS = {"pt": 92, "pt_unpacked": 92, "train_on_prompt": 249}
+QUICK = {"pt", "thinking", "tools", "images_accumulated", "packing", "dft", "adamw", "rm", "kto"}
+QUICK |= {"dpo_smoothed", "dpo_ftx", "dpo_images", "hinge", "ipo", "orpo", "simpo"}
 
 
 @pytest.fixture(scope="module")
@@ -51,10 +53,15 @@ def texts(task):
     for index in range(len(stream)):
         row = [cases.marked(tokenizer, x.ids, x.labelled) for x in stream.load(index, 0)["rows"]]
         # A row holds a pair, a record with KTO's mismatched twin, or packed records.
-        yield from {"rm": row, "dpo": row, "kto": row[:1]}.get(task.config.task.stage, ["".join(row)])
+        yield from {"rm": row, "dpo": row, "kto": row[:1]}.get(
+            task.config.task.stage, ["".join(row)]
+        )
 
 
-@pytest.mark.parametrize("case", cases.CASES)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=[] if case in QUICK else pytest.mark.slow) for case in cases.CASES],
+)
 def test_a_run_equals_the_originals(case, folder, monkeypatch):
     monkeypatch.chdir(folder)
     losses, gradients, ours = trained(case, monkeypatch)

@@ -5,11 +5,14 @@ import math
 from pathlib import Path
 
 import pytest
+import torch
 from conversation_helpers import write
 from safetensors import safe_open
+from safetensors.torch import load_file
 from vlm_helpers import mixed, tiny
 
 import modelyard
+from modelyard.dialects.llamafactory.usage import read_usage
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -57,6 +60,23 @@ def test_llamafactory(name, kind, overrides):
     path, model = SAMPLES / f"llamafactory/{name}.yaml", f"model_name_or_path={tiny(kind)}"
     names = trained(path, model, "max_steps=2", "gradient_accumulation_steps=2", *overrides)
     assert any(".lora_" in each for each in names) == ("lora" in name)
+
+
+def test_a_later_file_continues_the_run_that_it_names():
+    catalogue("qwen3")
+    path = SAMPLES / "llamafactory/text_lora.yaml"
+    keys = [f"model_name_or_path={tiny('qwen3')}", "max_steps=2", "gradient_accumulation_steps=1"]
+    trained(path, *keys, "lora_rank=2", "lora_alpha=7")
+    Path("run").rename("first")
+    config = modelyard.load_config(path, [*keys, "adapter_name_or_path=first", "stage=dpo"])
+    assert (Path(config.init_from).name, config.task.lora.alpha) == ("first", 7)
+    trained(path, *keys, "adapter_name_or_path=first", "learning_rate=1e-12")
+    before, after = (load_file(f"{run}/model.safetensors") for run in ("first", "run"))
+    torch.testing.assert_close(after, before, atol=1e-9, rtol=0)
+    with pytest.raises(modelyard.InputError, match="a run of another finetuning_type"):
+        modelyard.load_config(path, ["model_name_or_path=first", "finetuning_type=full"])
+    Path("use.yaml").write_text("{model_name_or_path: a/b, adapter_name_or_path: first}")
+    assert read_usage(Path("use.yaml")).run.name == "first"
 
 
 def test_mindspeed():

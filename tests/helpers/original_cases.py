@@ -72,7 +72,12 @@ CASES = {
         **{"optim": "adamw_torch", "max_steps": 5, "max_grad_norm": 0.5, "weight_decay": 0.1},
         **{"lr_scheduler_type": "cosine", "warmup_steps": 1},
     },
-    "loraplus": {"optim": "adamw_torch", "learning_rate": 0.002, "loraplus_lr_ratio": 8, "max_steps": 3},
+    "loraplus": {
+        "optim": "adamw_torch",
+        "learning_rate": 0.002,
+        "loraplus_lr_ratio": 8,
+        "max_steps": 3,
+    },
     "rm": {"stage": "rm", "dataset": "pairs"},
     "dpo": _DPO,
     "dpo_smoothed": {**_DPO, **_HALVES, "dpo_label_smoothing": 0.2},
@@ -86,7 +91,12 @@ CASES = {
     "kto": {**_KTO, "learning_rate": 0.1},
 }
 
-_QUESTIONS = [("Add 1 and 2", "3"), ("Name a colour", "Dark green"), ("Hi", "Hello"), ("Why?", "So")]
+_QUESTIONS = [
+    ("Add 1 and 2", "3"),
+    ("Name a colour", "Dark green"),
+    ("Hi", "Hello"),
+    ("Why?", "So"),
+]
 _WORSE = ["Twelve", "No", "Go away now", "Just because"]
 _MARKS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 _SPECIAL = [
@@ -151,9 +161,7 @@ def records():
         ],
         "pairs": pairs,
         "picture_pairs": [pair | each for pair, each in zip(pairs, shown, strict=True)],
-        "verdicts": [
-            _talk(*pair, label=number != 2) for number, pair in enumerate(_QUESTIONS)
-        ],
+        "verdicts": [_talk(*pair, label=number != 2) for number, pair in enumerate(_QUESTIONS)],
     }
 
 

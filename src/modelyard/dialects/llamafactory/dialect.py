@@ -1,9 +1,9 @@
 """LLaMA-Factory's flat YAML for training: its keys for the stage and the data."""
 
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from modelyard.data.sources.hub_data import HUB
 from modelyard.dialects import conversations as common
@@ -14,6 +14,10 @@ from modelyard.dialects.llamafactory.preference import has_reference, read_prefe
 from modelyard.dialects.source_config import SourceConfig, Translation
 from modelyard.errors import InputError
 
+_Shares = Annotated[
+    list[PositiveFloat],
+    BeforeValidator(lambda value: value if isinstance(value, list) else str(value).split(",")),
+]
 _RECORD_FILE = re.compile(r".*\.(jsonl?|parquet)")
 _GENERATION = """
     do_sample temperature top_p top_k num_beams max_length repetition_penalty length_penalty
@@ -132,31 +136,20 @@ def _data(file: SourceConfig) -> dict[str, Any]:
     mix = file.get(
         "mix_strategy", Literal["concat", "interleave_under", "interleave_over"], "concat"
     )
-    shares = file.peek("interleave_probs")
+    shares = file.get("interleave_probs", _Shares)
     if mix == "concat":
         file.ignored("the sets are concatenated", "interleave_probs")
     elif shares is not None:
-        for one, share in zip(train, _probabilities(file, len(train)), strict=False):
+        if len(shares) != len(train):
+            file.error("interleave_probs", f"expected {len(train)} numbers, one for each dataset.")
+        for one, share in zip(train, shares, strict=False):
             one["probability"] = share
-    else:
-        file.get("interleave_probs", Any)
     val, held = sets("eval_dataset"), file.get("val_size", NonNegativeFloat, 0)
     if val and held:
         file.error("val_size", "give eval_dataset or val_size, not both.")
     file.ignored("the validation sets are scored as one", "eval_on_each_dataset")
     streaming = file.get("streaming", bool)
     return given(train=train, val=val or None, val_fraction=held, mix=mix, streaming=streaming)
-
-
-def _probabilities(file: SourceConfig, count: int) -> list[float]:
-    value = file.get("interleave_probs", Any)
-    try:
-        shares = list(map(float, value if isinstance(value, list) else str(value).split(",")))
-    except (TypeError, ValueError):
-        shares = []
-    if len(shares) != count:
-        file.error("interleave_probs", f"expected {count} numbers, one for each dataset.")
-    return shares
 
 
 def _loss(file: SourceConfig, stage: str) -> dict[str, Any]:
