@@ -1,9 +1,9 @@
-"""How many of the originals' own training files load, and why each of the rest does not.
+"""How many of the originals' own training files can train, and what each of the rest lacks.
 
 vlm_files.py LLAMAFACTORY/examples MINDSPEED/examples
 
 A file loads if all its keys are accounted for and its translation is a valid config. No model is
-opened, so the files whose model needs more than modelyard's extras are counted apart.
+opened, so what a file's model lacks is told from its name.
 """
 
 import logging
@@ -16,11 +16,11 @@ from pathlib import Path
 import modelyard
 from modelyard.dialects.mindspeed.scope import OWN_CODE
 
-# By a line of the file. These load, but no model of the kind has been trained here.
-UNTRIED = {
-    rf"model_id: ({'|'.join(OWN_CODE)})\b": "its model has only code of its own",
-    r"model_name_or_path: .*MOSS-VL": "its model has only code of its own",
-    r"model_name_or_path: .*-(AWQ|GPTQ|AQLM)": "its model needs that quantiser's library",
+# By a line of the file. These load, but do not count.
+LACKING = {
+    rf"model_id: ({'|'.join(OWN_CODE)})\b": "its model needs its own code, which was never tried",
+    r"model_name_or_path: .*MOSS-VL": "its model attends to images by cross-attention",
+    r"model_name_or_path: .*-(AWQ|GPTQ|AQLM)": "its model is quantised, and not by bitsandbytes",
 }
 
 
@@ -36,8 +36,8 @@ def obstacle(path: Path) -> tuple[str, str]:
         modelyard.load_config(path)
     except modelyard.InputError as error:
         return "refused", " ".join(str(error).replace(f"{path}:", "line ").split())
-    reasons = (why for line, why in UNTRIED.items() if re.search(line, path.read_text()))
-    return next((("untried", why) for why in reasons), ("loads", ""))
+    reasons = (why for line, why in LACKING.items() if re.search(line, path.read_text()))
+    return next((("only loads", why) for why in reasons), ("trains", ""))
 
 
 def count(trainer: str, folder: Path, mark: str, target: int) -> None:
@@ -48,11 +48,9 @@ def count(trainer: str, folder: Path, mark: str, target: int) -> None:
             verdicts.append(verdict)
             if reason:
                 print(f"  {verdict}: {path.relative_to(folder.name)}: {reason}")
-    loaded, untried = len(verdicts) - verdicts.count("refused"), verdicts.count("untried")
-    print(
-        f"{trainer}: {loaded} of {len(verdicts)} files load (target {target}), "
-        f"{loaded - untried} of them with a kind of model that has been trained here"
-    )
+    total, loaded = len(verdicts), len(verdicts) - verdicts.count("refused")
+    usable = verdicts.count("trains")
+    print(f"{trainer}: of {total} files, {loaded} load, and {usable} can train (target: {target})")
 
 
 if __name__ == "__main__":

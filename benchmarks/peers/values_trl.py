@@ -15,7 +15,6 @@ from datasets import Dataset
 from PIL import Image
 from trl.experimental import cpo
 
-# Its ORPO learns the prompt too, and its sigmoid loss has no smoothing.
 CASES = ["pt_unpacked", "sft", "accumulated", "images", "dft", "full", "rm"]
 CASES += ["dpo", "dpo_full", "dpo_images", "hinge", "ipo", "simpo", "kto"]
 SAME_KEYS = """
