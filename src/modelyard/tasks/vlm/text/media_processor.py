@@ -113,9 +113,15 @@ class MediaProcessor:
         if key not in self._expansions:
             if len(self._expansions) >= _REMEMBERED:
                 self._expansions.clear()
-            ids, tokenizer = self.process([blank])["input_ids"][0], self.processor.tokenizer
-            self._expansions[key] = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+            self._expansions[key] = self._spelled(self.process([blank])["input_ids"][0].tolist())
         return self._expansions[key]
+
+    def _spelled(self, ids: list[int]) -> str:
+        tokenizer = self.processor.tokenizer
+        text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        if tokenizer.encode(text, add_special_tokens=False, verbose=False) == ids:
+            return text
+        return text.replace("> ", ">")  # Older SentencePiece puts a space after each added token.
 
     def _clip_expansion(self, clip: Media) -> str:
         seconds, rate = media.seconds(clip), self._sound.sampling_rate
