@@ -9,7 +9,7 @@ import torch
 from conversation_helpers import write
 from safetensors import safe_open
 from safetensors.torch import load_file
-from vlm_helpers import mixed, tiny
+from vlm_helpers import chat, clip, mixed, stock, tiny
 
 import modelyard
 from modelyard.dialects.llamafactory.usage import read_usage
@@ -89,3 +89,32 @@ def test_mindspeed():
         "training.train_iters=2",
     )
     assert any("language_model" in each for each in names)
+
+
+@pytest.mark.parametrize(
+    ("kind", "frozen"),
+    [
+        ("qwen3_omni_moe", "[visual.blocks, audio_tower, 'model.layers.{0-0}']"),
+        pytest.param(
+            "qwen3_asr", "[thinker.audio_tower, thinker.model.layers.0]", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_mindspeed_names_the_parts_of_a_thinker(kind, frozen):
+    write("talk.json", [chat("<audio>", "Hello", audios=[clip("one.wav")])])
+    data, form = "data.dataset_param", "qwen3_asr" if kind == "qwen3_asr" else "huggingface"
+    trained(
+        SAMPLES / "mindspeed/experts.yaml",
+        *(
+            f"model.model_name_or_path={tiny(kind)}",
+            f"model.model_id={kind}",
+            f"model.freeze={frozen}",
+        ),
+        *(f"{data}.basic_parameters.dataset=talk.json", f"{data}.dataset_type={form}"),
+        *(f"{data}.attr.audios=audios", "training.train_iters=2", "train.batch_size=1"),
+    )
+    after = load_file("run/model.safetensors")
+    before = stock(tiny(kind))[0].state_dict()
+    changed = " ".join(name for name in after if not torch.equal(after[name], before[name]))
+    assert "model.layers.1." in changed
+    assert not any(part in changed for part in ("model.layers.0.", "audio_tower", "visual.blocks"))

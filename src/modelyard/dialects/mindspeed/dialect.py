@@ -19,7 +19,10 @@ from modelyard.optim.config import Share
 _MODEL = "model.model_name_or_path"
 _PROCESSOR = "data.dataset_param.preprocess_parameters.model_name_or_path"
 _TRACKER = "latest_checkpointed_iteration.txt"
-_QWEN_TOWER = {"model.visual", "visual"}  # It holds the projector too.
+_QWEN_TOWER = {"model.visual", "visual", "thinker.audio_tower"}  # It holds the projector too.
+_THINKER_PART = re.compile(
+    r"^(thinker\.)?(?=visual|audio_tower|lm_head|model\.(layers|embed|norm))"
+)
 _LOSSES = {
     "raw": "per_micro_batch",
     "default": "per_micro_batch",
@@ -88,6 +91,13 @@ def pattern(text: str) -> str:
     return "re:" + re.sub(r"\{(\d{1,4})-(\d{1,4})\}|\{\*\}|.", piece, text)
 
 
+def _modules(file: SourceConfig, names: list[str]) -> list[str]:
+    """Patterns of modules. transformers holds the parts of a thinker under other parents."""
+    if file.peek("model.model_id") in ("qwen3_omni_moe", "qwen3_asr"):
+        names = [_THINKER_PART.sub("*", name) for name in names]
+    return list(map(pattern, names))
+
+
 def _other_than_model(file: SourceConfig, key: str) -> str | None:
     """The path at `key`, or None if it is the model's path or a YAML alias of it."""
     path, aliased = file.get(key, str), file.written(key) == file.written(_MODEL)
@@ -136,7 +146,7 @@ def _weights(file: SourceConfig) -> str | None:
 def _freeze(file: SourceConfig) -> dict[str, Any]:
     names = file.get("model.freeze", Names, [])
     tower = not _QWEN_TOWER.isdisjoint(names)
-    modules = [pattern(name) for name in names if name not in _QWEN_TOWER]
+    modules = _modules(file, [name for name in names if name not in _QWEN_TOWER])
     return {"vision": tower, "projector": tower, "modules": modules}
 
 
@@ -153,7 +163,7 @@ def _lora(file: SourceConfig) -> dict[str, Any] | None:
         rank=get("rank", PositiveInt, 8),
         alpha=get("alpha", PositiveFloat, 16),
         dropout=get("dropout", Share),
-        targets="all" if targets == ["all-linear"] else list(map(pattern, targets)),
+        targets="all" if targets == ["all-linear"] else _modules(file, targets),
         init=get("init_lora_weights", bool | str),
         adapter=get("pretrained_lora_path", str),
     )
