@@ -88,7 +88,7 @@ gpu-rehearsal: .venv/.dev
 # These pin libraries of their own.
 .venv/ultralytics/.ready: PACKAGES = ultralytics timm
 .venv/autogluon/.ready: PACKAGES = autogluon.multimodal
-.venv/llamafactory/.ready: PACKAGES = llamafactory==0.9.5
+.venv/llamafactory/.ready: PACKAGES = llamafactory==0.9.5 galore-torch apollo-torch
 $(OWN_ENVIRONMENTS): | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
 	$(UV) pip install --quiet --python $(@D) $(PACKAGES)

@@ -20,7 +20,7 @@ from modelyard.dialects.mindspeed.scope import OWN_CODE
 LACKING = {
     rf"model_id: ({'|'.join(OWN_CODE)})\b": "its model needs its own code, which was never tried",
     r"model_name_or_path: .*MOSS-VL": "its model attends to images by cross-attention",
-    r"model_name_or_path: .*-(AWQ|GPTQ|AQLM)": "its model is quantised, and not by bitsandbytes",
+    r"model_name_or_path: .*-AQLM": "its model is quantised with AQLM",
 }
 
 

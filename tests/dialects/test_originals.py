@@ -23,7 +23,17 @@ del EXPECTED["llamafactory"]["hinge"], EXPECTED["llamafactory"]["ipo"]
 # It also divides by each row's first token, which is never predicted. These are the other tokens.
 FIRST_TOKEN_COUNTS = {"pt": 92, "pt_unpacked": 92, "train_on_prompt": 249}
 QUICK = {"pt", "thinking", "tools", "images_accumulated", "packing", "dft", "adamw", "rm", "kto"}
-QUICK |= {"dpo_smoothed", "dpo_ftx", "dpo_images", "hinge", "ipo", "orpo", "simpo"}
+QUICK |= {
+    "dpo_smoothed",
+    "dpo_ftx",
+    "dpo_images",
+    "hinge",
+    "ipo",
+    "orpo",
+    "simpo",
+    "galore",
+    "apollo",
+}
 
 
 @pytest.fixture(scope="module")

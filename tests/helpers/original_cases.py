@@ -45,6 +45,8 @@ _IMAGES = {"model_name_or_path": "qwen3_vl", "template": "qwen3_vl_nothink"}
 _PACKED = {"cutoff_len": 160, "per_device_train_batch_size": 2}
 _DPO = {"stage": "dpo", "dataset": "pairs", "pref_beta": 0.2}
 _KTO = {"stage": "kto", "dataset": "verdicts", "kto_chosen_weight": 2, "kto_rejected_weight": 0.5}
+_LOW_RANK = {"finetuning_type": "full", "optim": "adamw_torch", "learning_rate": 0.002}
+_LOW_RANK |= {"max_steps": 4, "weight_decay": 0.5, "adam_epsilon": 1e-5}
 CASES = {
     "pt": {"stage": "pt", "dataset": "texts", "cutoff_len": 24},
     "pt_unpacked": {"stage": "pt", "dataset": "texts", "packing": False},
@@ -77,6 +79,17 @@ CASES = {
         "learning_rate": 0.002,
         "loraplus_lr_ratio": 8,
         "max_steps": 3,
+    },
+    "galore": {**_LOW_RANK, "use_galore": True, "galore_rank": 4},
+    "apollo": {**_LOW_RANK, "use_apollo": True, "apollo_rank": 4, "apollo_proj": "svd"},
+    "apollo_per_tensor": {
+        **_LOW_RANK,
+        **{
+            "use_apollo": True,
+            "apollo_rank": 1,
+            "apollo_proj": "svd",
+            "apollo_scale_type": "tensor",
+        },
     },
     "rm": {"stage": "rm", "dataset": "pairs"},
     "dpo": _DPO,

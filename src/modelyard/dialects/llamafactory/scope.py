@@ -121,8 +121,6 @@ _VALUES: Kinds = {
 }
 # The key that switches each on: what it is, and how the names of its settings start.
 _UNSUPPORTED = {
-    "use_galore": ("the optimiser GaLore", "galore_"),
-    "use_apollo": ("the optimiser APOLLO", "apollo_"),
     "use_badam": ("the optimiser BAdam", "badam_"),
     "use_adam_mini": ("the optimiser Adam-mini", ""),
     "use_eaft_loss": ("the EAFT loss", "eaft_"),

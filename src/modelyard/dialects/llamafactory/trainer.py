@@ -18,7 +18,7 @@ from modelyard.dialects.keys import ONLY_SPEED, Keys, given
 from modelyard.dialects.llamafactory import deepspeed
 from modelyard.dialects.llamafactory.scope import starting
 from modelyard.dialects.source_config import SourceConfig
-from modelyard.optim.config import Share
+from modelyard.optim.config import MATRIX_RULES, Share
 
 _RULES = {
     **dict.fromkeys(["adamw_torch", "adamw_torch_fused", "adamw_torch_npu_fused"], "adamw"),
@@ -111,7 +111,7 @@ def sections(file: SourceConfig) -> dict[str, Any]:
     micro = file.get("per_device_train_batch_size", PositiveInt, 8)
     accumulation = file.get("gradient_accumulation_steps", PositiveInt, 1)
     optimizer = _optimizer(file)
-    theirs = deepspeed.read(file, micro, accumulation, optimizer.get("clip_norm", 0))
+    theirs = deepspeed.read(file, micro, accumulation, optimizer.get("clip_norm") or 0)
     if ranks := theirs.ranks:
         why = "DeepSpeed's train_batch_size"
     else:
@@ -174,7 +174,10 @@ def _optimizer(file: SourceConfig) -> dict[str, Any]:
     name = file.get("optim", str, "adamw_torch")
     if name not in _RULES:
         file.refuse("optim", f"{name} is not supported. Use one of {', '.join(_RULES)}.")
-    rule = "muon" if file.get("use_muon", bool) else _RULES.get(name, "adamw")
+    chosen = [rule for rule in MATRIX_RULES if file.get(f"use_{rule}", bool)]
+    if chosen[1:]:
+        file.error(f"use_{chosen[1]}", f"use_{chosen[0]} is on too. Keep one.")
+    rule = chosen[0] if chosen else _RULES.get(name, "adamw")
     betas = [file.get("adam_beta1", Share, 0.9), file.get("adam_beta2", Share, 0.999)]
     eps = file.get("adam_epsilon", PositiveFloat, 1e-8)
     if rule in ("sgd", "adagrad"):
@@ -183,7 +186,7 @@ def _optimizer(file: SourceConfig) -> dict[str, Any]:
     if rule in ("sgd", "adagrad", "lion"):
         file.ignored(f"the optimiser is {rule}", "adam_epsilon")
         eps = None
-    return given(
+    keys = given(
         type=rule,
         lr=file.get("learning_rate", PositiveFloat, 5e-5),
         betas=betas or None,
@@ -192,6 +195,31 @@ def _optimizer(file: SourceConfig) -> dict[str, Any]:
         weight_decay=file.get("weight_decay", NonNegativeFloat, 0),
         clip_norm=file.get("max_grad_norm", NonNegativeFloat, 1.0) or None,
     )
+    Keys(file).ignored("that optimiser is not used", starting("galore_ apollo_"))
+    return keys | (_low_rank(file, rule) if rule in ("galore", "apollo") else {})
+
+
+def _low_rank(file: SourceConfig, rule: str) -> dict[str, Any]:
+    if _RULES.get(file.peek("optim"), "adamw") != "adamw":
+        file.refuse("optim", f"{rule} takes AdamW in 32 bits only.")
+    if file.get(f"{rule}_target", Names, ["all"]) != ["all"]:
+        file.refuse(f"{rule}_target", "write all, and spare matrices in optimizer.no_adaptation.")
+    file.only(f"{rule}_proj_type", ("std",), "only a matrix's shorter side is projected.")
+    options = {
+        "rank": file.get(f"{rule}_rank", PositiveInt, 16),
+        "interval": file.get(f"{rule}_update_interval", PositiveInt, 200),
+        "scale": file.get(f"{rule}_scale", PositiveFloat, 2 if rule == "galore" else 32),
+    }
+    if rule == "apollo":
+        file.off("the scale is applied after the limit on growth.", "apollo_scale_front")
+        options["svd"] = file.get("apollo_proj", str) == "svd"
+        options["per_tensor"] = file.get("apollo_scale_type", str) == "tensor"
+    keys = {"options": options, "no_decay": ["biases"]}  # With these two, it decays RMSNorm too.
+    if not file.get(f"{rule}_layerwise", bool):
+        return keys
+    file.ignored(f"with {rule}_layerwise, LLaMA-Factory does not clip", "max_grad_norm")
+    file.note(f"{rule}_layerwise saves no memory here: all gradients are held until the step.")
+    return keys | {"clip_norm": None}
 
 
 def _schedule(file: SourceConfig, lr: float, steps: int | None) -> dict[str, Any]:
