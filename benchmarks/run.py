@@ -15,7 +15,8 @@ import results
 from harness import HERE, PEERS, results_folder
 
 USUAL = ["engine", "classify", "heads", "trust", "scale", "multitask", "privacy", "vlm", "gan_step"]
-USUAL += ["gan", "anonymize", "operators", "tables", "serve", "distil", "vlm_scale"]
+USUAL += ["gan", "anonymize", "operators", "tables", "serve", "distil"]
+USUAL += ["vlm_preferences", "vlm_adapters", "vlm_scale", "vlm_audio"]
 ON_A_GPU = ["gpu.resnet", "gpu.lora", "gpu.private", "gpu.gan", "gpu.operator"]
 
 

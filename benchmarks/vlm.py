@@ -12,12 +12,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from harness import HERE, MODELYARD, SMOKE, Measured, alternate, hardware, main, measure, peer
 from results import ratio, record
 
+from modelyard.runs.table import read_csv
 from modelyard.tasks.vlm.answers import is_near
 
 VLM, LLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+RECIPE = HERE.parent / "recipes/chartqa.yaml"
 BATCH = 2 if SMOKE else 8
 SCRATCH = tempfile.TemporaryDirectory()
 Records = list[dict[str, Any]]
@@ -83,12 +86,13 @@ def llamafactory(model: str, records: Path, *flags: str) -> Measured:
 def ours(model: str, records: Path, *overrides: str, out: Path | None = None) -> Measured:
     """The recipe without validation, and shuffled as the peer's records are."""
     out = out or scratch()
-    settings = [f"task.data.train={records}", "task.data.val=null", "task.group_by_image=false"]
+    settings = [f"task.data.train={records}", "task.data.val=null", "task.data.val_fraction=0"]
+    settings += ["task.group_by_image=false"]
     settings += ["schedule.warmup=0", "train.epochs=1", f"train.batch_size={BATCH}"]
-    recipe = HERE.parent / "recipes/chartqa.yaml"
+    config = RECIPE
     if model == LLM:
-        recipe = written({"task": {"type": "vlm", "model": LLM}, "optimizer": {"clip_norm": 1}})
-    run = measure(*MODELYARD, "train", recipe, *settings, *overrides, "--out", out)
+        config = written({"task": {"type": "vlm", "model": LLM}, "optimizer": {"clip_norm": 1}})
+    run = measure(*MODELYARD, "train", config, *settings, *overrides, "--out", out)
     run.result = json.loads((out / "run.json").read_text())["speed"]
     return run
 
@@ -118,7 +122,7 @@ def epochs(data: Path) -> None:
         out = folders[name] = scratch()
         return record(f"modelyard, {name}", "s", ours(VLM, records, *settings, out=out).seconds)
 
-    recipe = take("the recipe", True)
+    grouped = take("the recipe", True)
     seconds = {}
     for name, train in (("Trainer", trainer), ("LLaMA-Factory", llamafactory)):
         folders[name] = scratch()
@@ -126,7 +130,7 @@ def epochs(data: Path) -> None:
         seconds[name] = record(f"{name} {flags[2]}", "s", train(VLM, records, *flags).seconds)
     theirs = min(seconds.values())
     ratio("shuffled: speed over the faster", theirs / take("shuffled", False))
-    ratio("the recipe: speed over the faster", theirs / recipe, "4.5")
+    ratio("the recipe: speed over the faster", theirs / grouped, "4.5")
     for name in ("the recipe", "shuffled"):
         run, folders[name] = folders[name], scratch()
         measure(*MODELYARD, "export", run, "--to", folders[name], "--format=hf")
@@ -137,6 +141,49 @@ def epochs(data: Path) -> None:
         record(f"{name}: validation loss", "", found["loss"])
         right = sum(map(is_near, found["answers"], truths))
         record(f"{name}: relaxed accuracy", f"of {len(val)}", right)
+
+
+def recipe(data: Path) -> None:
+    """the chartqa recipe as it stands, on the whole set; intervals resample the charts"""
+    groups = charts(data, "val")[: 1 if SMOKE else None]
+    val, cache, out = list(itertools.chain(*groups)), scratch(), scratch()
+    train = list(itertools.chain(*charts(data, "train")))[: BATCH if SMOKE else None]
+    record("questions: train", "", len(train))
+    record("questions: validation", "", len(val))
+    config = [RECIPE, f"task.data.train={written(train)}"]
+    command = ["train", *config, f"task.data.val={written(val)}", "--out", out]
+    record(
+        "training, with its evaluations", "s", measure(*MODELYARD, *command, cache=cache).seconds
+    )
+
+    def right(*model: object, records: Records) -> np.ndarray:
+        """For each chart, how many of its questions are answered rightly."""
+        to = scratch()
+        measure(
+            *MODELYARD, "eval", *model, f"task.data.val={written(records)}", "--to", to, cache=cache
+        )
+        scores = (float(row["relaxed_accuracy"]) for row in read_csv(to / "predictions.csv"))
+        return np.array([sum(itertools.islice(scores, len(group))) for group in groups])
+
+    sizes = np.array(list(map(len, groups)))
+    draws = np.random.default_rng(0).integers(len(groups), size=(10_000, len(groups)))
+
+    def show(name: str, counts: np.ndarray) -> None:
+        record(name, "%", 100 * counts.sum() / sizes.sum())
+        ends = np.percentile(100 * counts[draws].sum(1) / sizes[draws].sum(1), [2.5, 97.5])
+        for side, end in zip(("from", "to"), ends, strict=True):
+            record(f"{name}: 95% interval {side}", "%", end)
+
+    show("relaxed accuracy, tuned", tuned := right(out, records=val))
+    for name, records in (("the base", val), ("the base, asked to be brief", map(briefly, val))):
+        show(f"relaxed accuracy, {name}", base := right(*config, records=list(records)))
+        show(f"gain over {name}", tuned - base)
+
+
+def briefly(asked: dict[str, Any]) -> dict[str, Any]:
+    question, answer = asked["messages"]
+    question = question | {"content": f"{question['content']}\nGive a very brief answer."}
+    return asked | {"messages": [question, answer]}
 
 
 def text(data: Path) -> None:
@@ -167,4 +214,4 @@ def memory(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(once, epochs, text, memory)
+    main(once, epochs, recipe, text, memory)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from harness import hardware, main, measure, peer
 from results import ratio, record
-from vlm import BATCH, VLM, charts, ours, scratch, size, written
+from vlm import BATCH, NO_TELEMETRY, VLM, charts, ours, scratch, size, written
 
 from modelyard.runs.log import MetricLog
 from modelyard.runs.table import read_csv
@@ -26,7 +26,7 @@ def ranked(data: Path, count: int) -> Path:
 def dpo(data: Path) -> None:
     """one epoch in which no image repeats; whole commands, from an empty cache"""
     pairs, out = ranked(data, size("PAIRS", 32)), scratch()
-    command = [*peer("vlm_trl.py", "trl"), VLM, pairs, f"--batch={BATCH}"]
+    command = [*NO_TELEMETRY, *peer("vlm_trl.py", "trl"), VLM, pairs, f"--batch={BATCH}"]
     command += ["--bf16"] * (hardware()["precision"] == "bf16")
     ways = ("--micro=1", f"--micro={BATCH // 2}", "--micro=1 --recompute")
     theirs = {f"TRL {way}": measure(*command, *way.split()) for way in ways}

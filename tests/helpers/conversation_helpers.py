@@ -53,8 +53,8 @@ def film(name, ticks, rate=25, rotation=0, mirrored=False):
     return name
 
 
-def opened(train, purpose="sft", seed=0, **keys):
-    return open_train(RecordsConfig(train=train, **keys), purpose, seed)
+def opened(train, purpose="sft", seed=0, val_fraction=0, **keys):
+    return open_train(RecordsConfig(train=train, val_fraction=val_fraction, **keys), purpose, seed)
 
 
 def questions(records):
