@@ -134,7 +134,7 @@ def epochs(data: Path) -> None:
     for name in ("the recipe", "shuffled"):
         run, folders[name] = folders[name], scratch()
         measure(*MODELYARD, "export", run, "--to", folders[name], "--format=hf")
-    val = whole_charts(charts(data, "val"), size("VAL", 16))
+    val = whole_charts(charts(data, "val"), size("VAL", 64))
     named = [f"{name}={path}" for name, path in folders.items()]
     for name, found in measure(*peer("vlm_score.py"), VLM, written(val), *named).result.items():
         truths = (each["messages"][-1]["content"] for each in val)

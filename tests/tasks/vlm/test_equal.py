@@ -27,6 +27,7 @@ from vlm_helpers import (
 )
 
 from modelyard.tasks.vlm.records import media
+from modelyard.tasks.vlm.runners import unfused
 from modelyard.tasks.vlm.runners.attention import PackedLayout
 from modelyard.tasks.vlm.runners.generation import Decoding, Generation
 from modelyard.tasks.vlm.runners.packed import PackedRunner
@@ -95,6 +96,16 @@ def test_loss_and_gradients(kind, settings):
     assert count == sum(counts)
     torch.testing.assert_close(total, sum(expected), atol=0, rtol=1e-5)
     assert_same_gradients(vlm.model, model)
+
+
+@pytest.mark.parametrize("kind, settings", [("idefics3", LORA | PACKED), ("qwen3", LORA)])
+def test_unfused_attention(kind, settings, monkeypatch):
+    masks, attend = [], unfused.attend
+    monkeypatch.setattr(unfused, "is_faster", lambda device, dtype: True)
+    monkeypatch.setattr(unfused, "attend", lambda *xs: masks.append(len(xs) > 4) or attend(*xs))
+    monkeypatch.setattr(PackedLayout, "_are_short", True)
+    test_loss_and_gradients(kind, settings)
+    assert set(masks) == ({True, False} if kind == "idefics3" else {True})
 
 
 @pytest.mark.parametrize("kind", ["llama", "idefics3", "qwen2_5_vl", "qwen3_vl", *GENERAL])

@@ -53,7 +53,7 @@ class VlmModelConfig(Section):
     """Settings of the image processor, such as `do_image_splitting` or `do_pan_and_scan`."""
     attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
     """The attention kernel. `auto` is FlashAttention 2 where it is installed and can run, or
-    SDPA."""
+    SDPA. In bf16 on a CPU without AMX, short sequences take plain matrix products."""
     dtype: Literal["auto", "fp32", "bf16"] = "auto"
     """The type in which the frozen base under LoRA is held. `auto` is bf16 if the run's precision
     is; in an fp16 run, it is fp16 for the linear layers. Trained weights are always fp32."""

@@ -14,11 +14,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from modelyard.engine.device.transfer import to_device
 from modelyard.tasks.vlm.pretrained import transformers
+from modelyard.tasks.vlm.runners import unfused
 from modelyard.tasks.vlm.runners.delta_net import Chunks, DeltaInputs
 
 NAME = "modelyard"
 """The name of the attention implementation that uses a forward call's `layout`."""
 
+_SHORT = 256  # tokens
 _WORTH_SHARING = 0.03  # Below this share of the tokens, the copying costs more than it saves.
 
 
@@ -118,6 +120,9 @@ class PackedLayout:
         return self._attend(rows, settings)[None]
 
     def _attend(self, rows: list[Tensor], settings: dict[str, Any]) -> Tensor:
+        is_plain = self.kernel == "auto" and not settings["dropout_p"]
+        if is_plain and self._are_short and unfused.is_faster(self.device, rows[2].dtype):
+            return self._side_by_side(rows, settings["scale"])
         if self._shared:
             rows = [each.index_select(0, self.places) for each in rows]
         if self.kernel == "flash_attention_2":
@@ -131,6 +136,31 @@ class PackedLayout:
                 ]
             output = torch.cat(outputs) if outputs[1:] else outputs[0]
         return output.index_select(0, self._tokens) if self._shared else output
+
+    @cached_property
+    def _are_short(self) -> bool:
+        """Whether the scores are few enough to keep, with each sequence padded to the longest."""
+        longest = max(self._segments)
+        return longest <= _SHORT and longest * len(self._segments) <= 2 * sum(self._segments)
+
+    @cached_property
+    def _grid(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The place of each cell of that padded batch, each place's cell, and the causal mask."""
+        longest = max(self._segments)
+        real = np.arange(longest) < np.array(self._segments)[:, None]
+        places = np.zeros(real.size, np.int64)  # No real token attends to the padding.
+        places[real.ravel()] = self._places
+        cells, mask = np.flatnonzero(real)[self.tokens], torch.full([longest] * 2, -torch.inf)
+        return torch.from_numpy(places), torch.from_numpy(cells), mask.triu(1)
+
+    def _side_by_side(self, rows: list[Tensor], scale: float | None) -> Tensor:
+        places, cells, mask = self._grid
+        query, key, value = (
+            each.index_select(0, places).unflatten(0, (-1, len(mask))).transpose(1, 2)
+            for each in rows
+        )
+        output = unfused.attend(query, key, value, scale, mask.to(value.dtype))
+        return output.transpose(1, 2).flatten(0, 1).index_select(0, cells)
 
     @cached_property
     def chunks(self) -> Chunks:

@@ -53,6 +53,8 @@ class PackedRunner(Runner):
         self._decoder, media_loader.apart = model.get_decoder(), True
         has_vision = bool(media_loader.media_processor.slots)
         self._tower = VisionTower(model, media_loader, self._own_units) if has_vision else None
+        if self._tower and self._kernel == "auto":
+            self._tower.choose_attention(device)
         self._axes = 3 if model.config.model_type in THREE_AXES else 1
         attention.register()
         self._decoder.config._attn_implementation = attention.NAME

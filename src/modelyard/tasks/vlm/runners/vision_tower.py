@@ -14,10 +14,12 @@ from modelyard.errors import InputError
 from modelyard.tasks.vlm.data.media_loader import MediaLoader
 from modelyard.tasks.vlm.parts import ModelParts
 from modelyard.tasks.vlm.pretrained import transformers
+from modelyard.tasks.vlm.runners import unfused
 from modelyard.tasks.vlm.text.media_processor import Inputs
 
 _LLAVA_LIKE = ("gemma3", "llava", "llava_next", "internvl")
 # What the whole model's config says of its image features.
+_SMALL_TILE = 1024  # patches
 _CHOICES = (
     *("vision_feature_layer", "vision_feature_select_strategy", "image_grid_pinpoints"),
     *("mm_tokens_per_image", "downsample_ratio", "projector_hidden_act"),
@@ -103,6 +105,14 @@ class VisionTower:
             return [str(tower)] if self._qwen else [str(tower), f"model.{self._projectors[0]}"]
         names = [f"{tower}.{name}" for name, _ in self._model.get_submodule(tower).named_children()]
         return [name for name in names if self._parts.of(name) == "vision"]
+
+    def choose_attention(self, device: torch.device) -> None:
+        """Give a frozen tower of small, whole tiles the faster kernel on this machine."""
+        if self._frozen and not self._qwen:
+            tower = self._model.get_submodule(self._parts.tower)
+            tokens = (tower.config.image_size // tower.config.patch_size) ** 2
+            if tokens <= _SMALL_TILE and unfused.is_faster(device, tower.dtype):
+                tower.config._attn_implementation = unfused.for_towers()
 
     def weights_changed(self) -> None:
         if cache := self._media_loader.features:
