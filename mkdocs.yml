@@ -23,6 +23,7 @@ nav:
       - classify.md
       - multitask.md
       - vlm.md
+      - preferences.md
       - audio.md
       - anonymize.md
       - operators.md
