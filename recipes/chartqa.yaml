@@ -2,7 +2,7 @@
 #
 # SmolVLM-256M with LoRA on questions about charts (ChartQA: Masry, Long, Tan, Joty and Hoque).
 # On 788 questions it takes 9 minutes on two cores with bf16. Relaxed accuracy on 222 others rises
-# from 9% to 39%. docs/vlm.md has the method.
+# from 9.0% to 38.7%. docs/vlm.md has the method.
 task:
   type: vlm
   data: {train: chartqa/train.json, val: chartqa/val.json}

@@ -1,5 +1,6 @@
 """The manual builds, and the commands and examples in it and in the recipes work."""
 
+import io
 import json
 import os
 import re
@@ -227,14 +228,15 @@ def test_the_multitask_page(here):
     assert any(Path("out/people").iterdir()) and Path("model/card.json").exists()
 
 
-def test_the_vlm_page(here):
+def test_the_vlm_page(here, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello"))
     (record,) = blocks((DOCS / "vlm.md").read_text(), "json")
     Path("charts").mkdir()
     vlm_helpers.picture("charts/one.png"), vlm_helpers.picture("photo.jpg")
     Path("charts/train.jsonl").write_text(record * 4)
     Path("charts/val.jsonl").write_text(record.replace("tallest", "lowest"))
     tiny = [f"task.model.name={vlm_helpers.tiny('idefics3')}", "task.answers.max_new_tokens=2"]
-    follow("vlm", check=tiny + BRIEF, train=tiny + BRIEF)
+    follow("vlm", check=tiny + BRIEF, train=tiny + BRIEF, chat=["--max-new-tokens=2"])
     assert Path("model/config.json").exists()
 
 

@@ -45,9 +45,9 @@ def test_an_earlier_download_is_used_without_asking(monkeypatch, here):
 
 
 def test_a_run_that_is_named_as_an_adapter_points_to_init_from(here):
-    from modelyard.tasks.vlm.tuning import read_adapter
+    from modelyard.tasks.vlm.adapter_files import SavedAdapter
 
     for name in ("run.json", "config.yaml"):
         (here / name).touch()
     with pytest.raises(modelyard.InputError, match=f"is a run.*init_from={here}"):
-        read_adapter(str(here))
+        SavedAdapter(str(here), quantized_base=False)

@@ -36,7 +36,7 @@ def configs(here):
         ("train v.yaml --out ", FILES),
         ("train photos sche", ["schedule."]),
         ("train photos task.im", ["task.image_size="]),
-        ("train v.yaml --out run seed = 1 task.lora.r", ["task.lora.rank="]),
+        ("train v.yaml --out run seed = 1 task.lora.al", ["task.lora.alpha="]),
         ("train v.yaml task.data = tr", FILES),
         ("train v.yaml task.data ", FILES),
         ("train broken.yaml se", ["seed="]),
@@ -58,7 +58,7 @@ def test_bash_completes_a_key_without_torch():
     script = """
         eval "$(_MODELYARD_COMPLETE=bash_source modelyard)"
         compopt() { echo "$@"; }
-        COMP_WORDS=(modelyard train v.yaml task.lora.r) COMP_CWORD=3
+        COMP_WORDS=(modelyard train v.yaml task.lora.al) COMP_CWORD=3
         PYTHONPROFILEIMPORTTIME=1 _modelyard_completion modelyard
         echo "${COMPREPLY[@]}"
     """
@@ -66,7 +66,7 @@ def test_bash_completes_a_key_without_torch():
     ended = subprocess.run(
         ["bash", "-c", script], capture_output=True, text=True, env=os.environ | path
     )
-    assert ended.stdout == "-o nospace\ntask.lora.rank=\n"
+    assert ended.stdout == "-o nospace\ntask.lora.alpha=\n"
     imported = {line.split("|")[-1].strip() for line in ended.stderr.splitlines()}
     assert "click" in imported
     assert not {"torch", "numpy"} & imported

@@ -45,14 +45,15 @@ def test_the_help_of_predict_lists_each_tasks_options_apart(capsys):
 
 
 def test_suggestions_stay_in_the_section_that_was_meant():
-    with pytest.raises(modelyard.InputError, match="The keys here are: limit, max_new_tokens"):
-        modelyard.load_config({"task": {"type": "vlm", "data": "a"}}, ["task.answers.metrics=x"])
+    with pytest.raises(modelyard.InputError, match="The keys here are: limit, metrics, max_new"):
+        modelyard.load_config({"task": {"type": "vlm", "data": "a"}}, ["task.answers.goal=x"])
     with pytest.raises(modelyard.InputError, match=r"training.lrr: .* mean training\.lr\?"):
         modelyard.load_config(MINDSPEED, ["training.lrr=1"])
 
 
-def test_a_bare_vlm_config_warns_of_its_one_step_and_of_no_validation(caplog):
-    modelyard.train(vlm_helpers.config("llama", vlm_helpers.mixed("llama")), "run")
+def test_a_bare_vlm_config_warns_of_few_steps_and_of_no_validation(caplog):
+    settings = vlm_helpers.config("llama", vlm_helpers.mixed("llama"), train={"batch_size": 32})
+    modelyard.train(settings, "run")
     assert "only 1 step of 32 samples" in caplog.text and "no validation data" in caplog.text
 
 

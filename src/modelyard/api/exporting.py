@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from modelyard.api.evaluation import scoring_config
-from modelyard.api.loading import Checkpoint, Variant, stored_model, taken, task_of, with_backbone
-from modelyard.api.sources import ModelSource, find_model
+from modelyard.api.loading import Checkpoint, Variant, taken, task_of, with_backbone
+from modelyard.api.sources import ModelSource, find_model, pretrained
 from modelyard.arguments import StrPath, as_path
 from modelyard.data.storage.new_folder import new_folder, require_empty
 from modelyard.engine.config import EvaluationConfig, RuntimeConfig
@@ -45,7 +45,7 @@ def export(
     from modelyard.runs.export.model_card import write_model_card
     from modelyard.runs.files import require_utf8
     from modelyard.runs.folder import WEIGHTS, RunFolder
-    from modelyard.runs.weights import finish_export
+    from modelyard.runs.weights import finish_export, other_format, read_weights
 
     source = run if isinstance(run, ModelSource) else find_model(as_path(run, "run"))
     run, to = source.path, as_path(to, "to")
@@ -64,9 +64,12 @@ def export(
         as_path(data, "data")
     require_empty(to)
     require_utf8(to)
-    _, trained = stored_model(source, checkpoint, weights)
-    if isinstance(trained, Path):
+    if other_format(run) and not RunFolder(run).exists():
         raise InputError(f"{run} is in another library's format. Export from its run instead.")
+    if source.task:
+        trained = pretrained(source.task, checkpoint, weights)
+    else:
+        trained = read_weights(run, checkpoint, weights)
     task = registry.task_class(task_of(trained.card, run))
     trained = task._exported(trained, format)
     with with_backbone(trained.card, backbone), ExitStack() as stack:

@@ -44,6 +44,8 @@ def find_model(path: Path) -> ModelSource:
         return ModelSource(path)
     if (adapter := path / "adapter_config.json").is_file():
         task |= {"model": _base_of(adapter), "lora": {"adapter": str(path.absolute())}}
+        if (template := path / "chat_template.jinja").is_file():
+            task["chat_template"] = str(template.absolute())
         return ModelSource(path, VlmConfig(**task))
     if (path / "tokenizer_config.json").is_file():
         return ModelSource(path, VlmConfig(**task, model=str(path.absolute())))

@@ -10,6 +10,9 @@ from pydantic import BeforeValidator
 
 from modelyard.console import log
 
+HUB = "hf://datasets/"
+"""How the location of a data set on the Hugging Face Hub begins."""
+
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
 
 

@@ -57,21 +57,22 @@ def scoring(
         task = open_task(kind, config, world, card)
         stack.enter_context(with_hints(task, world))
         _warn_of_overlap(run, task)
-        yield Scorer(task, world, hardware)
+        yield Scorer(task, world, hardware, run.path)
 
 
 class Scorer:
     """A task with its held-out data open."""
 
-    def __init__(self, task: Task, world: World, hardware: Hardware) -> None:
-        self.task, self.world, self._hardware = task, world, hardware
+    def __init__(self, task: Task, world: World, hardware: Hardware, run: Path) -> None:
+        self.task, self.world, self._hardware, self._run = task, world, hardware, run
 
     def score(self, weights: Weights | Path, test: bool = False) -> Results:
         """The validation sets, and with `test` the test sets. A path is in another format."""
         task = self.task
+        from_start = task._needs_start(self._run)
 
         def build() -> nn.Module:
-            if task._scores_against_start:
+            if from_start:
                 return starting_model(task)
             if isinstance(weights, Path):
                 return task._imported(weights)
@@ -81,7 +82,7 @@ class Scorer:
         model = DistributedModel(task, build, task.config.runtime, self._hardware, self.world)
         inference = Inference(task.config, model, Signals(self.world))
         evaluator = Evaluator(task, inference)
-        if task._scores_against_start:
+        if from_start:
             assert isinstance(weights, Weights)
             with TemporaryDirectory() as folder:
                 task.prepare(EngineWorkbench(inference, Timer(self._hardware), Path(folder)), True)

@@ -206,9 +206,6 @@ class Task(ABC, Generic[CardT]):
     _is_trial = False
     """Whether `train.time` may discard this model, which must then be scored on no test set."""
 
-    _scores_against_start = False
-    """Whether `eval` must first call `prepare` on the model as it was before step 1."""
-
     _final: Callable[[], Weights] | None = None
     """For `panels`: reads the weights that were scored, if they are in our format."""
 
@@ -262,6 +259,10 @@ class Task(ABC, Generic[CardT]):
 
     def prepare(self, bench: Workbench, fresh: bool) -> None:
         """Work with the model before the loop. If `fresh` is false, a checkpoint is loaded."""
+
+    def _needs_start(self, run: Path) -> bool:
+        """Whether `eval` of this run must first call `prepare` on the model that it began with."""
+        return False
 
     def _restore(self, card: Mapping[str, Any]) -> None:
         """A checkpoint with this card is about to be loaded. Redo what `prepare` did to shapes."""

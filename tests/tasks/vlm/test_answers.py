@@ -43,6 +43,7 @@ def test_error_rates_and_rouge_equal_the_libraries():
         ("valid_json", '```json\n{"a": 1}\n```', "", 1),
         ("valid_json", '{"a": 1', "", 0),
         ("valid_json", "7", "", 0),
+        ("valid_json", '{"a": NaN}', "", 0),
         ("json_fields", '{"b": [2, 3], "a": 1.0}', '{"a": 1, "b": [2, 4], "c": {}}', 4 / 7),
         ("json_fields", '{"a": true, "b": "1"}', '{"a": 1, "b": 1}', 0),
         ("json_fields", "[" * 100_000, '{"a": 1}', 0),

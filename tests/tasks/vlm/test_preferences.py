@@ -1,7 +1,9 @@
 """DPO and KTO: whole runs against the same steps in plain transformers, and what they keep."""
 
 import copy
+import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from vlm_helpers import chat, config, opened, picture, stock, stock_inputs, tiny
 
 import modelyard
 from modelyard.errors import InputError, ModelyardError
+from modelyard.runs.table import read_csv
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -148,13 +151,46 @@ def test_a_resumed_run_keeps_its_reference_and_eval_finds_it_again():
         modelyard.train(settings, "damaged")
 
 
-def test_the_reference_of_a_continued_run_is_where_that_run_began():
-    steps = {"train": {"steps": 2, "batch_size": 3, "log_every": 1}, "optimizer": {"lr": 0.05}}
-    modelyard.train(config("llama", [chat("And 4?", "Seven")], **steps), "first")
-    settings = config("llama", pairs()[1:2], pairs()[1:2], {"stage": "dpo"}, **steps)
-    scores = modelyard.train(settings | {"init_from": "first"}, "second")
+@pytest.mark.parametrize(
+    "first",
+    [
+        {"lora": {"rank": 2, "alpha": 64, "dropout": 0.1}, "template": "llama3", "system": "S"},
+        {"lora": None, "model": {"new_tokens": ["Seven"]}},
+    ],
+)
+def test_a_continued_run_starts_as_the_first_ended_and_that_is_its_reference(first):
+    first = first | {"model": first.get("model", {}) | {"name": tiny("llama")}, "answers": None}
+    steps = {"train": {"steps": 2, "batch_size": 1, "log_every": 1}, "optimizer": {"lr": 0.05}}
+    pair = chat("And 4?", chosen="Seven", rejected="6")
+    Path("other.jsonl").write_text(json.dumps(pair | {"rejected": "8"}))
+    right = [answered(chat("And 4?"), "Seven")]
+    loss = modelyard.train(config("llama", right, right, first, **steps), "first")["val"]["loss"]
+    ended = -loss * opened("llama", right, **first).corpora["train"].labels
+
+    settings = config("llama", [pair], [pair], {"stage": "dpo"}, init_from="first", **steps)
+    scores = modelyard.train(settings, "second")
+    reference = next(read_csv(Path("second/reference.csv")))["log_probability"]
+    assert float(reference) == pytest.approx(ended, rel=1e-4)
     assert series("second", "train/loss")[1] == pytest.approx(math.log(2), abs=1e-5)
+    other = modelyard.evaluate("second", data="other.jsonl")["val"]
+    assert other["chosen_reward"] == pytest.approx(scores["val"]["chosen_reward"], abs=1e-5)
+
+    shutil.rmtree("first")
     assert modelyard.evaluate("second")["val"] == pytest.approx(scores["val"], abs=1e-5)
+    Path("again.jsonl").write_text(json.dumps(chat("a", "b")))
+    retrained = {"task": settings["task"] | first | {"stage": "sft", "data": "again.jsonl"}}
+    modelyard.train(retrained | steps, "first")
+    with pytest.raises(InputError, match="no longer the model that this run began with"):
+        modelyard.evaluate("second", data="other.jsonl")
+
+
+def test_a_bad_first_record_does_not_change_what_is_scored():
+    records = [chat("a", "b", label=True), chat("c", "d", label=False)]
+    scores = modelyard.train(
+        config("llama", records, records, {"stage": "kto"}, train={"steps": 1}), "run"
+    )
+    Path("new.jsonl").write_text("\n".join(map(json.dumps, [{"messages": []}, *records])))
+    assert modelyard.evaluate("run", data="new.jsonl")["val"] == pytest.approx(scores["val"])
 
 
 def test_labels_of_one_kind_or_none(caplog):

@@ -260,3 +260,16 @@ def test_a_model_and_its_data_are_enough(count, held_out, batch_size, epochs):
 def test_a_large_set_keeps_the_usual_batch_and_one_epoch():
     train = recipe.for_data(modelyard.load_config(config("llama", [])), 3200, 10).train
     assert (train.batch_size, train.epochs) == (32, 1)
+
+
+def test_what_a_run_sets_beats_what_it_takes_from_init_from(caplog):
+    records, first = mixed("llama"), {"lora": {"rank": 2, "alpha": 9}, "system": "S"}
+    modelyard.train(config("llama", records, task=first, train={"steps": 1}), "first")
+
+    def following(**task):
+        return modelyard.check(config("llama", records, task=task, init_from="first")).task
+
+    task = following(tune="lora:2", system=None)
+    assert (task.lora.alpha, task.system) == (9, None) and "another" not in caplog.text
+    assert following(lora={"alpha": 3}).system == "S"
+    assert "trained with another task.lora.alpha" in caplog.text

@@ -111,6 +111,8 @@ def test_the_files_of_llamafactory_chat_and_merge():
     lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     tuned = peft.get_peft_model(model, lora)
     tuned.save_pretrained("adapter")
+    tuned.save_pretrained("with a template")
+    Path("with a template/chat_template.jinja").write_text(f"Hm{tokenizer.chat_template}")
     expected = stock_answer(tuned, tokenizer, chat("Hi", "")) + "\n"
     keys = f"model_name_or_path: {tiny('llama')}\nadapter_name_or_path: adapter\ntemplate: chatml\n"
     Path("chat.yaml").write_text(keys)
@@ -118,3 +120,5 @@ def test_the_files_of_llamafactory_chat_and_merge():
     invoke("export", "merge.yaml")
     assert not Path("merged/adapter_config.json").exists()
     assert [talk(name, "Hi") for name in ("chat.yaml", "adapter", "merged")] == [expected] * 3
+    tokenizer.chat_template = f"Hm{tokenizer.chat_template}"
+    assert talk("with a template", "Hi") == stock_answer(tuned, tokenizer, chat("Hi", "")) + "\n"

@@ -5,12 +5,12 @@ import re
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from modelyard.config.paths import HUB
 from modelyard.console import log
 from modelyard.data.ledger import data_rules, remembered
 from modelyard.data.splits import split_in
 from modelyard.errors import InputError, listing
 
-HUB = "hf://datasets/"
 _ADDRESS = re.compile(r"([^/@]+(?:/[^/@]+)?)(?:@(refs/\w+/\w+|[^/]+))?(?:/(.*?))?/*")
 
 

@@ -4,9 +4,10 @@ import os
 import re
 from pathlib import Path
 
+from modelyard.config.paths import HUB
 from modelyard.config.signed import unsigned
 from modelyard.data.media.images import is_image
-from modelyard.data.sources.hub_data import HUB, download
+from modelyard.data.sources.hub_data import download
 from modelyard.data.storage.archives import unzipped
 from modelyard.data.storage.local import is_url
 from modelyard.data.storage.walk import children

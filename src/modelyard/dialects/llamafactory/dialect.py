@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from modelyard.data.sources.hub_data import HUB
+from modelyard.config.paths import HUB
 from modelyard.dialects import conversations as common
 from modelyard.dialects.conversations import Names
 from modelyard.dialects.keys import Keys, given

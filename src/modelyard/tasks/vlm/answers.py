@@ -85,7 +85,7 @@ def _json(text: str) -> dict[str, Any] | list[Any] | None:
     text = without_thoughts(text).strip()
     fenced = _CODE_BLOCK.fullmatch(text)
     try:
-        value = json.loads(fenced[1] if fenced else text)
+        value = json.loads(fenced[1] if fenced else text, parse_constant=int)  # which refuses NaN
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict | list) else None

@@ -1,6 +1,6 @@
 """A base model with what a run adds to it, as training, prediction and export all build it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -107,6 +107,15 @@ class VlmModel:
             card["vocab_size"] = self._rows
         return card
 
+    def differences(self, card: Mapping[str, Any]) -> list[str]:
+        """The keys by which the same tensors make another model here than in that card's run."""
+        theirs, ours = card.get("adapter") or {}, self.adapter or {}
+        scales = {"lora_alpha": "task.lora.alpha", "use_rslora": "task.lora.rank_stabilized"}
+        found = [
+            key for name, key in scales.items() if (theirs.get(name) or 0) != (ours.get(name) or 0)
+        ]
+        return found + ["task.chat_template"] * (card.get("chat_template") != self._template)
+
     def card(self) -> VlmCard:
         return self.description() | {"precision": self.precision}
 
@@ -209,12 +218,13 @@ class VlmModel:
             borrowed |= {name for name in model.state_dict() if not tuning.is_added(name)}
         return borrowed
 
-    def answer(self, prompts: Sequence[Example], media: Media, most: int) -> list[str]:
-        """Decode greedily, up to `most` tokens."""
-        stops = self.encoder.stops()
+    def answer(
+        self, prompts: Sequence[Example], media: Media, decodings: Iterable[Decoding]
+    ) -> list[str]:
+        tokenizer, stops = self.base.tokenizer, self.encoder.stops()
         answers = [
-            Generation(Decoding(most), self.base.tokenizer, stops, prompt=each.ids.tolist())
-            for each in prompts
+            Generation(decoding, tokenizer, stops, prompt=prompt.ids.tolist())
+            for prompt, decoding in zip(prompts, decodings, strict=False)
         ]
         self.runner.generate(prompts, media, answers)
         return [answer.text() for answer in answers]

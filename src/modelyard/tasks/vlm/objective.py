@@ -1,7 +1,8 @@
 """The losses of training and validation, for the stages that learn text or a reward."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +12,7 @@ from modelyard.data.stream import Batch, Stream
 from modelyard.engine.device.transfer import to_device
 from modelyard.engine.task import Losses, Term, Workbench
 from modelyard.tasks.vlm.data import packing
-from modelyard.tasks.vlm.data.streams import real_rows
+from modelyard.tasks.vlm.data.streams import TokenisedStream, real_rows
 from modelyard.tasks.vlm.model import VlmModel
 from modelyard.tasks.vlm.runners.base import NOTHING, Chain
 
@@ -26,6 +27,13 @@ class Objective(ABC):
         self, bench: Workbench, streams: Mapping[str, Stream], fresh: bool
     ) -> None:
         """Work before step 1, on all the streams that will be trained on or scored."""
+
+    def starts_from(self, tensors: Mapping[str, Tensor]) -> None:  # noqa: B027
+        """These weights of `init_from` are about to be loaded."""
+
+    def recall(self, run: Path, streams: Iterable[TokenisedStream]) -> bool:
+        """For `eval`: read what `prepare` left in a run. Returns whether it covers these sets."""
+        return True
 
     @abstractmethod
     def term(self) -> Term: ...

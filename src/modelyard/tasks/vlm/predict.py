@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from modelyard.config.paths import HUB
 from modelyard.console import log
-from modelyard.data.sources.hub_data import HUB
 from modelyard.data.sources.inputs import encoded, expand, name_of
 from modelyard.data.storage.walk import walk
 from modelyard.engine.device.hardware import Hardware
@@ -113,13 +113,8 @@ class VlmPredictor(Predictor):
         with torch.no_grad(), self._hardware.autocast():
             if self._rewarding:
                 return [{"reward": each} for each in self._vlm.rewards(examples, media).tolist()]
-            tokenizer, stops = self._vlm.base.tokenizer, self._vlm.encoder.stops()
-            answers = [
-                Generation(self._next_decoding(), tokenizer, stops, prompt=each.ids.tolist())
-                for each in examples
-            ]
-            self._vlm.runner.generate(examples, media, answers)
-            return [{"answer": answer.text()} for answer in answers]
+            decodings = [self._next_decoding() for _ in examples]
+            return [{"answer": each} for each in self._vlm.answer(examples, media, decodings)]
 
     def _question(self, record: Record, decoding: Decoding, truncate: bool = False) -> Question:
         """Check and encode a conversation, in any thread."""

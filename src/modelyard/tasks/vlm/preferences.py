@@ -1,6 +1,7 @@
 """Learning from preferences: DPO and its relatives on ranked pairs, and KTO on labelled replies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 import torch
 import xxhash
@@ -9,10 +10,12 @@ from torch.nn.functional import softplus
 
 from modelyard.data.stream import Batch, Stream
 from modelyard.engine.device.transfer import to_device
+from modelyard.engine.features import digest_tensors
 from modelyard.engine.task import Losses, SurveyedTerm, Term, Workbench
-from modelyard.errors import ModelyardError
+from modelyard.errors import InputError, ModelyardError
+from modelyard.runs.table import read_csv
 from modelyard.tasks.vlm.config import PreferenceConfig
-from modelyard.tasks.vlm.data.streams import real_rows
+from modelyard.tasks.vlm.data.streams import TokenisedStream, real_rows
 from modelyard.tasks.vlm.model import VlmModel
 from modelyard.tasks.vlm.objective import Objective
 from modelyard.tasks.vlm.runners.base import NOTHING, Media
@@ -23,6 +26,10 @@ _TABLE = "reference"
 
 def _key(example: Example) -> str:
     return xxhash.xxh3_128_hexdigest(example.dumps().encode())
+
+
+def _from_rows(rows: Iterable[Mapping[str, str]]) -> dict[str, float]:
+    return {row["tokens"]: float(row["log_probability"]) for row in rows}
 
 
 def _lengths(examples: Sequence[Example]) -> list[int]:
@@ -67,21 +74,46 @@ class PreferenceObjective(Objective):
         super().__init__(vlm_model)
         self.config = self.task.preference
         self._reference: dict[str, float] | None = None
+        self._start: str | None = None
+        """A hash of the weights of `init_from`, which has a row of its own in the table."""
+
+    def starts_from(self, tensors: Mapping[str, Tensor]) -> None:
+        if not self.task.has_reference:
+            return
+        self._start = digest_tensors(dict(sorted(tensors.items())))
+        if self._reference and self._start not in self._reference:
+            raise InputError(
+                "init_from is no longer the model that this run began with, against which new "
+                "preferences are scored. Restore it, or score plain conversations."
+            )
+
+    def recall(self, run: Path, streams: Iterable[TokenisedStream]) -> bool:
+        if not self.task.has_reference:
+            return True
+        if not (file := run / f"{_TABLE}.csv").is_file():
+            return False
+        self._reference = known = _from_rows(read_csv(file))
+        rows = (stream.examples(index) for stream in streams for index in range(len(stream)))
+        return all(_key(example) in known for row in rows for example in row)
 
     def prepare(self, bench: Workbench, streams: Mapping[str, Stream], fresh: bool) -> None:
         if not self.task.has_reference:
             return
         if not fresh:
-            rows = bench._read_table(_TABLE)
-            self._reference = {row["tokens"]: float(row["log_probability"]) for row in rows}
+            self._reference = _from_rows(bench._read_table(_TABLE))
             return
         found: dict[str, float] = {}
         for name, stream in streams.items():
             title = f"the reference on {name}"
             table = bench.encode(title, stream, self._reference_rows, module=None, key=None)
-            real = table["weight"] > 0
-            keys = (bytes(key).hex() for key in table["keys"][real].flatten(0, 1).tolist())
-            found |= zip(keys, table["logs"][real].flatten().tolist(), strict=True)
+            if not table["weight"].all():
+                raise InputError(
+                    "The reference must score every record, but those named above can no longer "
+                    "be read. Run the command again, which checks them anew."
+                )
+            keys = (bytes(key).hex() for key in table["keys"].flatten(0, 1).tolist())
+            found |= zip(keys, table["logs"].flatten().tolist(), strict=True)
+        found |= {self._start: 0} if self._start else {}
         bench._write_table(_TABLE, ({"tokens": k, "log_probability": v} for k, v in found.items()))
         self._reference = found
 

@@ -1,6 +1,8 @@
 """The defaults of a vlm run that follow from its other settings and from the size of its data."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from modelyard.console import log
 from modelyard.engine.config import Config
@@ -8,19 +10,32 @@ from modelyard.engine.init_from import source_card
 from modelyard.errors import InputError, counted
 from modelyard.tasks.vlm.config import VlmConfig
 
+_TEXT_KEYS = ("template", "system", "enable_thinking")
+_HOW_IT_RUNS = ("attention", "dtype")
 _MICRO_BATCH_TOKENS = 4096
 _SMALL_BATCH, _ENOUGH_STEPS, _FEW_STEPS, _MOST_EPOCHS = 8, 100, 10, 10
 
 
+def _inherited(task: VlmConfig, earlier: Mapping[str, Any]) -> VlmConfig:
+    """Unset keys take the `earlier` run's values, so that the run starts from that very model."""
+    given = task.model_dump(exclude_unset=True)
+    if given.get("model", {}).get("name", earlier["model"]["name"]) != earlier["model"]["name"]:
+        return task
+    lora = earlier["lora"] and earlier["lora"] | {"dropout": 0}
+    if "lora" in given:
+        lora = given["lora"] and (lora or {}) | given["lora"]
+    keys = {key: earlier[key] for key in _TEXT_KEYS if key not in given}
+    keys |= {"template": None} if task.chat_template else {}
+    for key in ("model", "media", "freeze") if lora else ("model", "media"):
+        kept = {name: value for name, value in earlier[key].items() if name not in _HOW_IT_RUNS}
+        keys[key] = kept | given.get(key, {})
+    return task.replace(lora=lora, **keys)
+
+
 def before_data(config: Config[VlmConfig]) -> Config[VlmConfig]:
-    task, earlier = config.task, source_card(config)
-    if earlier.get("task") == "vlm" and "name" not in task.model.model_fields_set:
-        model = earlier["settings"]["model"]
-        if model["name"] != task.model.name:
-            keys = ("name", "revision", "processor", "processor_options")
-            model = {key: model[key] for key in keys} | task.model.model_dump(exclude_unset=True)
-            task = task.replace(model=model)
-            config = config.replace(task=task)
+    if (earlier := source_card(config)).get("task") == "vlm":
+        config = config.replace(task=_inherited(config.task, earlier["settings"]))
+    task = config.task
     joins = task.stage == "pretrain" and not task.data.streaming
     config = config.fill({"task.packing": "joined" if joins else "none"})
     task = config.task

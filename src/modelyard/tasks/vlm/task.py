@@ -31,6 +31,7 @@ from modelyard.tasks.vlm.preferences import KtoObjective, PairObjective
 from modelyard.tasks.vlm.quantization.layers import weight_count
 from modelyard.tasks.vlm.records.sets import fitting_layout, layout_of, open_train, open_val
 from modelyard.tasks.vlm.records.views import Records
+from modelyard.tasks.vlm.runners.generation import Decoding
 from modelyard.tasks.vlm.tuning import PISSA_START, is_added, require_lora_alone
 from modelyard.text import read_text
 
@@ -58,8 +59,8 @@ class VlmTask(Task[VlmCard]):
         self.encoder, self.media_loader = self.vlm_model.encoder, self.vlm_model.media_loader
         config = config.replace(task=self.vlm_model.task)
         self._objective = _OBJECTIVES[task.stage](self.vlm_model)
-        self._further: dict[str, Stream] = {}
-        self._is_eval, self._scores_against_start = card is not None, task.has_reference
+        self._further: dict[str, streams.TokenisedStream] = {}
+        self._is_eval = card is not None
         self.corpora: dict[str, Corpus] = {}
         if card is None:
             self._records, val = open_train(task.data, task.purpose, seed)
@@ -136,6 +137,12 @@ class VlmTask(Task[VlmCard]):
         lora = self.config.task.lora
         if lora and not lora.pissa and any(f".{PISSA_START}." in name for name in tensors):
             raise InputError("init_from was trained with PiSSA. Set task.lora.init=pissa as well.")
+        if card.get("task") == "vlm" and (differing := self.vlm_model.differences(card)):
+            log.warning(
+                f"init_from was trained with another {' and '.join(differing)}, so this run does "
+                "not start as that one ended."
+            )
+        self._objective.starts_from(tensors)
         return tensors
 
     def borrowed(self, model: nn.Module) -> Collection[str]:
@@ -151,8 +158,16 @@ class VlmTask(Task[VlmCard]):
         if not fresh and not self.config.task.lora:
             self.vlm_model.runner.weights_changed()
         sets = {} if self._is_eval else {"train": self._train}
-        sets |= {"val": self._unpacked(self.corpora["val"])} if "val" in self.corpora else {}
-        self._objective.prepare(bench, sets | self._further, fresh)
+        self._objective.prepare(bench, sets | self._scored_streams(), fresh)
+
+    def _scored_streams(self) -> dict[str, streams.TokenisedStream]:
+        val = {"val": self._unpacked(self.corpora["val"])} if "val" in self.corpora else {}
+        return val | self._further
+
+    def _needs_start(self, run: Path) -> bool:
+        for each in self.config.evaluation.sets.values():
+            self.evaluation_on(each.data, each.routine)
+        return not self._objective.recall(run, self._scored_streams().values())
 
     def streams(self) -> Mapping[str, Stream]:
         return {"train": self._train}
@@ -190,7 +205,8 @@ class VlmTask(Task[VlmCard]):
         config = self.config.task.answers
         assert config
         prompts = [prompt for (prompt,) in batch["rows"]]
-        answers = self.vlm_model.answer(prompts, batch["media"], config.max_new_tokens)
+        greedy = itertools.repeat(Decoding(config.max_new_tokens))
+        answers = self.vlm_model.answer(prompts, batch["media"], greedy)
         answered = zip(batch["index"], answers, batch["truths"], strict=True)
         real = itertools.compress(answered, batch["weight"])
         return Answers(real, config.metrics, keep_all=self._is_eval)
@@ -198,13 +214,13 @@ class VlmTask(Task[VlmCard]):
     def evaluation_on(self, data: str, routine: str | None) -> Evaluation:
         if routine:
             raise InputError("evaluation.sets: the task vlm has no routines")
-        task = self.config.task
-        section = task.data.replace(val={"path": data, **self._layout})
-        records = open_val(section, task.purpose, self.config.seed)
-        assert records
-        corpus = self._corpus(Path(data).name, records)
-        stream = self._further[data] = self._unpacked(corpus)
-        return Evaluation(stream, self._objective.score)
+        if data not in self._further:
+            task = self.config.task
+            section = task.data.replace(val={"path": data, **self._layout})
+            records = open_val(section, task.purpose, self.config.seed)
+            assert records
+            self._further[data] = self._unpacked(self._corpus(Path(data).name, records))
+        return Evaluation(self._further[data], self._objective.score)
 
     def fingerprint(self) -> dict[str, Any]:
         return {
@@ -256,6 +272,7 @@ class VlmTask(Task[VlmCard]):
                     "began with. Give the run, or conversations."
                 )
             if not has_preferences:
+                log.info("Scoring the data as plain conversations, since it holds no preferences.")
                 keys, purpose = keys | {"stage": "sft", "preference": {}}, "sft"
         if data is not None:
             val = {"path": data, **(fitting_layout(data, purpose, layout) or {})}

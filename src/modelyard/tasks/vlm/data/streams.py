@@ -78,10 +78,14 @@ class TokenisedStream(RowStream):
     def __len__(self) -> int:
         return len(self._plan or self.corpus)
 
+    def examples(self, number: int) -> list[Example]:
+        """Those of one record."""
+        return self.corpus.examples(number)
+
     def load(self, index: int, draw: int) -> Mapping[str, Any]:
         row = []
         for number in self._plan[index] if self._plan else [index]:
-            examples = self.corpus.examples(number)
+            examples = self.examples(number)
             if any(example.spans for example in examples):
                 self._with_media(examples, self.corpus.records[number])
             row += examples
@@ -104,14 +108,18 @@ class TokenisedStream(RowStream):
 class LabelledStream(TokenisedStream):
     """For KTO: each row also has the record's prompt with the previous record's reply."""
 
-    def load(self, index: int, draw: int) -> Mapping[str, Any]:
-        records = self.corpus.records
-        record, other = records[index], records[(index - 1) % len(records)].messages[-1]
+    def examples(self, number: int) -> list[Example]:
+        records, own = self.corpus.records, super().examples(number)
+        record, other = records[number], records[(number - 1) % len(records)].messages[-1]
         other = replace(other, content=PLACEHOLDER.sub("", other.content))
-        mismatched = replace(record, messages=(*record.messages[:-1], other))
-        row = self.corpus.examples(index) + self.encoder.encode(mismatched).examples
-        row = self._with_media(row, record)
-        return {"rows": row, "index": index, "desirable": record.desirable}
+        try:
+            mismatched = replace(record, messages=(*record.messages[:-1], other))
+            return own + self.encoder.encode(mismatched).examples
+        except SampleError:  # That reply does not fit here, which is no fault of this record.
+            return own * 2
+
+    def load(self, index: int, draw: int) -> Mapping[str, Any]:
+        return {**super().load(index, draw), "desirable": self.corpus.records[index].desirable}
 
 
 class BlockStream(RowStream):
@@ -123,8 +131,8 @@ class BlockStream(RowStream):
         self._count, rest = divmod(int(self._ends[-1]), self.task.max_length)
         if not self._count:
             raise InputError(
-                f"the texts have {rest:,} tokens, too few for one row. Lower task.max_length, or "
-                "set task.packing to none."
+                f"the training texts have {rest:,} tokens, too few for one row. Lower "
+                "task.max_length, set task.packing to none, or lower task.data.val_fraction."
             )
         if rest:
             log.info(f"the last {rest:,} tokens fill no row, and are left out")

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from modelyard.data.sources.hub_data import HUB
+from modelyard.config.paths import HUB
 from modelyard.data.sources.locate import locate
 from modelyard.errors import InputError
 from modelyard.tasks.vlm.records.config import Column, SetConfig, Tag

@@ -85,11 +85,13 @@ def open_inputs(
 def fitting_layout(
     location: str, purpose: Purpose, layout: Mapping[str, Any]
 ) -> Mapping[str, Any] | None:
-    """The layout that reads the first record: a run's, or else the usual one, or else None."""
+    """A run's layout or the usual one, whichever reads more of the first records, or None."""
+    counts = []
     for each in (layout, {}):
-        if _reads(RecordSource(SetConfig(path=location, **each), purpose).whole(), 0):
-            return each
-    return None
+        records = RecordSource(SetConfig(path=location, **each), purpose).whole()
+        head = range(min(len(records), _SAMPLED_INPUTS))
+        counts.append(sum(_reads(records, index) for index in head))
+    return (layout if counts[0] >= counts[1] else {}) if any(counts) else None
 
 
 def _reads(records: Records, index: int) -> bool:

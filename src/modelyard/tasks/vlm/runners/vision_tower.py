@@ -18,8 +18,8 @@ from modelyard.tasks.vlm.runners import unfused
 from modelyard.tasks.vlm.text.media_processor import Inputs
 
 _LLAVA_LIKE = ("gemma3", "llava", "llava_next", "internvl")
-# What the whole model's config says of its image features.
 _SMALL_TILE = 1024  # patches
+# What the whole model's config says of its image features.
 _CHOICES = (
     *("vision_feature_layer", "vision_feature_select_strategy", "image_grid_pinpoints"),
     *("mm_tokens_per_image", "downsample_ratio", "projector_hidden_act"),
