@@ -1,5 +1,6 @@
 """Writes a trained model for use elsewhere."""
 
+import inspect
 import os
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
@@ -76,6 +77,8 @@ def export(
         scorer = stack.enter_context(_validating(run, trained, data)) if quantize else None
         folder = stack.enter_context(new_folder(to))
         if format == "safetensors":
+            if hf_only := options.keys() & inspect.signature(task.export).parameters.keys():
+                raise InputError(f"--{min(hf_only)} goes with --format hf. Add that.")
             taken(trained.write, options, trained.card)
             trained.write(folder / WEIGHTS)
         else:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,15 +31,23 @@ class ModelSource:
     """Options of `export`, from LLaMA-Factory's file."""
 
 
-def find_model(path: Path) -> ModelSource:
+def find_model(path: Path, overrides: Sequence[str] = ()) -> ModelSource:
+    """Only LLaMA-Factory's files take overrides."""
     from modelyard.runs.folder import RunFolder
     from modelyard.runs.weights import CARD_FILE
 
     task: dict[str, Any] = {"data": "unused", "lora": None}
+    if is_config(path) and path.is_file():
+        return _from_file(path, overrides)
+    if overrides:
+        raise InputError(f"{overrides[0]}: only LLaMA-Factory's files take KEY=VALUE here.")
     if found := _ON_THE_HUB.fullmatch(path.as_posix()):
         return ModelSource(path, VlmConfig(**task, model=found[1]))
-    if is_config(path) and path.is_file():
-        return _from_file(path)
+    if len(path.parts) == 2 and not path.parent.exists():
+        raise InputError(
+            f"{path} does not exist. Give a run folder or an export, or for a language model on "
+            f"the Hub, hf://{path}."
+        )
     if RunFolder(path).exists() or (path / CARD_FILE).exists():
         return ModelSource(path)
     if (adapter := path / "adapter_config.json").is_file():
@@ -70,12 +78,12 @@ def is_usage_file(path: Path) -> bool:
     return path.suffix.lower() != ".py" and usage.recognises(path)
 
 
-def _from_file(path: Path) -> ModelSource:
+def _from_file(path: Path, overrides: Sequence[str]) -> ModelSource:
     from modelyard.dialects.llamafactory.usage import read_usage
 
     if not is_usage_file(path):
         raise InputError(f"{path} is a config for training. Train it, and give its run.")
-    usage = read_usage(path)
+    usage = read_usage(path, overrides)
     sampling = usage.sampling | {"top_k": usage.sampling["top_k"] or None}
     exporting = {"to": usage.export_dir, "dtype": usage.dtype, "merge": bool(usage.task.lora)}
     if usage.run:

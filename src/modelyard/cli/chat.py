@@ -14,6 +14,7 @@ from modelyard.cli.group import (
     command,
     device_option,
     given,
+    overrides_argument,
     precision_option,
     sampling_options,
     trust_option,
@@ -25,12 +26,16 @@ from modelyard.errors import InputError
 if TYPE_CHECKING:
     from modelyard.tasks.vlm.chat import Chat
 
-_COMMANDS = "/attach FILE adds an image, a video or audio to your next message, /clear starts again"
+_COMMANDS = (
+    "/attach FILE adds an image, a video or audio to your next message, /clear starts again, and "
+    "/exit or Ctrl-D ends."
+)
 _MAX_NEW_TOKENS = 512
 
 
 @command()
 @click.argument("model", type=PATH)
+@overrides_argument
 @click.option("--system", metavar="TEXT", help="The system text, in place of the model's.")
 @click.option(
     "--max-new-tokens",
@@ -44,16 +49,16 @@ _MAX_NEW_TOKENS = 512
 @checkpoint_option
 @weights_option
 @trust_option
-def chat(model: Path, system: str | None, **options: Any) -> None:
+def chat(model: Path, overrides: tuple[str, ...], system: str | None, **options: Any) -> None:
     """Talk with a vlm, a line at a time.
 
     MODEL is a run, an export, hf://OWNER/NAME, a folder of transformers or peft, or
-    LLaMA-Factory's inference file.
+    LLaMA-Factory's inference file, with its overrides.
     """
-    conversation = _open(model, system, given(options))
+    conversation = _open(model, overrides, system, given(options))
     interactive = sys.stdin.isatty()
     if interactive:
-        log.info(f"{_COMMANDS}, and /exit or Ctrl-D ends.")
+        log.info(_COMMANDS)
     for line in _lines(interactive):
         if line == "/exit":
             break
@@ -65,13 +70,15 @@ def chat(model: Path, system: str | None, **options: Any) -> None:
             log.warning(str(error) or "That turn was interrupted, and is forgotten.")
 
 
-def _open(model: Path, system: str | None, options: dict[str, Any]) -> "Chat":
+def _open(
+    model: Path, overrides: tuple[str, ...], system: str | None, options: dict[str, Any]
+) -> "Chat":
     from modelyard.api.loading import open_predictor
     from modelyard.api.sources import find_model
     from modelyard.runs.weights import read_card
     from modelyard.tasks.vlm.chat import Chat
 
-    source = find_model(model)
+    source = find_model(model, overrides)
     if not source.task and (task := read_card(source.path).get("task", "vlm")) != "vlm":
         raise InputError(f"{model} is a model of the task {task}, and cannot chat. Use predict.")
     predictor: Any = open_predictor(source, **options)
@@ -93,10 +100,13 @@ def _take(conversation: "Chat", line: str) -> None:
     word, _, rest = line.partition(" ")
     if line == "/clear":
         conversation.clear()
-    elif word == "/attach" and rest:
-        conversation.attach(Path(rest.strip().strip("'\"")).expanduser())
+    elif line in ("/help", "/attach"):
+        log.info(_COMMANDS)
+    elif word == "/attach":
+        conversation.attach(file := Path(rest.strip().strip("'\"")).expanduser())
+        log.info(f"{file.name} goes with your next message.")
     elif word.startswith("/") and word[1:].isalpha():
-        raise InputError(f"{line:.40} is no command. {_COMMANDS}, and /exit ends.")
+        raise InputError(f"{line:.40} is no command. {_COMMANDS}")
     else:
         try:
             whole = conversation.ask(line, lambda text: click.echo(text, nl=False))

@@ -13,6 +13,7 @@ from modelyard.cli.group import (
     command,
     device_option,
     given,
+    overrides_argument,
     precision_option,
     sampling_options,
     split_arguments,
@@ -121,6 +122,7 @@ def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **option
 
 @command()
 @click.argument("run", type=PATH)
+@overrides_argument
 @click.option("--to", type=PATH, metavar="DIR", help="A new or empty folder.")
 @click.option(
     "--format",
@@ -151,14 +153,15 @@ def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **option
 @trust_option
 @checkpoint_option
 @weights_option
-def export(run: Path, to: Path | None, **choice: Any) -> None:
+def export(run: Path, overrides: tuple[str, ...], to: Path | None, **choice: Any) -> None:
     """Write a run's model, with its labels and preprocessing.
 
-    In the place of RUN, it also takes LLaMA-Factory's merge file, whose export_dir stands for --to.
+    In the place of RUN, it also takes LLaMA-Factory's merge file, with its overrides. Its
+    export_dir then stands for --to.
     """
     from modelyard.api.sources import find_model
 
-    source = find_model(run)
+    source = find_model(run, overrides)
     if not (to := to or source.exporting.get("to")):
         raise click.UsageError("Missing option '--to'.")
     write_export(source, to, **given(choice))

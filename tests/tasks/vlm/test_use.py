@@ -7,7 +7,17 @@ import peft
 import pytest
 import torch
 from click.testing import CliRunner
-from vlm_helpers import chat, config, mixed, picture, stock, stock_answer, stock_inputs, tiny
+from vlm_helpers import (
+    chat,
+    config,
+    mixed,
+    opened,
+    picture,
+    stock,
+    stock_answer,
+    stock_inputs,
+    tiny,
+)
 
 import modelyard
 from modelyard.cli.main import modelyard as command
@@ -118,7 +128,35 @@ def test_the_files_of_llamafactory_chat_and_merge():
     Path("chat.yaml").write_text(keys)
     Path("merge.yaml").write_text(f"{keys}export_dir: merged\n")
     invoke("export", "merge.yaml")
+    invoke("export", "merge.yaml", "export_dir=elsewhere")
+    assert Path("elsewhere/config.json").exists()
     assert not Path("merged/adapter_config.json").exists()
     assert [talk(name, "Hi") for name in ("chat.yaml", "adapter", "merged")] == [expected] * 3
     tokenizer.chat_template = f"Hm{tokenizer.chat_template}"
     assert talk("with a template", "Hi") == stock_answer(tuned, tokenizer, chat("Hi", "")) + "\n"
+
+
+def test_a_merge_is_used_in_a_precision_that_keeps_it_and_claims_no_scores_if_rounded(caplog):
+    records = [chat("Hi", "A long answer")]
+    settings = config("llama", records, records, runtime={"precision": "bf16"}, **TRAINING)
+    modelyard.train(settings, "run")
+    assert "longer than task.answers.max_new_tokens" in caplog.text
+    for dtype in ("fp32", "bf16"):
+        modelyard.export("run", dtype, "hf", merge=True, dtype=dtype)
+    exact = modelyard.evaluate("fp32", FP32, data="val.jsonl")["val"]
+    assert modelyard.evaluate("fp32", data="val.jsonl")["val"] == exact
+    claims = [
+        "Scored by the run" in Path(name, "README.md").read_text() for name in ("fp32", "bf16")
+    ]
+    assert claims == [True, False]
+    with pytest.raises(InputError, match="--merge goes with --format hf"):
+        modelyard.export("run", "plain", merge=True)
+    with pytest.raises(InputError, match="hf://someone/model"):
+        modelyard.load("someone/model")
+
+
+def test_the_chosen_replies_of_conversations_can_be_learnt_alone():
+    pair = chat("Hi", chosen={"role": "assistant", "content": "Ho"}, rejected="No")
+    data = {"train": {"path": "train.jsonl", "columns": {"response": "chosen"}}}
+    (record,) = opened("llama", [pair], data=data).corpora["train"].records
+    assert [message.content for message in record.messages] == ["Hi", "Ho"]

@@ -16,6 +16,7 @@ from modelyard.engine.device.hardware import DTYPES, Hardware
 from modelyard.errors import InputError
 from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import public_name
+from modelyard.runs.files import read_json
 from modelyard.runs.weights import load_strictly
 from modelyard.tasks.vlm.adapter_files import ADAPTER_CONFIG, write_adapter
 from modelyard.tasks.vlm.config import VlmConfig
@@ -122,6 +123,19 @@ def _whole_model(vlm: VlmModel, tensors: dict[str, Tensor], dtype: torch.dtype |
     return model
 
 
+def _merged_in(folder: Path) -> str:
+    stored = read_json(folder / "config.json").get("dtype")
+    return next((name for name, dtype in DTYPES.items() if str(dtype) == f"torch.{stored}"), "fp32")
+
+
+def is_as_scored(card: VlmCard, folder: Path) -> bool:
+    """Whether an export of `to_hf` holds the very weights that its run computed with."""
+    task = settings_of(card)
+    if (folder / ADAPTER_CONFIG).is_file():
+        return not task.model.quantize
+    return not task.model.quantize and _merged_in(folder) == "fp32"
+
+
 def in_folder(
     task: VlmConfig, card: VlmCard, folder: Path
 ) -> tuple[VlmConfig, VlmCard, dict[str, Tensor]]:
@@ -132,6 +146,9 @@ def in_folder(
         task = task.replace(model=model, lora=task.lora.replace(adapter=here))
     else:
         model = model.replace(name=here, revision=None, dtype="auto", quantize=None)
+        if task.lora and _merged_in(folder) not in ("bf16", card.get("precision")):
+            # Half precision would round away the part of the update that the files keep.
+            card = card | {"precision": "fp32"}
         task = task.replace(model=model, lora=None)
     head = load_file(folder / _REWARD_FILE) if task.stage == "rm" else {}
     return task, card | {"pretrained": True}, head

@@ -35,6 +35,10 @@ from modelyard.tasks.vlm.runners.generation import Decoding
 from modelyard.tasks.vlm.tuning import PISSA_START, is_added, require_lora_alone
 from modelyard.text import read_text
 
+_NOT_AS_SCORED = (
+    "None: the run scored other weights, since these are rounded or its base was quantised. "
+    "`modelyard eval` scores an export."
+)
 _OBJECTIVES: dict[str, type[Objective]] = {
     "sft": TextObjective,
     "pretrain": TextObjective,
@@ -60,7 +64,8 @@ class VlmTask(Task[VlmCard]):
         config = config.replace(task=self.vlm_model.task)
         self._objective = _OBJECTIVES[task.stage](self.vlm_model)
         self._further: dict[str, streams.TokenisedStream] = {}
-        self._is_eval = card is not None
+        self._scored_in = card and card.get("precision")
+        self._is_eval, self._warned_of_length = card is not None, False
         self.corpora: dict[str, Corpus] = {}
         if card is None:
             self._records, val = open_train(task.data, task.purpose, seed)
@@ -125,7 +130,8 @@ class VlmTask(Task[VlmCard]):
         sizes = [(weight_count(each), each.requires_grad) for each in model.parameters()]
         if not (trained := sum(size for size, free in sizes if free)):
             raise InputError("task.freeze leaves nothing to train")
-        log.info(f"{trained:,} of {sum(size for size, _ in sizes):,} parameters are trained")
+        if not self._is_eval:
+            log.info(f"{trained:,} of {sum(size for size, _ in sizes):,} parameters are trained")
         return model
 
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -167,7 +173,9 @@ class VlmTask(Task[VlmCard]):
     def _needs_start(self, run: Path) -> bool:
         for each in self.config.evaluation.sets.values():
             self.evaluation_on(each.data, each.routine)
-        return not self._objective.recall(run, self._scored_streams().values())
+        covered = self._objective.recall(run, self._scored_streams().values())
+        other_rounding = self.runtime.precision != self._scored_in
+        return not covered or (self.config.task.has_reference and other_rounding)
 
     def streams(self) -> Mapping[str, Stream]:
         return {"train": self._train}
@@ -205,6 +213,16 @@ class VlmTask(Task[VlmCard]):
         config = self.config.task.answers
         assert config
         prompts = [prompt for (prompt,) in batch["rows"]]
+        truths = self.encoder.tokenizer([each[0] for each in batch["truths"]], verbose=False)
+        if (
+            max(map(len, truths["input_ids"])) > config.max_new_tokens
+            and not self._warned_of_length
+        ):
+            self._warned_of_length = True
+            log.warning(
+                "some right answers are longer than task.answers.max_new_tokens, "
+                f"{config.max_new_tokens}, at which the model's are cut off. Raise it."
+            )
         greedy = itertools.repeat(Decoding(config.max_new_tokens))
         answers = self.vlm_model.answer(prompts, batch["media"], greedy)
         answered = zip(batch["index"], answers, batch["truths"], strict=True)
@@ -336,6 +354,8 @@ class VlmTask(Task[VlmCard]):
         snippet = snippets.with_modelyard(name, "records.jsonl")
         info = ModelInfo(snippet, base=card["settings"]["model"])
         info.preprocessing = [f"settings.{key}" for key in keys]
+        if format == "hf" and not export.is_as_scored(card, folder):
+            info.scores = {}, _NOT_AS_SCORED
         # Neither transformers nor peft would read a reward model's head.
         if format == "hf" and card["settings"]["stage"] != "rm":
             info.library, info.snippet = export.hf_snippet(card, snippets.quoted(name), folder)

@@ -151,14 +151,21 @@ def _conversation(fields: Fields, config: SetConfig, purpose: Purpose) -> Parts 
     if purpose == "rm" and is_whole(fields.peek("chosen", ["chosen"])):
         return Parts("ranked pairs", _as_messages(fields.peek("chosen", ["chosen"]))[:-1])
     if names:
-        return Parts("conversations", _as_messages(fields.use(names[0])))
+        messages = _as_messages(fields.use(names[0]))
+        if purpose != "rm" and folded(config.columns.get("response") or "") == "chosen":
+            messages += _as_reply(fields.take("response", ()))
+        return Parts("conversations", messages)
     if not _holds_messages(fields.peek("prompt", ["prompt"])):
         return None
     prompt = _as_messages(fields.take("prompt", ["prompt"]))
-    reply = fields.take("response", (*_ANSWERS, "output"))
-    if reply is not None and not _holds_messages(reply):
-        reply = {"role": "assistant", "content": reply}
-    return Parts("prompts and completions", prompt + _as_messages(reply), len(prompt))
+    reply = _as_reply(fields.take("response", (*_ANSWERS, "output")))
+    return Parts("prompts and completions", prompt + reply, len(prompt))
+
+
+def _as_reply(value: Any) -> list[Any]:
+    if value is None or _holds_messages(value):
+        return _as_messages(value)
+    return [{"role": "assistant", "content": value}]
 
 
 def is_whole(reply: Any) -> bool:

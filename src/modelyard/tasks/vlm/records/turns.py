@@ -69,7 +69,7 @@ class TurnReader:
         """One side of a ranked pair."""
         replies = listed(value)
         if len(replies) != 1:
-            raise SampleError(f"the stage rm needs one reply as {column}; see columns.{column}")
+            raise SampleError(f"a ranked pair needs one reply as {column}; see columns.{column}")
         if not isinstance(replies[0], dict):
             return Message("assistant", text_of(replies[0], column))
         if (role := self._role(replies[0])) not in ("assistant", "function"):

@@ -34,7 +34,7 @@ def attend(
 def _by_tile(
     _module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: None, **options: Any
 ) -> tuple[Tensor, None]:
-    tiles = zip(*(each.split(1) for each in (query, key, value)), strict=True)
+    tiles = zip(query.split(1), key.split(1), value.split(1), strict=True)
     return torch.cat([attend(*each, options["scaling"]).transpose(1, 2) for each in tiles]), None
 
 
