@@ -45,8 +45,8 @@ def test_the_help_of_predict_lists_each_tasks_options_apart(capsys):
 
 
 def test_suggestions_stay_in_the_section_that_was_meant():
-    with pytest.raises(modelyard.InputError, match="The keys here are: vision, projector"):
-        modelyard.load_config({"task": {"type": "vlm", "data": "a"}}, ["task.freeze.metrics=x"])
+    with pytest.raises(modelyard.InputError, match="The keys here are: limit, metrics"):
+        modelyard.load_config({"task": {"type": "vlm", "data": "a"}}, ["task.answers.patiences=x"])
     with pytest.raises(modelyard.InputError, match=r"training.lrr: .* mean training\.lr\?"):
         modelyard.load_config(MINDSPEED, ["training.lrr=1"])
 

@@ -15,6 +15,7 @@ from vlm_helpers import losses, stock, stock_answer, stock_losses
 
 from modelyard.tasks.vlm.runners import delta_net
 from modelyard.tasks.vlm.runners.attention import PackedLayout
+from modelyard.tasks.vlm.runners.generation import Decoding
 from modelyard.tasks.vlm.runners.packed import PackedRunner
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -65,7 +66,7 @@ def test_answers(kind):
         vlm.media_loader.load(prompts[-1], record, loaded)
     model, processor = stock(tiny(kind))
     expected = [stock_answer(model, processor, record) for record in records]
-    assert vlm.vlm_model.answer(prompts, loaded, 5) == expected
+    assert vlm.vlm_model.answer(prompts, loaded, [Decoding(5)] * len(prompts)) == expected
     assert len(set(expected)) > 1
 
 

@@ -267,9 +267,7 @@ def test_what_a_run_sets_beats_what_it_takes_from_init_from(caplog):
     modelyard.train(config("llama", records, task=first, train={"steps": 1}), "first")
 
     def following(**task):
-        return api.check(
-            modelyard.load_config(config("llama", records, task=task, init_from="first")), None
-        ).task
+        return api.check(config("llama", records, task=task, init_from="first"), "next").task
 
     task = following(tune="lora:2", system=None)
     assert (task.lora.alpha, task.system) == (9, None) and "another" not in caplog.text
