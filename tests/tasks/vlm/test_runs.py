@@ -267,7 +267,8 @@ def test_what_a_run_sets_beats_what_it_takes_from_init_from(caplog):
     modelyard.train(config("llama", records, task=first, train={"steps": 1}), "first")
 
     def following(**task):
-        return api.check(config("llama", records, task=task, init_from="first"), "next").task
+        settings = config("llama", records, task=task, init_from="first")
+        return api.check(modelyard.load_config(settings), "next").task
 
     task = following(tune="lora:2", system=None)
     assert (task.lora.alpha, task.system) == (9, None) and "another" not in caplog.text
