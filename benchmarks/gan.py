@@ -23,7 +23,7 @@ from modelyard.tasks.inpaint.data.sources import open_split
 from modelyard.tasks.inpaint.data.stream import CropRequirements, CropStream
 from modelyard.tasks.inpaint.inpainter import Inpainter
 from modelyard.tasks.inpaint.metrics import extractors
-from modelyard.tasks.inpaint.model.networks import normalise
+from modelyard.tasks.inpaint.model.conditioning import normalise
 
 RECIPE = HERE.parent / "recipes/person_crops.yaml"
 

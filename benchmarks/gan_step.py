@@ -12,7 +12,7 @@ from torch.nn.functional import softplus
 import modelyard
 from modelyard import console
 from modelyard.engine.trainer import Trainer, launched
-from modelyard.tasks.inpaint.model.networks import normalise
+from modelyard.tasks.inpaint.model.conditioning import normalise
 from modelyard.tasks.inpaint.task import InpaintTask
 
 RECIPE = HERE.parent / "recipes/person_crops.yaml"

@@ -45,10 +45,10 @@ def test_a_polygon_is_covered_tightly_and_a_box_whole():
 def test_what_is_not_covered_is_reported(capsys):
     others = [{"bbox": [40, 0, 9, 9], "category_id": kind} for kind in (2, 3)]
     given = coco({"a.png": [BOX | {"score": 0.1}, *others]})
-    assert covered(*given).sum() == 16 * 32
+    assert covered(*given, "--target", "bodies").sum() == 16 * 32
     assert "face: 1\n  dog: 1" in capsys.readouterr().err
-    assert covered(*given, "--target", "both", "faces.margin=0").sum() == 16 * 32 + 81
-    assert not covered(*given, "bodies.threshold=0.3").any()
+    assert covered(*given, "faces.margin=0").sum() == 16 * 32 + 81
+    assert not covered(*given, "--target", "bodies", "bodies.threshold=0.3").any()
     assert "below the threshold: 1" in capsys.readouterr().err
 
 

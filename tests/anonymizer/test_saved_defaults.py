@@ -12,6 +12,7 @@ from cover_helpers import anonymize, find_red, load, save, scene
 
 from modelyard.anonymizer import settings
 from modelyard.anonymizer.config import AnonymizeJob, BodiesConfig, Fill, Margin, Score
+from modelyard.config.section import Section
 from modelyard.tasks import registry
 
 COMMANDS = [
@@ -107,10 +108,10 @@ def test_a_folder_keeps_the_defaults_that_it_began_with(here, upgrade, monkeypat
 def test_every_key_that_shapes_an_output_is_in_the_fingerprint():
     """A new key goes into ADDED_KEYS, with the value that keeps existing folders as they are."""
     job = AnonymizeJob()
-    tops = job.model_dump(exclude={"input", "output", "device"})
+    tops = job.model_dump(exclude={"input", "output", "device", "corrections"})
     keys = {
         f"{name}.{key}" if key else name
         for name, value in tops.items()
-        for key in (value if isinstance(value, dict) else [""])
+        for key in (value if isinstance(getattr(job, name), Section) else [""])
     }
     assert keys == settings.values_of(job).keys()

@@ -3,7 +3,7 @@ from itertools import count, islice
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelyard.anonymizer.detect.tracks import follow
+from modelyard.anonymizer.video.tracks import follow
 from modelyard.data.media.regions import Detection, intersection
 
 

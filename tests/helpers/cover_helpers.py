@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+from hypothesis import strategies as st
 from PIL import Image
 from scipy import ndimage
 
@@ -25,8 +26,8 @@ def is_red(pixels):
     return (pixels[..., 0] > 180) & (pixels[..., 1] < 80) & (pixels[..., 2] < 80)
 
 
-def find_red(monkeypatch, finds=lambda pixels: True):
-    """Make each detector one of red patches. Returns the shapes that it is then shown."""
+def find_red(monkeypatch, finds=lambda pixels: True, subjects=("bodies",)):
+    """Make red patches these subjects. Returns the shapes that their detectors are then shown."""
     shown = []
 
     def open_detector(subject, search, device):
@@ -35,7 +36,7 @@ def find_red(monkeypatch, finds=lambda pixels: True):
             found = ndimage.find_objects(ndimage.label(is_red(pixels))[0]) if finds(pixels) else []
             return [Detection(subject, (x.start, y.start, x.stop, y.stop), 0.9) for y, x in found]
 
-        return detect
+        return detect if subject in subjects else lambda pixels, video: []
 
     monkeypatch.setattr(detectors, "open_detector", open_detector)
     return shown
@@ -71,3 +72,10 @@ def coco(people, path="given.json", **image):
     }
     Path(path).write_text(json.dumps(content))
     return "--detections", path
+
+
+BOXES = st.builds(
+    lambda x, y, across, down: (x, y, x + across, y + down),
+    *[st.floats(0, 90)] * 2,
+    *[st.floats(1, 120)] * 2,
+)

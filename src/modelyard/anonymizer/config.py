@@ -1,14 +1,16 @@
 """What `modelyard anonymize` is asked to do."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, ValidationInfo, model_validator
 
+from modelyard.anonymizer.generate.config import GenerateConfig
+from modelyard.anonymizer.video.config import VideoConfig
 from modelyard.config.job import JobConfig
 from modelyard.config.paths import Location, NameOrPath
 from modelyard.config.section import Section
 from modelyard.config.spellings import one_or_more, respell
-from modelyard.data.config import Subject
+from modelyard.data.config import LABELS
 from modelyard.engine.config import Device
 
 Method = Literal["blur", "pixelate", "mask", "generate"]
@@ -59,13 +61,36 @@ class FacesConfig(SearchConfig):
     """The padding around a box or mask, as a fraction of the square root of the box's area."""
 
 
-class VideoConfig(Section):
-    """What applies to video alone."""
+class SubjectConfig(SearchConfig):
+    """How a further subject is found. A word alone is the detector."""
 
-    sound: bool = True
-    """Keep the sound, in which voices stay recognisable."""
-    bridge: Annotated[float, Field(ge=0, le=60)] = 1.0
-    """Seconds for which a person stays hidden before and after the frames they are found in."""
+    detector: NameOrPath = BodiesConfig.model_fields["detector"].default
+    """A hub id or folder of a transformers detection or instance-segmentation model."""
+    labels: Annotated[tuple[str, ...], one_or_more(str)] = ()
+    """What the detector or `detections` calls it. By default the subject's name, and the usual
+    labels of `vehicles` and `plates`."""
+    threshold: Score = 0.3
+    """The lowest detection score that is redacted."""
+    margin: Margin = 0.05
+    """The padding around a box or mask, as a fraction of the square root of the box's area."""
+
+
+def _by_name(value: Any) -> Any:
+    """Subjects may be listed by name alone."""
+    names = [value] if isinstance(value, str) else value
+    if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
+        return {name: {} for name in names}
+    return (
+        {k: {} if v is None else v for k, v in value.items()} if isinstance(value, dict) else value
+    )
+
+
+Subjects = Annotated[
+    dict[str, SubjectConfig],
+    BeforeValidator(
+        _by_name, json_schema_input_type=dict[str, SubjectConfig | None] | list[str] | str
+    ),
+]
 
 
 class CocoConfig(Section):
@@ -110,8 +135,11 @@ class AnonymizeJob(JobConfig):
     """The folder to write into; for one input, also a file name with the same suffix."""
     to: Location | None = Field(None, exclude=True)
     """An alias of `output`, named like the --to flag."""
-    target: Literal["bodies", "faces", "both"] = "bodies"
-    """What to hide. A body includes its face; `both` also finds faces whose body is missed."""
+    target: Literal["bodies", "faces", "both", "none"] = "both"
+    """What to hide of people. `both` also finds faces whose body is missed. If this is not set and
+    the default face detector cannot be loaded, it is `bodies`, with a warning."""
+    subjects: Subjects = Field(default_factory=dict)
+    """What else to hide, by name: `vehicles`, `plates`, or any label of a detector."""
     method: Method | Literal["auto"] = "auto"
     """How to hide them. `auto` is `generate` if there are `runs`, and otherwise `blur`."""
     fill: Fill = "grey"
@@ -122,6 +150,8 @@ class AnonymizeJob(JobConfig):
     """How faces are found."""
     detections: Location | None = None
     """A COCO JSON file to use in place of the detectors."""
+    corrections: Location | None = None
+    """A file saved from the review page, which is applied on top of the detections."""
     coco: CocoConfig = CocoConfig()
     """How `detections` is read, where the file itself does not say."""
     tile: Annotated[int, Field(ge=64)] | None = 1280
@@ -132,6 +162,8 @@ class AnonymizeJob(JobConfig):
     """0 paints everyone as the generator's average person, and 1 with its full variety."""
     multi_modal: bool = False
     """Truncate towards one of several typical people instead of the average."""
+    generator: GenerateConfig = GenerateConfig()
+    """What applies to `generate` alone."""
     seed: NonNegativeInt = 0
     """Chooses the generated people and the noise."""
     video: VideoConfig = VideoConfig()
@@ -147,15 +179,36 @@ class AnonymizeJob(JobConfig):
             respell(self, "to", {"output": self.to}, info)
         return self
 
-    @property
-    def searches(self) -> dict[Subject, SearchConfig]:
-        """The targeted subjects."""
-        both: dict[Subject, SearchConfig] = {"bodies": self.bodies, "faces": self.faces}
-        return {name: each for name, each in both.items() if self.target in (name, "both")}
+    @model_validator(mode="after")
+    def _has_subjects(self) -> Self:
+        for name, subject in self.subjects.items():
+            if name in ("bodies", "faces"):
+                raise ValueError(f"subjects.{name}: use target, and the section {name}")
+            if subject.method == "generate":
+                raise ValueError(f"subjects.{name}.method: only bodies and faces can be generated")
+        return self
 
-    def method_for(self, subject: Subject) -> Method:
-        if method := self.searches[subject].method:
-            return method
-        if self.method == "auto":
-            return "generate" if self.runs else "blur"
-        return self.method
+    @property
+    def searches(self) -> dict[str, SearchConfig]:
+        """Every subject that is hidden."""
+        both: dict[str, SearchConfig] = {"bodies": self.bodies, "faces": self.faces}
+        people = {name: each for name, each in both.items() if self.target in (name, "both")}
+        return people | dict(self.subjects)
+
+    @property
+    def asks_for_faces(self) -> bool:
+        """Whether faces are searched for at the user's word, and not just by default."""
+        named = "target" in self.model_fields_set or "detector" in self.faces.model_fields_set
+        return named and "faces" in self.searches
+
+    def labels(self, subject: str) -> tuple[str, ...]:
+        """What a detector or a COCO file may call a subject."""
+        given = self.subjects[subject].labels if subject in self.subjects else ()
+        return given or LABELS.get(subject, (subject,))
+
+    def method_for(self, subject: str) -> Method:
+        """Only people can be generated, so other subjects are then blurred."""
+        if (search := self.searches.get(subject)) and search.method:
+            return search.method
+        method = ("generate" if self.runs else "blur") if self.method == "auto" else self.method
+        return "blur" if method == "generate" and subject not in ("bodies", "faces") else method

@@ -36,6 +36,12 @@ def run(job: AnonymizeJob) -> None:
         stale = {destination.name(item) for item in pending if item.target.exists()}
         if pending:
             worker = worker or Worker(job, given)
+            if worker.job is not job:
+                # A default model is missing. What was made without it is redone once it loads.
+                job = worker.job
+                fingerprint = settings.fingerprint(job)
+                pending = [item for item in pending if not destination.is_done(item, fingerprint)]
+                stale.intersection_update(map(destination.name, pending))
             log.info(f"anonymising {counted(len(pending), 'file')}")
         if stale:
             log.info(f"replacing {counted(len(stale), 'output')} whose input or settings changed")

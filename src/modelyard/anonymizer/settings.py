@@ -11,6 +11,8 @@ import xxhash
 
 from modelyard.anonymizer.config import AnonymizeJob
 from modelyard.anonymizer.destination import digest
+from modelyard.anonymizer.generate import config as generate_config
+from modelyard.anonymizer.video import config as video_config
 from modelyard.config.dump import differences
 from modelyard.config.section import Section
 from modelyard.console import log
@@ -58,6 +60,9 @@ ADDED_KEYS: dict[str, Any] = {
     "coco.angle": None,
     "coco.orientation": "auto",
     "coco.resized": False,
+    "subjects": {},
+    **video_config.ADDED_KEYS,
+    **generate_config.ADDED_KEYS,
 }
 """Every later key that shapes an output, with the value that gives the behaviour before it."""
 

@@ -1,8 +1,7 @@
 """Detecting and redacting the people in one photo or video, and writing it."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
@@ -12,34 +11,32 @@ import numpy as np
 from modelyard.anonymizer import detections_file, review
 from modelyard.anonymizer.config import AnonymizeJob
 from modelyard.anonymizer.destination import MediaFile, OutputRecord
-from modelyard.anonymizer.detect.detectors import Finder
-from modelyard.anonymizer.detect.tracks import follow
+from modelyard.anonymizer.detect.finder import Finder
 from modelyard.anonymizer.given.detections import GivenDetections
 from modelyard.anonymizer.media.photo import Photo
 from modelyard.anonymizer.redact import Redactor
-from modelyard.console import advancing, log, progress
 from modelyard.data.media.regions import Detection
-from modelyard.data.media.video import VideoReader
-from modelyard.errors import import_extra, listing
+from modelyard.errors import import_extra
 
 
 class Worker:
     """Anonymises one file at a time, with detectors and generators that it loads once."""
 
     def __init__(self, job: AnonymizeJob, given: GivenDetections | None) -> None:
-        self.job = job
         if job.device not in ("auto", "cpu"):  # Refuse a missing device even if no model uses it.
             from modelyard.engine.device.hardware import choose_device
 
             choose_device(job.device)
-        self.redact = Redactor(job)
         self.source = given or Finder(job)
+        self.job = self.source.job if isinstance(self.source, Finder) else job
+        """The job, without the default models that could not be loaded."""
+        self.redact = Redactor(self.job)
 
     def photo(self, item: MediaFile, output: Path, record: OutputRecord, found: TextIO) -> None:
         still = Photo(item.source)
         height, width = still.pixels.shape[:2]
         if isinstance(self.source, Finder):
-            people = self.source(still.views, video=False)
+            people = self.source(still.views, video=False).found
         else:
             entries = self.source.names.photo(item)
             people = self.source.detections(entries, (width, height), still.turn)
@@ -51,52 +48,28 @@ class Worker:
         review.add_preview(record, still.pixels, redaction, original)
         _note(found, item, (width, height), people)
 
-    def _sightings(
-        self, item: MediaFile, reader: VideoReader
-    ) -> Iterator[tuple[float, list[Detection]]]:
-        if isinstance(self.source, Finder):
-            for frame in reader.frames():
-                yield frame.time, self.source([reader.pixels(frame)], video=True)
-            return
-        listed, count = self.source.names.video(item), 0
-        for frame in reader.frames():
-            entries, size = listed.frames.get(count, []), reader.shown_size(frame)
-            yield frame.time, self.source.detections(entries, size, reader.turn)
-            count += 1
-        listed.check(item, count)
-
     def video(self, item: MediaFile, output: Path, record: OutputRecord, found: TextIO) -> None:
         import_extra("av", "anonymize", f"Reading {item.source.name}")
-        from modelyard.anonymizer.media.video_writer import VideoWriter  # which needs PyAV
+        from modelyard.anonymizer.video.clip import Frame, rewrite  # which needs PyAV
 
-        # The search decodes ahead on its own, so that only detections wait in memory, not frames.
-        with (
-            closing(VideoReader(item.source)) as scout,
-            closing(VideoReader(item.source)) as reader,
-            VideoWriter(output, reader, self.job.video.sound) as writer,
-            progress(item.name, reader.length, "frames") as advance,
-        ):
-            # Detection takes the time, and runs ahead of the frames that are written.
-            sightings = advancing(self._sightings(item, scout), advance)
-            tracked = follow(sightings, self.job.video.bridge)
-            was_empty = False
-            for frame, people in zip(reader.frames(writer.pass_on), tracked, strict=True):
-                if people:
-                    edit = self._frame(item, record, reader.pixels(frame), people, frame.time)
-                    writer.write(frame, edit)
-                else:
-                    writer.write(frame, None)
-                    if not was_empty:
-                        record.empty.append([frame.time, frame.time])
-                    record.empty[-1][1] = frame.time
-                seen = [person for person in people if not person.bridged]
-                if seen or not record.frames:
-                    _note(found, item, reader.shown_size(frame), seen, frame=record.frames)
-                record.frames, was_empty = record.frames + 1, not people
-        if changes := writer.changes():
-            log.warning(
-                f"{item.name}: besides the covers, the output differs:{listing(changes, None)}"
-            )
+        was_empty = False
+
+        def edit(frame: Frame) -> tuple[np.ndarray, np.ndarray] | None:
+            nonlocal was_empty
+            people, result = frame.people, None
+            if people:
+                result = self._frame(item, record, frame.pixels(), people, frame.time)
+            else:
+                if not was_empty:
+                    record.empty.append([frame.time, frame.time])
+                record.empty[-1][1] = frame.time
+            seen = [person for person in people if not person.bridged]
+            if seen or not record.frames:
+                _note(found, item, frame.size, seen, frame=frame.number)
+            record.frames, was_empty = record.frames + 1, not people
+            return result
+
+        rewrite(item, output, self.job.video, self.source, edit)
 
     def _frame(
         self,

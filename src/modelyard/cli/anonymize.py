@@ -20,8 +20,14 @@ from modelyard.tasks import registry
 )
 @click.option(
     "--target",
-    type=click.Choice(["bodies", "faces", "both"]),
-    help="What to hide. The default, bodies, includes their faces.",
+    type=click.Choice(["bodies", "faces", "both", "none"]),
+    help="What to hide of people. The default is both.",
+)
+@click.option(
+    "--also",
+    multiple=True,
+    metavar="SUBJECT",
+    help="Hide this too: vehicles, plates, or another label of the detector.",
 )
 @click.option(
     "--method",
@@ -38,6 +44,9 @@ from modelyard.tasks import registry
 )
 @click.option(
     "--detections", type=PATH, metavar="COCO.json", help="Hide these instead of detecting people."
+)
+@click.option(
+    "--corrections", type=PATH, metavar="FILE", help="Apply what you saved on the review page."
 )
 @click.option("--seed", type=click.IntRange(0), help="Chooses the generated people and the noise.")
 @click.option(
@@ -57,6 +66,7 @@ from modelyard.tasks import registry
 def anonymize(
     arguments: tuple[str, ...],
     to: Path | None,
+    also: tuple[str, ...],
     no_sound: bool,
     config: Path | None,
     dialect: str | None,
@@ -80,6 +90,8 @@ def anonymize(
     job, _ = api.open_config([config or {"job": "anonymize"}], overrides, dialect)
     if not isinstance(job, AnonymizeJob):
         raise InputError(f"{config} is not an anonymiser's config, which has `job: anonymize`.")
+    if also:
+        flags["subjects"] = dict.fromkeys(also) | job.subjects
     if no_sound:
         flags["video"] = job.video.replace(sound=False)
     keys = {each.partition("=")[0] for each in overrides}

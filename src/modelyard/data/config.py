@@ -23,6 +23,20 @@ MAX_CLASSES = 1_000_000
 SYNTHETIC = "synthetic"
 
 Subject = Literal["bodies", "faces"]
+
+LABELS: dict[str, tuple[str, ...]] = {
+    "bodies": (
+        "person", "people", "human", "human body", "man", "woman", "boy", "girl", "child", "baby",
+        "pedestrian", "person_sitting", "rider", "cyclist", "bicyclist", "motorcyclist",
+    ),
+    "faces": ("face", "human face", "head", "human head"),
+    "vehicles": ("vehicle", "car", "van", "truck", "bus", "motorcycle", "motorbike", "taxi"),
+    "plates": (
+        "plate", "license plate", "licence plate", "number plate", "registration plate",
+        "vehicle registration plate",
+    ),
+}  # fmt: skip
+"""What models and COCO files call each subject."""
 """What a detection shows."""
 _PATTERN = re.compile(r"[*?\d]")
 _location = TypeAdapter(Location).validate_python

@@ -16,7 +16,7 @@ import modelyard
 from modelyard.engine.device import hardware
 from modelyard.errors import InputError
 from modelyard.tasks.inpaint.metrics import extractors, scoring
-from modelyard.tasks.inpaint.model.networks import normalise, quantise
+from modelyard.tasks.inpaint.model.conditioning import normalise, quantise
 from modelyard.tasks.inpaint.task import InpaintTask
 
 NAMES = [f"{kind}_siglip" for kind in ("fd", "kid", "distance", "diversity", "ppl")]

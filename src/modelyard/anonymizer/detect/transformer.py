@@ -10,8 +10,8 @@ from torch import Tensor
 from modelyard import hub
 from modelyard.anonymizer.config import SearchConfig
 from modelyard.config.trust import is_trusted
-from modelyard.data.config import Subject
-from modelyard.data.media.regions import LABELS, Detection, from_mask, reframe
+from modelyard.data.config import LABELS
+from modelyard.data.media.regions import Detection, from_mask, reframe
 from modelyard.engine.device.hardware import choose_device
 from modelyard.errors import InputError
 
@@ -21,7 +21,7 @@ _MASK_SIDE = 1024  # masks are made no larger, since a model gives a hundred of 
 class TransformerDetector:
     """Finds people with a transformers model, as boxes or as masks."""
 
-    def __init__(self, subject: Subject, search: SearchConfig, device: str) -> None:
+    def __init__(self, subject: str, search: SearchConfig, device: str) -> None:
         self.subject, self.search = subject, search
         self.device = choose_device(device)
         self.processor, model, self.segments = _load(search.detector)

@@ -10,8 +10,8 @@ from modelyard.anonymizer.given import shapes
 from modelyard.anonymizer.given.file import LABEL_STUDIO, Annotation, Entry, File, read
 from modelyard.anonymizer.given.names import Names
 from modelyard.console import log
-from modelyard.data.config import Subject
-from modelyard.data.media.regions import LABELS, Detection, Turn
+from modelyard.data.config import LABELS
+from modelyard.data.media.regions import Detection, Turn
 from modelyard.errors import InputError, SampleError, counted, listing
 
 Size = tuple[int, int]
@@ -25,7 +25,7 @@ class GivenDetections:
         file = read(path, Path(job.coco.images) if job.coco.images else None)
         self._tool = file.tool
         self.names = Names(file, path, items, job.coco.match == "name")
-        self._people: dict[str, list[tuple[Subject, Annotation]]] = {e.id: [] for e in file.images}
+        self._people: dict[str, list[tuple[str, Annotation]]] = {e.id: [] for e in file.images}
         if len(self._people) < len(file.images):
             raise InputError(f"{path}: two images have the same id. Number them apart.")
         hidden, left_out = self._select(job, file)
@@ -75,11 +75,11 @@ class GivenDetections:
                 hidden[names[each.category_id]] += 1
         return hidden, left_out
 
-    def _subjects(self, job: AnonymizeJob, file: File, names: dict[str, str]) -> dict[str, Subject]:
+    def _subjects(self, job: AnonymizeJob, file: File, names: dict[str, str]) -> dict[str, str]:
         """The subject of each category that is hidden, by its name."""
         known = set(names.values())
         used = {names.get(each.category_id) for each in file.annotations}
-        subjects: dict[str, Subject] = {}
+        subjects: dict[str, str] = {}
         for subject in ("bodies", "faces"):
             added = {name.strip().lower() for name in getattr(job.coco, subject)}
             if subject not in job.searches:
@@ -94,6 +94,8 @@ class GivenDetections:
             own = known & {*LABELS[subject], *added}
             # Roboflow puts a category without annotations above the real ones.
             below = {names[c.id] for c in file.categories if str(c.supercategory).lower() in own}
+            if not own and subject == "faces" and not job.asks_for_faces:
+                continue
             if not own or (below & used and not own & used and not added):
                 raise InputError(
                     f"{self._path} has no category for {subject}{' in use' if own else ''}. Set "

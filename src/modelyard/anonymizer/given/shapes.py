@@ -7,7 +7,6 @@ import numpy as np
 
 from modelyard.anonymizer.config import CocoConfig
 from modelyard.anonymizer.given.file import Annotation
-from modelyard.data.config import Subject
 from modelyard.data.media.regions import (
     Box,
     Detection,
@@ -32,7 +31,7 @@ _HALF_DIAGONAL = math.sqrt(0.5)  # of a pixel
 
 
 def detection(
-    subject: Subject, given: Annotation, config: CocoConfig, width: int, height: int
+    subject: str, given: Annotation, config: CocoConfig, width: int, height: int
 ) -> Detection:
     """Raises ValueError, with the key to set if one would help."""
     if config.units == "auto" and _in_fractions(given):

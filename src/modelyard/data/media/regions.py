@@ -7,31 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from modelyard.data.config import Subject
-
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom, in pixels of the upright image."""
 Window = tuple[int, int, int, int]
-
-LABELS = {
-    "bodies": (
-        *(
-            "person",
-            "people",
-            "human",
-            "human body",
-            "man",
-            "woman",
-            "boy",
-            "girl",
-            "child",
-            "baby",
-        ),
-        *("pedestrian", "person_sitting", "rider", "cyclist", "bicyclist", "motorcyclist"),
-    ),
-    "faces": ("face", "human face", "head", "human head"),
-}
-"""What models and COCO files call each subject."""
 
 DOUBTFUL = 0.7
 """Scores below this are doubtful."""
@@ -41,9 +19,10 @@ _MIN_MARGIN = 2  # pixels, because small people's boxes are relatively the least
 
 @dataclass(frozen=True, eq=False)
 class Detection:
-    """A person or a face that a detector found."""
+    """A person, a face or another subject that a detector found."""
 
-    subject: Subject
+    subject: str
+    """`bodies`, `faces`, or a name that the user chose."""
     box: Box
     score: float = 1.0
     mask: np.ndarray | None = None
@@ -151,7 +130,7 @@ def stretch(mask: np.ndarray, width: int, height: int) -> np.ndarray:
     return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)) > 0
 
 
-def from_mask(subject: Subject, mask: np.ndarray, score: float) -> Detection | None:
+def from_mask(subject: str, mask: np.ndarray, score: float) -> Detection | None:
     """The detection for a mask of the whole image, if that is not empty."""
     rows, columns = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
     if not len(rows):
@@ -187,27 +166,3 @@ def region(detection: Detection, margin: float, width: int, height: int) -> Regi
         return Region(detection, window, np.ones((bottom - top, right - left), bool))
     place, mask = outline(detection)
     return Region(detection, window, dilate(reframe(mask, place, window), reach))
-
-
-def crop_window(person: Region, size: tuple[int, int], width: int, height: int) -> Window:
-    """What a generator of `size` sees. It holds the region, and may reach beyond the image."""
-    left, top, right, bottom = person.window
-    across: float = right - left
-    down: float = bottom - top
-    aspect = size[1] / size[0]
-    if person.detection.subject == "faces":
-        down = 1.4 * max(down, across / aspect)
-    else:
-        growth = 0.1 * math.sqrt(across * down)
-        roomy = math.sqrt(person.mask.sum() / 0.7 / aspect)  # leaves 30% as background
-        down = max(down + growth, (across + growth) / aspect, roomy)
-    left, right = _span(left, right, math.ceil(down * aspect), width)
-    top, bottom = _span(top, bottom, math.ceil(down), height)
-    return left, top, right, bottom
-
-
-def _span(start: int, end: int, length: int, limit: int) -> tuple[int, int]:
-    """`length` pixels about start and end, shifted to hold as much of the image as they can."""
-    low, high = sorted([0, limit - length])
-    start = min(max((start + end - length) // 2, low), high)
-    return start, start + length

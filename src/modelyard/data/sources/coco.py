@@ -9,7 +9,6 @@ from PIL import Image, ImageDraw
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from modelyard.console import log
-from modelyard.data.config import Subject
 from modelyard.data.media.regions import (
     Detection,
     area,
@@ -84,7 +83,7 @@ def parse(document: Any, path: Path, model: type[_File]) -> _File:
         ) from error
 
 
-def detection(subject: Subject, given: Annotation, width: int, height: int) -> Detection:
+def detection(subject: str, given: Annotation, width: int, height: int) -> Detection:
     left, top, across, down = given.bbox or (0, 0, 0, 0)
     box = (left, top, left + across, top + down)
     visible = area(intersection(box, (0, 0, width, height)))

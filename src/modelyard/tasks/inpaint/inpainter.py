@@ -14,7 +14,8 @@ from modelyard.data.sampler import derive_seed
 from modelyard.engine.device.hardware import choose_device, without_tf32
 from modelyard.errors import InputError
 from modelyard.runs.weights import load_strictly, read_weights
-from modelyard.tasks.inpaint.model.networks import Gan, InpaintCard, quantise
+from modelyard.tasks.inpaint.model.conditioning import quantise
+from modelyard.tasks.inpaint.model.networks import Gan, InpaintCard
 
 _STYLES, _CENTRES, _ROUNDS = 20_000, 512, 8
 _BATCH = 8

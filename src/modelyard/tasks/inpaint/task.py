@@ -20,7 +20,8 @@ from modelyard.tasks.inpaint import recipe
 from modelyard.tasks.inpaint.config import InpaintConfig
 from modelyard.tasks.inpaint.data.dataset import CropDataset
 from modelyard.tasks.inpaint.metrics.scoring import GanScorer, hole_error
-from modelyard.tasks.inpaint.model.networks import Gan, InpaintCard, normalise
+from modelyard.tasks.inpaint.model.conditioning import normalise
+from modelyard.tasks.inpaint.model.networks import Gan, InpaintCard
 
 _ROWS = "Rows: the crop, what the generator saw, and two repaintings"
 

@@ -15,11 +15,11 @@ from PIL import Image
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, FiniteFloat, ValidationError
 
 from modelyard.console import log
+from modelyard.data.media.crops import crop_window
 from modelyard.data.media.images import decode
 from modelyard.data.media.regions import (
     LABELS,
     Detection,
-    crop_window,
     from_mask,
     reframe,
     region,

@@ -14,7 +14,7 @@ from torch.nn import functional
 from modelyard import hub
 from modelyard.errors import InputError, import_extra
 from modelyard.tasks.inpaint.config import NetworksConfig
-from modelyard.tasks.inpaint.model.networks import quantise
+from modelyard.tasks.inpaint.model.conditioning import quantise
 from modelyard.vision.config import ModelConfig
 
 _CLIP_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)

@@ -20,7 +20,8 @@ from modelyard.metrics.metric import Metric
 from modelyard.runs.report.thumbnails import thumbnail
 from modelyard.tasks.inpaint.config import MetricsConfig
 from modelyard.tasks.inpaint.metrics import extractors
-from modelyard.tasks.inpaint.model.networks import Conditioning, Gan, normalise, quantise
+from modelyard.tasks.inpaint.model.conditioning import Conditioning, normalise, quantise
+from modelyard.tasks.inpaint.model.networks import Gan
 
 _SHOWN = 8
 _GPU_BATCH = 32

@@ -1,0 +1,1 @@
+"""Replacing people with generated ones."""
