@@ -1,11 +1,12 @@
 """The `task` section of an inpainting GAN. Sizes are [height, width]."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
     Field,
+    JsonValue,
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
@@ -27,6 +28,8 @@ STYLEGAN_AVERAGE: dict[str, Any] = {
     "modules": ["generator"],
     "buffers": "copy",
 }
+
+PROJECTED_LOSS = {"task.loss.adversarial": "hinge", "task.loss.r1.weight": 0, "task.loss.drift": 0}
 
 MetricName = Literal[
     "fid", "kid", "fid_clip", "lpips", "lpips_diversity", "ppl",
@@ -85,10 +88,59 @@ class FlipConfig(Section):
     """The chance of a left-right flip, of the keypoints and vertices too."""
 
 
+class BackboneConfig(Section):
+    """A frozen network through which a projected discriminator sees. A name alone is `name`."""
+
+    shorthand = "name"
+
+    name: NameOrPath
+    """A timm name, or the hub id or folder of a timm model: a CNN or a vision transformer."""
+    size: tuple[Pixels, Pixels] | None = None
+    """Images are resized to this for it. By default it sees them at `task.image_size`."""
+    stages: Annotated[int, Field(ge=1, le=4)] = 4
+    """How many of its four feature maps are scored, from the finest. Later layers are not run."""
+    pretrained: bool = True
+    """Use the published weights. Otherwise they are random."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Arguments for timm's model."""
+    mean: tuple[float, float, float] | None = None
+    """Subtracted from red, green and blue, which run from 0 to 1. By default the model's own."""
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    """Divides them after that. By default the model's own."""
+
+
+class BlurConfig(Section):
+    """A blur of the discriminator's input that fades out. A number alone is `images`."""
+
+    shorthand = "images"
+
+    images: PositiveInt
+    """The blur falls linearly to nothing over this many training images."""
+    sigma: PositiveFloat = 4
+    """Its width at the start, in pixels."""
+
+
+class ProjectedConfig(Section):
+    """Patch heads on random projections of frozen backbones' features, as in TriA-GAN."""
+
+    backbones: Annotated[tuple[BackboneConfig, ...], Field(min_length=1)]
+    """Each has heads of its own, and their losses are added."""
+    width: PositiveInt = 64
+    """Channels of the finest projected map. They double with each stage."""
+    head_width: PositiveInt = 512
+    """Channels of each trained head."""
+    augment: tuple[Literal["color", "cutout"], ...] = ("color", "cutout")
+    """DiffAugment's changes to real and painted images."""
+    blur: BlurConfig | None = None
+    """A blur at the start of training."""
+
+
 class DiscriminatorConfig(Section):
-    """StyleGAN2's discriminator. A number alone is `width`."""
+    """StyleGAN2's discriminator, or with `projected` TriA-GAN's. A number alone is `width`."""
 
     shorthand = "width"
+
+    former_defaults: ClassVar = {"strided_groups": False, "projected": None}
 
     width: PositiveInt = 80
     """Channels at full resolution. They double with each block."""
@@ -106,12 +158,26 @@ class DiscriminatorConfig(Section):
     """Activate the residual skips, as DeepPrivacy2's configs do."""
     group: PositiveInt = 4
     """How many neighbouring samples the minibatch standard deviation is taken over."""
+    strided_groups: bool = False
+    """Group samples that are evenly spaced in a device's batch, as DeepPrivacy2 does, instead of
+    neighbours. The result then depends on how a step is split."""
+    projected: ProjectedConfig | None = None
+    """Use a projected discriminator instead. It takes none of the keys above."""
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        changed = self.model_dump(exclude_defaults=True, exclude={"projected"})
+        if self.projected and changed:
+            raise ValueError(f"a projected discriminator does not use {', '.join(changed)}")
+        return self
 
 
 class R1Config(Section):
     """The penalty on the discriminator's gradient at real images. A number alone is `weight`."""
 
     shorthand = "weight"
+
+    former_defaults: ClassVar = {"times_size": False}
 
     weight: NonNegativeFloat = 5
     """The penalty is half this times the squared norm of the gradient. 0 turns it off."""
@@ -121,17 +187,26 @@ class R1Config(Section):
     """Penalise the gradient in the hole only."""
     per_pixel: bool = False
     """With `hole_only`, divide by the number of pixels in the hole."""
+    times_size: bool = False
+    """With `per_pixel`, multiply by 3 x height x width, as DeepPrivacy2's `mask_out_scale` does."""
 
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
         if self.per_pixel and not self.hole_only:
             raise ValueError("per_pixel needs hole_only")
+        if self.times_size and not self.per_pixel:
+            raise ValueError("times_size needs per_pixel")
         return self
 
 
 class LossConfig(Section):
-    """What is added to the non-saturating logistic losses."""
+    """The adversarial loss, and what is added to it."""
 
+    former_defaults: ClassVar = {"adversarial": "logistic"}
+
+    adversarial: Literal["logistic", "hinge", "masked_hinge"] = "logistic"
+    """With `masked_hinge`, the patches of a repainting outside the hole count as real. A projected
+    discriminator's defaults are `hinge`, no R1 and no drift."""
     r1: R1Config = R1Config()
     """The gradient penalty. A number alone is its weight."""
     drift: NonNegativeFloat = 0.001
@@ -209,7 +284,9 @@ class InpaintConfig(TaskConfig):
         return self
 
     def usual(self, config: Config[Any]) -> Mapping[str, Any]:
-        usual = {"schedule": {"type": "constant", "warmup": 0}, "train.ema": STYLEGAN_AVERAGE}
+        usual: dict[str, Any] = {"schedule": {"type": "constant", "warmup": 0}, "train.ema": STYLEGAN_AVERAGE}
+        if self.discriminator.projected:
+            usual |= PROJECTED_LOSS
         if average := config.train.ema:
             keys = [key for key in STYLEGAN_AVERAGE if key != "ramp" or average.warmup]
             usual |= {f"train.ema.{key}": STYLEGAN_AVERAGE[key] for key in keys}

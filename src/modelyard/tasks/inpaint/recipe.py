@@ -14,6 +14,14 @@ InpaintRun = Config[InpaintConfig]
 def resolve_defaults(config: InpaintRun) -> InpaintRun:
     if config.runtime.parallel.param_dtype not in (None, "fp32"):
         raise InputError("runtime.parallel.param_dtype: a GAN's styles need fp32 parameters")
+    loss, projected = config.task.loss, config.task.discriminator.projected
+    if projected and loss.r1.weight:
+        raise InputError("task.loss.r1: a projected discriminator takes no R1 penalty. Set it to 0.")
+    if loss.adversarial == "masked_hinge" and not projected:
+        raise InputError(
+            "task.loss.adversarial: masked_hinge needs the patch scores of "
+            "task.discriminator.projected. Set that, or use hinge."
+        )
     if keys := _unused_keys(config.task):
         log.warning(f"nothing in this config uses {', '.join(keys)}")
     config = _with_optimizers(config)

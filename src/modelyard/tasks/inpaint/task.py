@@ -1,17 +1,17 @@
 """The inpainting GAN as a Task."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
 
 from modelyard.console import log
-from modelyard.data.stream import Batch, Stream
-from modelyard.engine.task import Evaluation, Losses, Predictor, Task, Term, Update, summed
+from modelyard.data.stream import Stream
+from modelyard.engine.device.hardware import DTYPES
+from modelyard.engine.task import Evaluation, Predictor, Task, Update
 from modelyard.errors import InputError
 from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo
@@ -19,11 +19,16 @@ from modelyard.runs.schema import GalleryItem, Panel, Results, gallery
 from modelyard.tasks.inpaint import recipe
 from modelyard.tasks.inpaint.config import InpaintConfig
 from modelyard.tasks.inpaint.data.dataset import CropDataset
-from modelyard.tasks.inpaint.metrics.scoring import GanScorer, hole_error
-from modelyard.tasks.inpaint.model.conditioning import normalise
+from modelyard.tasks.inpaint.metrics.scoring import GanScorer
 from modelyard.tasks.inpaint.model.networks import Gan, InpaintCard
+from modelyard.tasks.inpaint.model.projected import FrozenBackbone
+from modelyard.tasks.inpaint.objective import Objective
 
 _ROWS = "Rows: the crop, what the generator saw, and two repaintings"
+
+
+def _backbones(model: nn.Module) -> dict[str, FrozenBackbone]:
+    return {name: each for name, each in model.named_modules() if isinstance(each, FrozenBackbone)}
 
 
 class InpaintTask(Task[InpaintCard]):
@@ -43,8 +48,8 @@ class InpaintTask(Task[InpaintCard]):
             log.info(f"data: {counts} crops of {data.card['subject']}, at {height}x{width}")
             found = {"task.image_size": size, "task.subject": data.card["subject"]}
             config = recipe.resolve_defaults(config).fill(found)
-            with torch.device("meta"):
-                Gan(data.card)  # a size that does not fit is refused before any download
+            with torch.device("meta"):  # a size that does not fit is refused before any download
+                Gan(data.card, discriminator=not config.task.discriminator.projected)
         self.config = config
         if "val" in data.streams:
             self.scorer = GanScorer(config.task.metrics, size)
@@ -55,7 +60,17 @@ class InpaintTask(Task[InpaintCard]):
         model = Gan(self.data.card)
         if self.data.embed_map is not None and load:
             model.embed_map = self.data.embed_map.clone()
+        for backbone in _backbones(model).values():
+            backbone.store_in(DTYPES[self.runtime.precision])
         return model
+
+    def borrowed(self, model: nn.Module) -> Collection[str]:
+        """Pretrained backbones are not saved. Random ones are, since they cannot be loaded again."""
+        pretrained = {name: each for name, each in _backbones(model).items() if each.pretrained}
+        return [f"{name}.{key}" for name, each in pretrained.items() for key in each.state_dict()]
+
+    def unsharded(self) -> Collection[str]:
+        return list(_backbones(self.model))
 
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         table = self.data.embed_map
@@ -68,53 +83,7 @@ class InpaintTask(Task[InpaintCard]):
         return {"train": self.data.streams["train"]}
 
     def plan(self, step: int) -> Sequence[Update]:
-        loss = self.config.task.loss
-        weights = {"d_loss": 1, "drift": loss.drift, "real_score": 0, "fake_score": 0}
-        d_terms = [Term("train", self._discriminator_loss, weights)]
-        if loss.r1.weight and step % loss.r1.every == 0:
-            # Compiled graphs cannot be differentiated twice.
-            compiled = self.config.runtime.compile is True
-            r1 = torch.compiler.disable(self._r1) if compiled else self._r1
-            d_terms.append(Term("train", r1, loss.r1.weight * loss.r1.every / 2))
-        weights = {"g_loss": 1, "reconstruction": loss.reconstruction}
-        weights["feature_matching"] = loss.feature_matching
-        g_term = Term("train", self._generator_loss, weights)
-        return [Update("discriminator", d_terms), Update("generator", [g_term])]
-
-    def _discriminator_loss(self, batch: Batch) -> Losses:
-        inputs = self.model.inputs(batch)
-        with torch.no_grad():
-            painted = self.model.generator(inputs, batch["z"][:, 0])
-        (real, fake), _ = self.model.discriminator(inputs, normalise(batch["image"]), painted)
-        loss = softplus(-real) + softplus(fake)
-        return summed(batch, d_loss=loss, drift=real.square(), real_score=real, fake_score=fake)
-
-    def _r1(self, batch: Batch) -> Losses:
-        config, inputs = self.config.task.loss.r1, self.model.inputs(batch)
-        real = normalise(batch["image"]).requires_grad_()
-        scores, _ = self.model.discriminator(inputs, real)
-        (gradient,) = torch.autograd.grad(scores.sum(), real, create_graph=True)
-        if config.hole_only:
-            gradient = gradient * ~inputs.mask
-        penalty = gradient.square().sum((1, 2, 3))
-        if config.per_pixel:
-            penalty = penalty / (~inputs.mask).sum((1, 2, 3)).clamp(min=1)
-        return summed(batch, r1=penalty)
-
-    def _generator_loss(self, batch: Batch) -> Losses:
-        config, inputs = self.config.task.loss, self.model.inputs(batch)
-        real, painted = normalise(batch["image"]), self.model.generator(inputs, batch["z"][:, 1])
-        scores, features = self.model.discriminator(inputs, painted)
-        losses = {"g_loss": softplus(-scores[0])}
-        if config.reconstruction:
-            losses["reconstruction"] = hole_error(inputs, painted, real)
-        if config.feature_matching:
-            with torch.no_grad():
-                _, targets = self.model.discriminator(inputs, real)
-            pairs = zip(features, targets, strict=True)
-            gaps = [(ours - theirs).float().abs().mean((1, 2, 3)) for ours, theirs in pairs]
-            losses["feature_matching"] = torch.stack(gaps).mean(0)
-        return summed(batch, **losses)
+        return Objective(self.config, self.model).plan(step)
 
     def evaluations(self) -> Mapping[str, Evaluation]:
         if "val" not in self.data.streams:

@@ -126,7 +126,7 @@ class CropDataset:
                     "Crops are not mirrored: that swaps each vertex for its twin, and there is no "
                     f"{path}. Name that file in task.data.symmetry, or set task.data.hflip=0."
                 )
-        group = self.task.discriminator.group
+        group = 1 if self.task.discriminator.projected else self.task.discriminator.group
         return replace(stream, group=group, hflip=hflip, twins=twins, boxes=data.boxes)
 
     def fingerprint(self) -> dict[str, Any]:

@@ -41,12 +41,14 @@ class Discriminator(nn.Module):
         for block in self.blocks:
             x = block(x)
             features.append(x)
-        x = self.mix(stack([x, self._minibatch_std(x)]))
+        x = self.mix(stack([x, self._minibatch_std(x, len(images))]))
         return self.score(self.hidden(x.flatten(1))).float().view(len(images), -1), features
 
-    def _minibatch_std(self, x: Tensor) -> Tensor:
-        """Minibatch standard deviation, over neighbours: the engine never splits such a group."""
-        groups = x.float().unflatten(0, (-1, self.config.group))
-        variance = (groups - groups.mean(1, keepdim=True)).square().mean(1)
-        spread = (variance + 1e-8).sqrt().mean((1, 2, 3)).to(x.dtype)
-        return spread.view(-1, 1, 1, 1, 1).expand_as(groups[:, :, :1]).flatten(0, 1)
+    def _minibatch_std(self, x: Tensor, batches: int) -> Tensor:
+        """The spread within each group of samples. The engine never splits `group` neighbours."""
+        group = self.config.group
+        shape = (batches, group, -1) if self.config.strided_groups else (-1, group, 1)
+        groups = x.float().unflatten(0, shape)
+        variance = (groups - groups.mean(1, keepdim=True)).square().mean(1, keepdim=True)
+        spread = (variance + 1e-8).sqrt().mean((3, 4, 5), keepdim=True).to(x.dtype)
+        return spread.expand_as(groups[:, :, :, :1]).flatten(0, 2)

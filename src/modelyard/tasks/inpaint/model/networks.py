@@ -12,6 +12,7 @@ from modelyard.tasks.inpaint.config import DiscriminatorConfig
 from modelyard.tasks.inpaint.model.conditioning import Conditioning
 from modelyard.tasks.inpaint.model.discriminator import Discriminator
 from modelyard.tasks.inpaint.model.generator_config import GeneratorConfig
+from modelyard.tasks.inpaint.model.projected import ProjectedDiscriminator
 from modelyard.tasks.inpaint.model.unet import Generator
 
 
@@ -33,6 +34,7 @@ class Gan(nn.Module):
     """The networks that a card describes. The data's surface embedding is saved with them."""
 
     embed_map: Tensor | None
+    discriminator: Any
 
     def __init__(self, card: InpaintCard, discriminator: bool = True) -> None:
         super().__init__()
@@ -41,7 +43,10 @@ class Gan(nn.Module):
         self.generator = Generator(GeneratorConfig(**card["generator"]), size, embedding)
         if discriminator:
             config = DiscriminatorConfig(**card["discriminator"])
-            self.discriminator = Discriminator(config, size, embedding)
+            if config.projected:
+                self.discriminator = ProjectedDiscriminator(config.projected, size)
+            else:
+                self.discriminator = Discriminator(config, size, embedding)
         self.register_buffer("embed_map", torch.zeros(table) if table else None)
 
     def inputs(self, batch: Mapping[str, Any]) -> Conditioning:
