@@ -8,10 +8,11 @@ from torch.nn import functional
 
 from modelyard.errors import InputError
 from modelyard.tasks.inpaint.config import DiscriminatorConfig
-from modelyard.tasks.inpaint.model.conditioning import Conditioning, keypoint_maps
+from modelyard.tasks.inpaint.model.conditioning import Conditioning
 from modelyard.tasks.inpaint.model.discriminator import Discriminator
 from modelyard.tasks.inpaint.model.generator_config import GeneratorConfig
 from modelyard.tasks.inpaint.model.layers import Dense, Residual
+from modelyard.tasks.inpaint.model.pose import keypoint_maps
 from modelyard.tasks.inpaint.model.unet import Generator
 
 SIZE = (16, 8)

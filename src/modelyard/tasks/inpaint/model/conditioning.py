@@ -20,6 +20,8 @@ class Conditioning:
     """N x (E + 1) x H x W: the surface embedding, then where it is known."""
     keypoints: Tensor | None = None
     """N x K x 3: x and y in [0, 1], and whether the point is visible."""
+    outline: Tensor | None = None
+    """N x 1 x H x W: false on the person, who may be smaller than the hole."""
 
     @classmethod
     def of(cls, batch: Mapping[str, Any], embed_map: Tensor | None = None) -> "Conditioning":
@@ -29,7 +31,8 @@ class Conditioning:
             embedding = embed_map[batch["vertices"][:, 0]].permute(0, 3, 1, 2)
             surface = torch.cat([embedding * known, known], 1)
         pixels = normalise(batch.get("condition", batch["image"]))
-        return cls(torch.where(mask, pixels, 0), mask, surface, batch.get("keypoints"))
+        keypoints, outline = batch.get("keypoints"), batch.get("maskrcnn_mask")
+        return cls(torch.where(mask, pixels, 0), mask, surface, keypoints, outline)
 
 
 def normalise(pixels: Tensor) -> Tensor:
@@ -38,16 +41,6 @@ def normalise(pixels: Tensor) -> Tensor:
 
 def quantise(images: Tensor) -> Tensor:
     return ((images.float() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
-
-
-def keypoint_maps(keypoints: Tensor, height: int, width: int) -> Tensor:
-    """One map per keypoint, with a 1 on its pixel if it is visible."""
-    x, y, visible = keypoints.unbind(2)
-    column = (x * width).long().clamp(0, width - 1)
-    row = (y * height).long().clamp(0, height - 1)
-    maps = keypoints.new_zeros(*x.shape, height * width)
-    maps.scatter_(2, (row * width + column)[..., None], (visible > 0)[..., None].to(maps.dtype))
-    return maps.unflatten(2, (height, width))
 
 
 def stack(maps: list[Any]) -> Tensor:

@@ -46,7 +46,11 @@ def smooth(x: Tensor, padding: int) -> Tensor:
     return _Filter.apply(x, 1, padding, False)
 
 
-def _upsample(x: Tensor) -> Tensor:
+def downsample(x: Tensor) -> Tensor:
+    return _Filter.apply(x, 2, 1, False)
+
+
+def upsample(x: Tensor) -> Tensor:
     """Upsample by 2. The values come out at a quarter of their scale."""
     return _Filter.apply(x, 2, 1, True)
 
@@ -123,7 +127,7 @@ class Conv(nn.Module):
         # Either way the convolution runs on the small image.
         weight = self.weight * (4 * scale)
         if kernel == 1:
-            x = _upsample(functional.conv2d(x, weight))
+            x = upsample(functional.conv2d(x, weight))
         else:
             x = smooth(functional.conv_transpose2d(x, weight.transpose(0, 1), stride=2), 1)
         return x if bias is None else x + bias[:, None, None]

@@ -12,6 +12,7 @@ from modelyard.tasks.inpaint.config import DiscriminatorConfig
 from modelyard.tasks.inpaint.model.conditioning import Conditioning
 from modelyard.tasks.inpaint.model.discriminator import Discriminator
 from modelyard.tasks.inpaint.model.generator_config import GeneratorConfig
+from modelyard.tasks.inpaint.model.triagan import TriaGenerator
 from modelyard.tasks.inpaint.model.unet import Generator
 
 
@@ -38,7 +39,9 @@ class Gan(nn.Module):
         super().__init__()
         size, table = (card["size"][0], card["size"][1]), card["embed_map"]
         embedding = table[1] if table else 0
-        self.generator = Generator(GeneratorConfig(**card["generator"]), size, embedding)
+        generator = GeneratorConfig(**card["generator"])
+        kind = TriaGenerator if generator.type == "triagan" else Generator
+        self.generator = kind(generator, size, embedding)
         if discriminator:
             config = DiscriminatorConfig(**card["discriminator"])
             self.discriminator = Discriminator(config, size, embedding)
