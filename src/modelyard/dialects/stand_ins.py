@@ -13,10 +13,15 @@ METRICS = {
     "compute_fid_clip": ("fid_clip",),
     "calculate_ppl": ("ppl",),
 }
+_JOINTS = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
+_KEYPOINTS = ("nose", *(f"{side}_{joint}" for joint in _JOINTS for side in ("left", "right")))
 # By their last part, since dp2 offers many under several paths.
 _KNOWN = {
     *METRICS,
     *("StyleGANUnet", "SG2Discriminator", "StyleGAN2Loss"),
+    *("TriaGAN", "SG2StyleNet", "ProjectedDiscriminator", "ProjectedGANLoss", "blur"),
+    *("_make_efficientnet", "_make_resnet50", "_make_resnet50_clip", "_make_resnet50_cse"),
+    *("_make_vit_timm", "OpenCLIPViT", "InsertJointMap", "get_fdf_flipmap"),
     *("GaussianBlurGenerator", "MaskOutGenerator", "PixelationGenerator"),
     *("FDFDataset", "FDF256Dataset", "get_coco_flipmap"),
     *("get_dataloader", "get_dataloader_fdh_wds", "get_dataloader_fdf_wds"),
@@ -28,6 +33,8 @@ _MODULES = {
     *("config", "anonymizer", "detection", "generator", "discriminator", "loss", "metrics"),
     *("data", "datasets", "transforms", "utils", "build", "fdf", "fdh", "fdf128_wds"),
     *("stylegan_unet", "dummy_generators", "sg2_discriminator", "sg2_loss"),
+    *("triagan", "base", "projected_gan", "projected_gan_loss"),
+    *("feature_nets", "vit", "vit_openclip"),
     *("face_detector", "person_detector", "cse_mask_face_detector"),
     *("torch_metrics", "fid_clip", "ppl"),
 }
@@ -81,6 +88,8 @@ class StandIn:
             raise AttributeError(name)
         if name == "LazyCall":
             return lazy_call
+        if name == "get_coco_keypoints":
+            return lambda: list(_KEYPOINTS)
         if not self._path.startswith("torch") and name not in _KNOWN | _MODULES:
             raise InputError(f"{self._path}.{name} is refused: modelyard has nothing in its place")
         return StandIn(f"{self._path}.{name}")

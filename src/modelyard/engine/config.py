@@ -29,6 +29,9 @@ class TaskConfig(Section):
     data_keys: ClassVar[tuple[str, ...]] = ()
     """Keys that only say where data is. They may change on resume, and in `eval`."""
 
+    _newly_translated: ClassVar[tuple[str, ...]] = ()
+    """Keys that a dialect sets but did not in release 0.2.0, whose runs keep their own values."""
+
     _reading_keys: ClassVar[tuple[str, ...]] = ()
     """Keys, beside each `data` section, that say how to read it. `eval` takes them for new data."""
 

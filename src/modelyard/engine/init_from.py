@@ -46,6 +46,7 @@ def load_initial_weights(path: Path, task: Task, model: nn.Module) -> None:
     offered, own = task.adopt(weights.card, weights.tensors), model.state_dict()
     for name in set(task.borrowed(model)) - offered.keys():
         del own[name]
+    offered = task._starting_tensors(own, offered)
     known = {name: tensor for name, tensor in offered.items() if name in own}
     if len(known) < len(own) / 2:
         raise InputError(

@@ -101,7 +101,10 @@ def with_saved_settings(run: RunFolder, config: Config[Any]) -> Config[Any]:
     differing = {key: changed[key][1] for key in outside(changed, harmless)}
     gaps = [key for key, new in differing.items() if new == "auto" or (key in _LENGTH and not new)]
     if first is None:  # Release 0.2.0 kept no record of its command, so use its defaults.
-        asked = [key for key in changes(saved, as_stored(config)) if key in now or key not in gaps]
+        newer = [f"task.{key}" for key in config.task._newly_translated]
+        now = {key: value for key, value in now.items() if key not in newer}
+        asked = outside(changes(saved, as_stored(config)), newer)
+        asked = [key for key in asked if key in now or key not in gaps]
     else:
         asked = [key for key in changed if now.get(key, "auto") != first.get(key, "auto")]
     kept = [key for key in differing if key not in (*asked, *now, *gaps)]

@@ -275,6 +275,12 @@ class Task(ABC, Generic[CardT]):
         """The part of `init_from`'s weights that applies here."""
         return tensors
 
+    def _starting_tensors(
+        self, own: dict[str, Tensor], adopted: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """For a model that may differ from `init_from`'s: its tensors, with those that it takes."""
+        return adopted
+
     def borrowed(self, model: nn.Module) -> Collection[str]:
         """Frozen tensors that `build` always loads from their source, and that are never saved."""
         return ()

@@ -16,7 +16,7 @@ _FOLDERS = ("FDFDataset", "FDF256Dataset")
 _METRIC_ARGUMENTS = {"generator", "dataloader", "cache_directory", "data_len", "upsample_size"}
 _TRANSFORMS = (
     *("Sequential", "RandomHorizontalFlip", "ToFloat", "Normalize", "Resize"),
-    *("CreateEmbedding", "CreateCondition"),
+    *("CreateEmbedding", "CreateCondition", "InsertJointMap"),
 )
 
 
@@ -25,6 +25,7 @@ def translate(file: SourceConfig) -> dict[str, Any]:
     file.only("data.im_channels", (3,), "images are RGB")
     file.only("data.semantic_nc", (None,), "there is no conditioning on semantic maps")
     file.ignored("it is taken from the data", "data.cse_nc", "data.n_keypoints")
+    file.ignored("DeepPrivacy2 reads no key of this name", "data.load_embeddings")
     data: dict[str, Any] = {}
     for split in ("train", "val"):
         if kind := made(file, f"data.{split}.loader", "get_dataloader", *_SHARDS):
@@ -94,11 +95,13 @@ def _transforms(file: SourceConfig, steps: list[tuple[str, str]], training: bool
                 file.only(f"{key}.{part}", ([white / 2] * 3,), "pixels are scaled to [-1, 1]")
         elif name == "Resize":
             file.only(f"{key}.size", (file.peek("data.imsize"),), "it differs from data.imsize")
+        elif name == "InsertJointMap":  # The generator draws the limbs itself.
+            file.only(f"{key}.imsize", (file.peek("data.imsize"),), "it differs from data.imsize")
         elif name == "CreateEmbedding":
             data["embed_map"] = file.get(f"{key}.embed_path", str)
         elif name == "RandomHorizontalFlip" and training:
             data["hflip"] = file.get(f"{key}.p", float, 0.5)
-            made(file, f"{key}.flip_map", "get_coco_flipmap")
+            made(file, f"{key}.flip_map", "get_coco_flipmap", "get_fdf_flipmap")
         elif name == "RandomHorizontalFlip":
             file.refuse(key, "validation images are never flipped")
     return data

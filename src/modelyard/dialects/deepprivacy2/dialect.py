@@ -4,32 +4,19 @@ import math
 from pathlib import Path
 from typing import Any
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
-from modelyard.dialects.deepprivacy2 import anonymizer, data
-from modelyard.dialects.deepprivacy2.calls import DUMMIES, made, renamed, run_folder
+from modelyard.dialects.deepprivacy2 import anonymizer, data, discriminators, generators
+from modelyard.dialects.deepprivacy2.calls import DUMMIES, run_folder
 from modelyard.dialects.python import MARK, running
 from modelyard.dialects.source_config import SourceConfig, Translation
 from modelyard.dialects.stand_ins import instantiate, name_of
 
 _SECTIONS = ("train", "data", "generator", "discriminator", "loss_fnc", "G_optim", "D_optim", "EMA")
-_NETWORK = {
-    "cnum": ("width", PositiveInt),
-    "max_cnum_mul": ("max_multiplier", PositiveInt),
-    "min_fmap_resolution": ("min_size", PositiveInt),
-    "input_cse": ("embedding", bool),
-}
-_GENERATOR = _NETWORK | {
-    "n_middle_blocks": ("middle_blocks", int),
-    "z_channels": ("z_size", PositiveInt),
-    "w_dim": ("w_size", PositiveInt),
-    "mask_output": ("mask_output", bool),
-    "scale_grad": ("scale_grad", bool),
-}
 _OPTIMIZERS = {"Adam": ("adam", 0.0), "AdamW": ("adamw", 0.01)}  # with torch's weight decay
 _KERNELS = (
     *("bias_act_plugin_enabled", "grid_sample_gradfix_enabled", "conv2d_gradfix_enabled"),
-    *("channels_last", "broadcast_buffers", "compile_G", "compile_D"),
+    *("channels_last", "compile_G", "compile_D"),
 )
 
 
@@ -51,7 +38,8 @@ def translate(file: SourceConfig) -> Translation:
     else:
         used, translation = _SECTIONS, _training(file)
     for name in file.names():
-        if name not in (*used, "common", MARK) and file.written(name) is not None:
+        is_known = name in (*used, "common", MARK) or file.is_read(name)
+        if not is_known and file.written(name) is not None:
             file.ignored("DeepPrivacy2 reads no section of this name", name)
     return translation
 
@@ -60,62 +48,21 @@ def _training(file: SourceConfig) -> Translation:
     if missing := [name for name in _SECTIONS if file.written(name) is None]:
         file.note(f"the file is one part of a config, so defaults stand for {', '.join(missing)}")
     task = {"type": "anonymize", **data.translate(file)}
-    if made(file, "generator", "StyleGANUnet"):
-        task["generator"] = _generator(file)
-    if made(file, "discriminator", "SG2Discriminator"):
-        task["discriminator"] = _network(file, "discriminator", "fix_residual") | renamed(
-            file, "discriminator", _NETWORK | {"input_condition": ("condition", bool)}
-        )
-    if made(file, "loss_fnc", "StyleGAN2Loss"):
-        task["loss"] = _loss(file)
+    task |= {"generator": generators.translate(file), **discriminators.translate(file)}
     keys = {"generator": "G_optim", "discriminator": "D_optim"}
     optimizers = {name: _optimizer(file, key) for name, key in keys.items() if file.peek(key)}
     config = {"task": task, "optimizers": optimizers, "tracking": _tracking(file), **_loop(file)}
     if limit := task.pop("limit", None):
         config["evaluation"]["limit"] = limit
     root = file.get("common.output_dir", str, "outputs")
+    file.only("train.discriminator_init_cfg", (None,), "only a generator is grown")
+    if earlier := file.get("train.generator_init_cfg", str):
+        config["init_from"] = run_folder(Path(earlier), root)
+        file.note(
+            f"it starts from the run of {earlier}: train that into {config['init_from']} first, or "
+            "set init_from. That run's discriminator is kept only if both networks are the same"
+        )
     return Translation(config, out=run_folder(file.path or Path("run"), root))
-
-
-def _network(file: SourceConfig, key: str, fixed: str) -> dict[str, Any]:
-    file.only(f"{key}.imsize", (file.peek("data.imsize"),), "it differs from data.imsize")
-    file.only(f"{key}.im_channels", (3,), "images are RGB")
-    file.ignored("it is taken from the data", f"{key}.cse_nc", f"{key}.n_keypoints")
-    return {
-        "clamp": file.get(f"{key}.conv_clamp", PositiveFloat),
-        "legacy_skips": not file.get(f"{key}.{fixed}", bool, False),
-    }
-
-
-def _generator(file: SourceConfig) -> dict[str, Any]:
-    indices = file.get("generator.input_keypoint_indices", list[int], [])
-    wanted = file.get("generator.input_keypoints", bool, False)
-    if wanted and not indices:
-        file.error("generator.input_keypoint_indices", "name the keypoints to condition on.")
-    keypoints = {"keypoints": indices if wanted else []}
-    return (
-        _network(file, "generator", "fix_errors")
-        | renamed(file, "generator", _GENERATOR)
-        | keypoints
-    )
-
-
-def _loss(file: SourceConfig) -> dict[str, Any]:
-    file.only("loss_fnc.pl_reg_opts.weight", (0,), "there is no path-length regularisation")
-    others = [name for name in file.names("loss_fnc.pl_reg_opts") if name != "weight"]
-    file.ignored("its weight is 0", *(f"loss_fnc.pl_reg_opts.{name}" for name in others))
-    every = file.get("loss_fnc.lazy_reg_interval", PositiveInt, 16)
-    if not file.get("loss_fnc.lazy_regularization", bool, True):
-        every = 1
-        file.note("without lazy regularisation, R1 is computed at every step, not switched off")
-    hole_only = file.get("loss_fnc.r1_opts.mask_out", bool, False)
-    r1 = {
-        "weight": file.get("loss_fnc.r1_opts.lambd", NonNegativeFloat, 5),
-        "every": every,
-        "hole_only": hole_only,
-        "per_pixel": file.get("loss_fnc.r1_opts.mask_out_scale", bool, False) and hole_only,
-    }
-    return {"r1": r1, "drift": file.get("loss_fnc.EP_lambd", NonNegativeFloat, 0.001)}
 
 
 def _optimizer(file: SourceConfig, key: str) -> dict[str, Any]:
@@ -140,8 +87,7 @@ def _loop(file: SourceConfig) -> dict[str, Any]:
     ramp = file.get("EMA.rampup", PositiveFloat, None if file.peek("EMA") else 0.05)
     file.ignored("loss scaling is automatic", "train.amp.scaler_D", "train.amp.scaler_G")
     file.ignored("it only picks kernels", *(f"train.{name}" for name in _KERNELS))
-    for key in ("train.generator_init_cfg", "train.discriminator_init_cfg"):
-        file.only(key, (None,), "networks are not grown. To start from a run, use init_from")
+    file.ignored("the first process's buffers are saved", "train.broadcast_buffers")
     halved = file.get("train.fp16_ddp_accumulate", bool, False)
     return {
         "seed": file.get("train.seed", int, 0),

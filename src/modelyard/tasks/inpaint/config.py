@@ -257,6 +257,9 @@ class InpaintConfig(TaskConfig):
         "data.train", "data.val", "data.on_error", "data.embed_map", "data.symmetry",
         "data.train_keypoints", "data.val_keypoints",
     )  # fmt: skip
+    _newly_translated = (
+        "generator.round_keypoints", "discriminator.strided_groups", "loss.r1.times_size",
+    )  # fmt: skip
 
     type: Literal["anonymize"] = "anonymize"
     """The task."""
@@ -284,7 +287,10 @@ class InpaintConfig(TaskConfig):
         return self
 
     def usual(self, config: Config[Any]) -> Mapping[str, Any]:
-        usual: dict[str, Any] = {"schedule": {"type": "constant", "warmup": 0}, "train.ema": STYLEGAN_AVERAGE}
+        usual: dict[str, Any] = {
+            "schedule": {"type": "constant", "warmup": 0},
+            "train.ema": STYLEGAN_AVERAGE,
+        }
         if self.discriminator.projected:
             usual |= PROJECTED_LOSS
         if average := config.train.ema:

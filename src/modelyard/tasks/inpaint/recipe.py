@@ -16,7 +16,9 @@ def resolve_defaults(config: InpaintRun) -> InpaintRun:
         raise InputError("runtime.parallel.param_dtype: a GAN's styles need fp32 parameters")
     loss, projected = config.task.loss, config.task.discriminator.projected
     if projected and loss.r1.weight:
-        raise InputError("task.loss.r1: a projected discriminator takes no R1 penalty. Set it to 0.")
+        raise InputError(
+            "task.loss.r1: a projected discriminator takes no R1 penalty. Set it to 0."
+        )
     if loss.adversarial == "masked_hinge" and not projected:
         raise InputError(
             "task.loss.adversarial: masked_hinge needs the patch scores of "
@@ -34,7 +36,7 @@ def resolve_defaults(config: InpaintRun) -> InpaintRun:
 def _unused_keys(task: InpaintConfig) -> list[str]:
     data, metrics = task.data, task.metrics
     surface = task.generator.embedding or task.discriminator.embedding
-    posed = task.generator.keypoints
+    posed = task.generator.keypoint_count
     has_ppl = any("ppl" in name for name in metrics.during + metrics.final)
     keys = {
         "data.embed_map": data.embed_map and not surface,

@@ -16,7 +16,7 @@ from modelyard.errors import InputError
 from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo
 from modelyard.runs.schema import GalleryItem, Panel, Results, gallery
-from modelyard.tasks.inpaint import recipe
+from modelyard.tasks.inpaint import growing, recipe
 from modelyard.tasks.inpaint.config import InpaintConfig
 from modelyard.tasks.inpaint.data.dataset import CropDataset
 from modelyard.tasks.inpaint.metrics.scoring import GanScorer
@@ -75,6 +75,11 @@ class InpaintTask(Task[InpaintCard]):
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         table = self.data.embed_map
         return tensors if table is None else tensors | {"embed_map": table}
+
+    def _starting_tensors(
+        self, own: dict[str, Tensor], adopted: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        return growing.starting_tensors(own, adopted)
 
     def optimizers(self) -> Mapping[str, Iterable[nn.Parameter]]:
         return {name: network.parameters() for name, network in self.model.named_children()}

@@ -35,7 +35,8 @@ T = TypeVar("T")
 _TRIES = 20
 _HINTS = {
     "vertices.npy": "task.generator.embedding and task.discriminator.embedding need vertices",
-    "keypoints.npy": "task.generator.keypoints needs them",
+    "keypoints.npy": "task.generator.keypoints and task.generator.limbs need them",
+    "maskrcnn_mask.png": "task.generator.outline needs it",
     "condition.png": "task.data.stored_condition needs it",
 }
 
@@ -149,7 +150,8 @@ def _first(read: Callable[[int], T], count: int) -> T:
             return read(index)
         except SampleError as error:
             faults.append(str(error))
-    hints = [f" {hint}." for name, hint in _HINTS.items() if f"has no {name}" in faults[0]]
+    missing = faults[0].partition(" has no ")[2]
+    hints = [f" {hint}." for name, hint in _HINTS.items() if name in missing]
     raise InputError(f"{faults[0]}.\nNone of the first samples can be used.{''.join(hints)}")
 
 

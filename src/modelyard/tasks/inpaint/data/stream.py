@@ -17,6 +17,7 @@ from modelyard.data.stream import Stream
 from modelyard.errors import SampleError
 from modelyard.tasks.inpaint.data.members import SUFFIXES, Crop
 from modelyard.tasks.inpaint.data.sources import Crops
+from modelyard.tasks.inpaint.model.generator_config import GeneratorConfig
 from modelyard.tasks.inpaint.model.networks import InpaintCard
 
 # COCO's order is the nose, and then pairs of left and right.
@@ -33,18 +34,21 @@ class CropRequirements:
     keypoints: int = 0
     """The least number of keypoints."""
     condition: bool = False
+    outline: bool = False
 
     @classmethod
     def of(cls, card: InpaintCard) -> "CropRequirements":
         vertices = card["embed_map"][0] if card["embed_map"] else 0
-        keypoints = max(card["generator"]["keypoints"], default=-1) + 1
+        generator = GeneratorConfig(**card["generator"])
         height, width = card["size"]
-        return cls((height, width), vertices, keypoints, card["stored_condition"])
+        parts = generator.keypoint_count, card["stored_condition"], generator.outline
+        return cls((height, width), vertices, *parts)
 
     @property
     def extras(self) -> list[str]:
         wanted = {"vertices": self.vertices, "E_mask": self.vertices}
         wanted |= {"keypoints": self.keypoints, "condition": self.condition}
+        wanted["maskrcnn_mask"] = self.outline
         return [key for key, needed in wanted.items() if needed]
 
 
@@ -73,12 +77,12 @@ def mirrored(crop: Crop, twins: np.ndarray | None) -> Crop:
 
 
 def boxed(crop: Crop) -> Crop:
-    """The crop with its hole widened to its bounding box."""
+    """The crop with its hole widened to its bounding box, which also stands for the outline."""
     mask = np.ones_like(crop["mask"])
     rows, columns = np.nonzero(~crop["mask"])
     if len(rows):
         mask[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1] = False
-    return crop | {"mask": mask}
+    return crop | {key: mask for key in ("mask", "maskrcnn_mask") if key in crop}
 
 
 def as_tensors(crop: Crop) -> dict[str, torch.Tensor]:
@@ -153,7 +157,7 @@ class CropStream(Stream):
             if key != "keypoints" and array.shape != wanted:
                 return f"has a {SUFFIXES[key]} of the shape {array.shape}, not {wanted}"
         if needs.keypoints and len(crop["keypoints"]) < needs.keypoints:
-            return f"has {len(crop['keypoints'])} keypoints, too few for task.generator.keypoints"
+            return f"has {len(crop['keypoints'])} keypoints, but task.generator needs {needs.keypoints}"
         vertices = crop.get("vertices")
         if vertices is not None and not 0 <= vertices.min() <= vertices.max() < needs.vertices:
             return f"has vertices outside the embedding's {needs.vertices}"
