@@ -37,7 +37,6 @@ LABELS: dict[str, tuple[str, ...]] = {
     ),
 }  # fmt: skip
 """What models and COCO files call each subject."""
-"""What a detection shows."""
 _PATTERN = re.compile(r"[*?\d]")
 _location = TypeAdapter(Location).validate_python
 

@@ -86,6 +86,7 @@ class Annotation(coco.Annotation):
     bbox: list[_Number] | None = None  # type: ignore[assignment]
     bbox_mode: int | None = Field(None, ge=0, le=4)
     """Detectron2's number for the form of the box."""
+    keypoints: Annotated[list[_Number] | None, _EXTRA] = None
     attributes: _Attributes | None = None
     angle: Annotated[_Number | None, _EXTRA] = Field(
         None, validation_alias=AliasChoices("rotation", "angle", "theta")

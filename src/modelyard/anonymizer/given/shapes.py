@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -34,6 +35,19 @@ def detection(
     subject: str, given: Annotation, config: CocoConfig, width: int, height: int
 ) -> Detection:
     """Raises ValueError, with the key to set if one would help."""
+    found = _shape(subject, given, config, width, height)
+    if not given.keypoints or len(given.keypoints) % 3:
+        return found
+    left, top, right, bottom = found.box
+    points = np.reshape(given.keypoints, (-1, 3))
+    places = points[:, :2] * _scale(config.units, width, height) - (left, top)
+    keypoints = np.column_stack([places / (right - left, bottom - top), points[:, 2] > 0])
+    return replace(found, keypoints=keypoints)
+
+
+def _shape(
+    subject: str, given: Annotation, config: CocoConfig, width: int, height: int
+) -> Detection:
     if config.units == "auto" and _in_fractions(given):
         raise ValueError(
             "its coordinates are no more than about 1, and are read as pixels, not shares. For "

@@ -31,6 +31,8 @@ class Detection:
     """The same for one person throughout a video."""
     bridged: bool = False
     """Inferred from other frames."""
+    keypoints: np.ndarray | None = None
+    """Rows of x, y and whether the point is visible, with x and y as fractions of the box."""
 
     @property
     def scale(self) -> float:
@@ -84,7 +86,10 @@ class Turn(NamedTuple):
         if self.down < 0:
             top, bottom = height - bottom, height - top
         mask = None if stored.mask is None else self.upright(stored.mask)
-        return replace(stored, box=(left, top, right, bottom), mask=mask)
+        if (points := stored.keypoints) is not None:
+            points = points[:, [1, 0, 2] if self.swap else [0, 1, 2]]
+            points = np.where([self.across < 0, self.down < 0, False], 1 - points, points)
+        return replace(stored, box=(left, top, right, bottom), mask=mask, keypoints=points)
 
 
 def area(box: Box) -> float:
