@@ -70,6 +70,8 @@ class Redactor:
             where = True if each.mask.all() else each.mask[..., None]  # a mask is slow to apply
             np.copyto(pixels[each.slices], patch, where=where)
         self.painter.paint(pixels, plan, seed)
+        for hole in plan.holes:
+            changed[hole.slices] |= hole.mask
         return Redaction(regions, changed, len(plan.too_small))
 
 

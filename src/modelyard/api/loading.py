@@ -6,10 +6,12 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from modelyard.api.configs import load_config
 from modelyard.api.sources import ModelSource, find_model, pretrained
 from modelyard.arguments import StrPath, as_path, checked
 from modelyard.errors import InputError
 from modelyard.tasks import registry
+from modelyard.tasks.inpaint.checkpoint.config import is_checkpoint
 
 if TYPE_CHECKING:
     from torch import nn
@@ -34,7 +36,8 @@ def load(
     `options` are the task's, named as the flags of `predict` are. Nothing is downloaded but the
     frozen base of an adapter or an operator. A run with a `backbone` of your own needs it again.
     A language model may also be `hf://OWNER/NAME`, a folder of transformers or peft, or
-    LLaMA-Factory's inference file.
+    LLaMA-Factory's inference file. A generator may be a DeepPrivacy2 checkpoint, with the option
+    `config` for the config that trained it.
     """
     return open_predictor(
         find_model(as_path(path, "path")), checkpoint, weights, backbone, **options
@@ -48,13 +51,30 @@ def open_predictor(
     backbone: "nn.Module | None" = None,
     **options: Any,
 ) -> "Predictor":
-    card, trained = stored_model(source, checkpoint, weights)
+    trained: Weights | Path
+    if is_checkpoint(source.path) and checkpoint is None and weights is None:
+        trained = _deepprivacy2(source.path, options.pop("config", None))
+        card = trained.card
+    elif "config" in options:
+        raise InputError("--config describes a DeepPrivacy2 checkpoint. A run has its own.")
+    else:
+        card, trained = stored_model(source, checkpoint, weights)
     stored = trained if isinstance(trained, Path) else trained.tensors
     predictor = registry.task_class(task_of(card, source.path)).predictor
     if "to" not in inspect.signature(predictor).parameters:
         options.pop("to", None)  # such a task's results come with no files
     with with_backbone(card, backbone):
         return predictor(card, stored, **taken(predictor, {**source.sampling, **options}, card))
+
+
+def _deepprivacy2(path: Path, config: StrPath | None) -> "Weights":
+    from modelyard.tasks.inpaint.checkpoint.weights import read_described
+    from modelyard.tasks.inpaint.config import InpaintConfig
+
+    task = None if config is None else load_config(config).task
+    if task is not None and not isinstance(task, InpaintConfig):
+        raise InputError(f"{config} trains no generator. Give the one that {path} was made with.")
+    return read_described(path, task)
 
 
 def stored_model(

@@ -86,6 +86,9 @@ if TYPE_CHECKING:
     default=None,
     help="anonymize: truncate to one of 512 typical looks.",
 )
+@click.option(
+    "--config", type=PATH, metavar="FILE", help="anonymize: what trained a DeepPrivacy2 checkpoint."
+)
 @device_option
 @checkpoint_option
 @weights_option

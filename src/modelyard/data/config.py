@@ -23,6 +23,8 @@ MAX_CLASSES = 1_000_000
 SYNTHETIC = "synthetic"
 
 Subject = Literal["bodies", "faces"]
+CropRule = Literal["fdh", "fdf256", "fdf128"]
+"""The data sets of DeepPrivacy2, each of which frames people in its own way."""
 
 LABELS: dict[str, tuple[str, ...]] = {
     "bodies": (

@@ -28,6 +28,7 @@ _KNOWN = {
     *("Normalize", "Resize", "ToFloat", "CreateCondition", "CreateEmbedding"),
     "RandomHorizontalFlip",
     *("Anonymizer", "FaceDetector", "CSEPersonDetector", "CSeMaskFaceDetector"),
+    "MaskRCNNVitPose",
 }
 _MODULES = {
     *("config", "anonymizer", "detection", "generator", "discriminator", "loss", "metrics"),
@@ -36,6 +37,7 @@ _MODULES = {
     *("triagan", "base", "projected_gan", "projected_gan_loss"),
     *("feature_nets", "vit", "vit_openclip"),
     *("face_detector", "person_detector", "cse_mask_face_detector"),
+    *("models", "vit_pose_maskrcnn"),
     *("torch_metrics", "fid_clip", "ppl"),
 }
 

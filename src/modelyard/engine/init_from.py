@@ -12,7 +12,7 @@ from modelyard.data.sampler import derive_seed
 from modelyard.engine.config import Config
 from modelyard.engine.task import Task
 from modelyard.errors import InputError, listing
-from modelyard.runs.weights import read_card, read_weights
+from modelyard.runs.weights import read_card
 
 
 def source_card(config: Config[Any]) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def starting_model(task: Task, fresh: bool = True) -> nn.Module:
 
 def load_initial_weights(path: Path, task: Task, model: nn.Module) -> None:
     """Put into the model what the task adopts of them, and say what is left out."""
-    weights = read_weights(path)
+    weights = task._initial_weights(path)
     if earlier := weights.card.get("privacy"):
         log.warning(
             f"init_from has spent epsilon {earlier['epsilon']:.3g}, which this run does not count. "

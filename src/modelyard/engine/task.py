@@ -23,7 +23,7 @@ from modelyard.runs.export.model_card import ModelInfo, Quantized
 from modelyard.runs.folder import WEIGHTS
 from modelyard.runs.schema import GalleryItem, Panel, Results
 from modelyard.runs.trials import Trials
-from modelyard.runs.weights import Weights
+from modelyard.runs.weights import Weights, read_weights
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -270,6 +270,10 @@ class Task(ABC, Generic[CardT]):
     def _finalise(self, bench: Workbench) -> dict[str, Tensor]:
         """The model has its final weights. Returns those that this changes or adds to them."""
         return {}
+
+    def _initial_weights(self, path: Path) -> Weights:
+        """Read `init_from`. A task may know other trainers' files."""
+        return read_weights(path)
 
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """The part of `init_from`'s weights that applies here."""

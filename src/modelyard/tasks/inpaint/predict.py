@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from PIL import Image
 from torch import Tensor, nn
 
+from modelyard.console import log
 from modelyard.data.media.images import is_image
 from modelyard.data.sources.inputs import expand
 from modelyard.engine.task import Predictor
@@ -42,6 +44,12 @@ class CropPredictor(Predictor):
             raise InputError("multi-modal truncation needs a truncation other than 1")
         self.to, self.seeds = Path(to), [seed] if isinstance(seed, int) else list(seed or [0])
         self.painter, self._needs = Inpainter(card, tensors, device), CropRequirements.of(card)
+        if "crop" in card and self._needs.vertices == 1:
+            self._needs = replace(self._needs, vertices=0)
+            log.warning(
+                "The checkpoint takes body surfaces, but does not hold their embedding, so it "
+                "paints with all of them marked unknown. Give its training config with --config."
+            )
         self._styles = self.painter.styles(self.seeds, truncation, multi_modal)
         self._numbers = itertools.count()
 

@@ -16,7 +16,10 @@ from modelyard.errors import InputError
 from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo
 from modelyard.runs.schema import GalleryItem, Panel, Results, gallery
+from modelyard.runs.weights import Weights
 from modelyard.tasks.inpaint import growing, recipe
+from modelyard.tasks.inpaint.checkpoint.config import is_checkpoint
+from modelyard.tasks.inpaint.checkpoint.weights import read_for_training
 from modelyard.tasks.inpaint.config import InpaintConfig
 from modelyard.tasks.inpaint.data.dataset import CropDataset
 from modelyard.tasks.inpaint.metrics.scoring import GanScorer
@@ -71,6 +74,11 @@ class InpaintTask(Task[InpaintCard]):
 
     def unsharded(self) -> Collection[str]:
         return list(_backbones(self.model))
+
+    def _initial_weights(self, path: Path) -> Weights:
+        if is_checkpoint(path):
+            return read_for_training(path, self.config.task.generator)
+        return super()._initial_weights(path)
 
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         table = self.data.embed_map

@@ -6,7 +6,7 @@ from typing import Any, NotRequired
 import torch
 from torch import Tensor, nn
 
-from modelyard.data.config import Subject
+from modelyard.data.config import CropRule, Subject
 from modelyard.runs.weights import BaseCard
 from modelyard.tasks.inpaint.config import DiscriminatorConfig
 from modelyard.tasks.inpaint.model.conditioning import Conditioning
@@ -24,6 +24,8 @@ class InpaintCard(BaseCard):
     subject: Subject
     boxes: NotRequired[bool]
     """Whether it was trained on holes that are boxes."""
+    crop: NotRequired[CropRule]
+    """How DeepPrivacy2 frames people for it, if it is one of its checkpoints."""
     embed_map: list[int] | None
     stored_condition: bool
     generator: dict[str, Any]

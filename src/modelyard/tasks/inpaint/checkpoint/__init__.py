@@ -1,0 +1,1 @@
+"""DeepPrivacy2's checkpoints, read as generators of this task."""
