@@ -13,7 +13,7 @@ from cover_helpers import anonymize, is_red, load, save, scene
 from onnx import helper, numpy_helper
 
 from modelyard.anonymizer.config import BodiesConfig, FacesConfig
-from modelyard.anonymizer.detect import transformer
+from modelyard.anonymizer.detect import pretrained
 from modelyard.anonymizer.detect.detectors import open_detector
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -142,7 +142,8 @@ def tiny_detr(kind, folder="model", labels=("person", "dog")):
     return model, processor
 
 
-def test_boxes_match_transformers_own_and_video_is_not_enlarged():
+def test_boxes_match_transformers_own_and_video_is_not_enlarged(auto):
+    error = 1 if auto == "fp32" else 100
     model, processor = tiny_detr(transformers.DetrForObjectDetection, labels=["person"])
     detect = open_detector("bodies", BodiesConfig(detector="model", threshold=1e-6))
     with torch.no_grad():
@@ -151,22 +152,23 @@ def test_boxes_match_transformers_own_and_video_is_not_enlarged():
     found = detect(scene(), False)
     assert len(found) == 6
     boxes = expected["boxes"].numpy().clip(0, [64, 48, 64, 48])
-    np.testing.assert_allclose([each.box for each in found], boxes, atol=0.01)
-    np.testing.assert_allclose([each.score for each in found], expected["scores"], atol=1e-3)
+    np.testing.assert_allclose([each.box for each in found], boxes, atol=0.01 * error)
+    scores = [each.score for each in found]
+    np.testing.assert_allclose(scores, expected["scores"], atol=1e-3 * error)
 
     sizes = []
     detect.model.register_forward_pre_hook(
         lambda _module, _args, named: sizes.append(named["pixel_values"].shape[2:]),
         with_kwargs=True,
     )
-    detect(scene(), False), detect(scene(), True), detect(scene(256, 192), True)
+    detect(scene(seed=1), False), detect(scene(), True), detect(scene(256, 192), True)
     assert sizes == [(96, 128), (48, 64), (96, 128)]
 
 
 def test_the_device_is_the_one_that_is_asked_for(monkeypatch, capsys):
     save("a.png", scene())
     tiny_detr(transformers.DetrForObjectDetection)
-    both = ["a.png", "--target", "both", "bodies=./model", f"faces={red_centerface()}"]
+    both = ["a.png", "--target", "both", "--boxes", "bodies=./model", f"faces={red_centerface()}"]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert anonymize(*both, "--to", "out", "--device", "cuda") == 2
     assert "cannot find the device cuda" in capsys.readouterr().err
@@ -181,7 +183,9 @@ def test_the_device_is_the_one_that_is_asked_for(monkeypatch, capsys):
     cuda, cpu = "CUDAExecutionProvider", "CPUExecutionProvider"
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [cuda, cpu])
     monkeypatch.setattr(onnxruntime, "InferenceSession", open_session)
-    monkeypatch.setattr(transformer, "choose_device", lambda name: asked.append(name) or "cpu")
+    monkeypatch.setattr(
+        pretrained, "choose_device", lambda n: asked.append(n) or torch.device("cpu")
+    )
     assert anonymize(*both, "--to", "out", "--device", "cpu") == 0
     assert anonymize(*both, "--to", "other") == 0
     assert asked == ["cpu", [cpu], "auto", [cuda, cpu]]
@@ -217,7 +221,8 @@ def tiny_mask2former():
         (tiny_mask2former, "masks_queries_logits"),
     ],
 )
-def test_a_segmenter_s_masks_are_what_is_covered(build, key):
+@pytest.mark.parametrize("auto", ["fp32"], indirect=True)
+def test_a_segmenter_s_masks_are_what_is_covered(build, key, auto):
     model, processor = build()
     with torch.no_grad():
         logits = model(**processor(images=scene(), return_tensors="pt"))[key]
@@ -225,7 +230,7 @@ def test_a_segmenter_s_masks_are_what_is_covered(build, key):
     assert 0 < expected.sum() < expected.numel()
     save("a.png", scene())
     keys = "bodies={detector: model, threshold: 1e-9, margin: 0}", "method=mask", "fill=black"
-    assert anonymize("a.png", "--to", "out", *keys) == 0
+    assert anonymize("a.png", "--to", "out", "--target", "bodies", "closer=false", *keys) == 0
     assert (~load("out/a.png").any(-1) != expected.numpy()).mean() < 0.002
 
 

@@ -39,6 +39,7 @@ def find_red(monkeypatch, finds=lambda pixels: True, subjects=("bodies",)):
         return detect if subject in subjects else lambda pixels, video: []
 
     monkeypatch.setattr(detectors, "open_detector", open_detector)
+    monkeypatch.setattr(detectors, "open_segmenter", lambda *_: lambda pixels, found: list(found))
     return shown
 
 

@@ -17,6 +17,17 @@ Method = Literal["blur", "pixelate", "mask", "generate"]
 Fill = Literal["grey", "black", "noise"]
 Score = Annotated[float, Field(gt=0, le=1)]
 Margin = Annotated[float, Field(ge=0, le=2)]
+Shape = Literal["auto", "outline", "ellipse", "box"]
+
+
+def plain_label(label: str) -> str:
+    """So that `License_Plate` is `license plate`."""
+    return " ".join(label.lower().replace("_", " ").replace("-", " ").split())
+
+
+def key_of(subject: str) -> str:
+    """The section that holds a subject's settings."""
+    return subject if subject in ("bodies", "faces") else f"subjects.{subject}"
 
 
 class SearchConfig(Section):
@@ -34,8 +45,16 @@ class SearchConfig(Section):
     size: Annotated[int, Field(ge=32, le=4096)] | Literal["auto"] = "auto"
     """The short side at which the detector sees an image. `auto` is the model's own, but video
     is not enlarged."""
+    shape: Shape = "auto"
+    """What is covered where the detector gives only a box. An `outline` comes from the `segmenter`.
+    `auto` is an ellipse for faces, an outline for bodies and vehicles in photos, and else a box."""
     method: Method | None = None
     """Takes the place of the job's `method` for this subject."""
+
+    def labels_of(self, subject: str) -> set[str]:
+        """What a detector or a COCO file may call the subject, as `plain_label` writes it."""
+        given = self.labels if isinstance(self, SubjectConfig) else ()
+        return set(map(plain_label, given or (subject, *LABELS.get(subject, ()))))
 
 
 class BodiesConfig(SearchConfig):
@@ -59,6 +78,8 @@ class FacesConfig(SearchConfig):
     """The lowest detection score that is redacted."""
     margin: Margin = 0.25
     """The padding around a box or mask, as a fraction of the square root of the box's area."""
+    sideways: bool | Literal["auto"] = "auto"
+    """Also search the image turned by one, two and three quarters. `auto` is for photos only."""
 
 
 class SubjectConfig(SearchConfig):
@@ -156,6 +177,14 @@ class AnonymizeJob(JobConfig):
     """How `detections` is read, where the file itself does not say."""
     tile: Annotated[int, Field(ge=64)] | None = 1280
     """An image over 1.5 times as long as this is also searched in tiles of this side."""
+    closer: bool | Literal["auto"] = "auto"
+    """Search again, enlarged, where subjects are small or many, and cover the gaps in a crowd.
+    `auto` is for photos only."""
+    segmenter: NameOrPath = "facebook/sam2.1-hiera-tiny"
+    """A hub id or folder of a SAM or SAM 2 model, which draws the outlines. If neither this nor a
+    `shape` is set and it cannot be loaded, boxes are covered, with a warning."""
+    feather: Annotated[float, Field(ge=0, le=1)] = 0.04
+    """The width over which blur and pixelation fade out beyond the margin, in the margin's unit."""
     runs: Annotated[tuple[Location, ...], one_or_more(str)] = ()
     """Trained generators, as runs or exports: one for bodies, one for faces, or both."""
     truncation: Annotated[float, Field(ge=0, le=2)] = 0.7
@@ -201,10 +230,13 @@ class AnonymizeJob(JobConfig):
         named = "target" in self.model_fields_set or "detector" in self.faces.model_fields_set
         return named and "faces" in self.searches
 
-    def labels(self, subject: str) -> tuple[str, ...]:
-        """What a detector or a COCO file may call a subject."""
-        given = self.subjects[subject].labels if subject in self.subjects else ()
-        return given or LABELS.get(subject, (subject,))
+    def shape_of(self, subject: str, video: bool = False) -> Shape:
+        shape = self.searches[subject].shape if subject in self.searches else "auto"
+        if shape != "auto":
+            return shape
+        if subject in ("bodies", "vehicles") and not (video or self.detections):
+            return "outline"
+        return "ellipse" if subject == "faces" else "box"
 
     def method_for(self, subject: str) -> Method:
         """Only people can be generated, so other subjects are then blurred."""

@@ -11,14 +11,14 @@ import numpy as np
 from modelyard.data.media.regions import Detection, area, outline, reframe
 
 INFO = {"version": "1"}
-_CATEGORIES = [{"id": 1, "name": "person"}, {"id": 2, "name": "face"}]
+_PEOPLE = {"bodies": 1, "faces": 2}
 
 
 def annotation(person: Detection, width: int, height: int) -> dict[str, Any]:
-    """A COCO annotation, without its ids."""
+    """A COCO annotation, without its ids. `joined` numbers the subjects other than people."""
     left, top, right, bottom = person.box
     result: dict[str, Any] = {
-        "category_id": 1 if person.subject == "bodies" else 2,
+        "category_id": _PEOPLE.get(person.subject, person.subject),
         "bbox": [left, top, right - left, bottom - top],
         "area": area(person.box),
         "iscrowd": 0,
@@ -39,7 +39,12 @@ def annotation(person: Detection, width: int, height: int) -> dict[str, Any]:
 
 def joined(files: Sequence[Path]) -> Iterator[str]:
     """Yield the text of one COCO file from JSONL files that hold one image per line."""
-    ids = count(1)
+    ids, categories = count(1), {"person": 1, "face": 2}
+
+    def numbered(found: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(name := found["category_id"], str):
+            found["category_id"] = categories.setdefault(name, len(categories) + 1)
+        return found
 
     def images() -> Iterator[dict[str, Any]]:
         numbers = count(1)
@@ -47,14 +52,17 @@ def joined(files: Sequence[Path]) -> Iterator[str]:
             with path.open() as lines:
                 yield from ({"id": next(numbers), **json.loads(line)} for line in lines)
 
+    def named() -> Iterator[dict[str, Any]]:
+        yield from ({"id": number, "name": name} for name, number in categories.items())
+
     lists = {
         "images": ({k: v for k, v in each.items() if k != "people"} for each in images()),
         "annotations": (
-            {"id": next(ids), "image_id": image["id"], **person}
+            {"id": next(ids), "image_id": image["id"], **numbered(person)}
             for image in images()
             for person in image["people"]
         ),
-        "categories": iter(_CATEGORIES),
+        "categories": named(),
     }
     yield f'{{"info": {json.dumps(INFO)}'
     for key, entries in lists.items():

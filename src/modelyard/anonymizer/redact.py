@@ -1,7 +1,7 @@
 """The ways to hide a person: blur, pixelate, mask or generate."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +13,14 @@ from modelyard.anonymizer.generate.painter import GREY, Painter
 from modelyard.data.media.regions import (
     Detection,
     Region,
+    Window,
     area,
+    grow,
+    intersection,
+    outward,
+    reframe,
     region,
+    slices,
 )
 
 _CELLS = 6  # across the root of a region's area; blur has one cell as its sigma
@@ -28,7 +34,7 @@ class Redaction:
 
     regions: list[Region]
     changed: np.ndarray
-    """Bool HxW: all the regions."""
+    """Bool HxW: all the regions, with their soft edges."""
     too_small: int
     """How many were masked instead of generated."""
 
@@ -45,13 +51,13 @@ class Redactor:
     ) -> Redaction:
         """Hide people in upright RGB pixels, in place."""
         height, width = pixels.shape[:2]
-        margins = {subject: search.margin for subject, search in self.job.searches.items()}
         # Paint bodies over faces, and larger (nearer) people over smaller ones.
         ordered = sorted(detections, key=lambda each: (each.subject == "bodies", each.scale))
-        regions = [r for d in ordered if (r := region(d, margins.get(d.subject, 0), width, height))]
+        regions = [found for each in ordered if (found := self._region(each, width, height))]
         methods = {each: self.job.method_for(each.detection.subject) for each in regions}
         plan = self.painter.plan(pixels, [each for each in regions if methods[each] == "generate"])
-        methods |= dict.fromkeys(plan.too_small, "mask") | dict.fromkeys(plan.unpainted, "blur")
+        methods |= dict.fromkeys(plan.too_small, "mask")
+        methods |= dict.fromkeys(plan.unpainted, "blur")
 
         def seed(each: Region) -> int:
             return _seed(self.job.seed, name, each.detection.identity)
@@ -59,18 +65,45 @@ class Redactor:
         changed = np.zeros((height, width), bool)
         for each, method in methods.items():
             changed[each.slices] |= each.mask
-            if method == "generate":
-                continue
             if method == "mask":
                 patch = _fill(self.job.fill, each.mask.shape, [seed(each), frame])
-            else:
-                cell = max(each.detection.scale, math.sqrt(area(each.window))) / _CELLS
-                obscure = blur if method == "blur" else pixelate
-                patch = obscure(pixels[each.slices], max(cell, _MIN_CELL))
-            where = True if each.mask.all() else each.mask[..., None]  # a mask is slow to apply
-            np.copyto(pixels[each.slices], patch, where=where)
+                where = True if each.mask.all() else each.mask[..., None]  # a mask is slow to apply
+                np.copyto(pixels[each.slices], patch, where=where)
+            elif method != "generate":
+                self._obscure(pixels, changed, each, blur if method == "blur" else pixelate)
         self.painter.paint(pixels, plan, seed)
         return Redaction(regions, changed, len(plan.too_small))
+
+    def _region(self, found: Detection, width: int, height: int) -> Region | None:
+        search = self.job.searches.get(found.subject)
+        ellipse = self.job.shape_of(found.subject) == "ellipse"
+        return region(found, search.margin if search else 0, width, height, ellipse)
+
+    def _obscure(
+        self,
+        pixels: np.ndarray,
+        changed: np.ndarray,
+        hidden: Region,
+        obscure: Callable[[np.ndarray, float], np.ndarray],
+    ) -> None:
+        cell = max(hidden.detection.scale, math.sqrt(area(hidden.window))) / _CELLS
+        image = (0, 0, pixels.shape[1], pixels.shape[0])
+        window, opacity = _feathered(hidden, self.job.feather * hidden.detection.scale, image)
+        part = pixels[slices(window)]
+        cover = Image.fromarray(obscure(part, max(cell, _MIN_CELL)))
+        part[:] = Image.composite(cover, Image.fromarray(part), Image.fromarray(opacity))
+        changed[slices(window)] |= opacity > 0
+
+
+def _feathered(hidden: Region, width: float, image: Window) -> tuple[Window, np.ndarray]:
+    """A window and its opacity, which is 255 throughout the region and falls only beyond it."""
+    window = outward(intersection(grow(hidden.window, width), image))
+    solid = reframe(hidden.mask, hidden.window, window) * np.uint8(255)
+    if not width:
+        return window, solid
+    # A blur is half opaque at the region's edge, so twice that starts the fade there.
+    soft = np.asarray(Image.fromarray(solid).filter(ImageFilter.GaussianBlur(width / 2.5)))
+    return window, np.maximum(solid, 2 * np.minimum(soft, 127))
 
 
 def _seed(seed: int, name: str, identity: int | None) -> int:

@@ -61,6 +61,12 @@ ADDED_KEYS: dict[str, Any] = {
     "coco.orientation": "auto",
     "coco.resized": False,
     "subjects": {},
+    "bodies.shape": "box",
+    "faces.shape": "box",
+    "faces.sideways": False,
+    "closer": False,
+    "segmenter": "facebook/sam2.1-hiera-tiny",
+    "feather": 0.0,
     **video_config.ADDED_KEYS,
     **generate_config.ADDED_KEYS,
 }
@@ -110,7 +116,7 @@ def fingerprint(job: AnonymizeJob, corrected: bool = False) -> str:
     if corrected:
         parts.append("corrected")
     detectors = [search.detector for search in job.searches.values()]
-    named = [job.detections, job.coco.images, *job.runs, *detectors]
+    named = [job.detections, job.coco.images, *job.runs, *detectors, job.segmenter]
     for path in map(Path, filter(None, named)):
         if path.is_file():
             parts.append(digest(path))

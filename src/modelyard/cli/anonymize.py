@@ -35,6 +35,9 @@ from modelyard.tasks import registry
     help="How to hide it. The default is blur, or generate with --run.",
 )
 @click.option(
+    "--boxes", is_flag=True, help="Cover boxes, not outlines and ellipses. It is quicker."
+)
+@click.option(
     "--run",
     "runs",
     type=PATH,
@@ -67,6 +70,7 @@ def anonymize(
     arguments: tuple[str, ...],
     to: Path | None,
     also: tuple[str, ...],
+    boxes: bool,
     no_sound: bool,
     config: Path | None,
     dialect: str | None,
@@ -99,6 +103,12 @@ def anonymize(
         if (flags["method"] or "method" in keys) and not keys & {subject, f"{subject}.method"}:
             flags[subject] = getattr(job, subject).replace(method=None)
     job = job.replace(**{key: value for key, value in flags.items() if value}, **looks)
+    if boxes:
+        job = job.replace(
+            bodies=job.bodies.replace(shape="box"),
+            faces=job.faces.replace(shape="box"),
+            subjects={name: each.replace(shape="box") for name, each in job.subjects.items()},
+        )
     if looks.keys() - {"seed"} and "generate" not in map(job.method_for, job.searches):
         raise click.UsageError("--truncation and --multi-modal belong to --method generate")
     registry.job_runner(job).run(job)

@@ -10,7 +10,10 @@ import numpy as np
 from PIL import Image
 
 from modelyard.anonymizer.config import SearchConfig
+from modelyard.anonymizer.detect.detectors import pixels_key
 from modelyard.console import log
+from modelyard.data.cache import shared_cache
+from modelyard.data.fingerprint import file_digest
 from modelyard.data.media.regions import Detection
 from modelyard.errors import InputError, import_extra
 
@@ -77,7 +80,8 @@ class FaceNetwork:
             raise ValueError("its outputs are neither YuNet's nor CenterFace's")
         self.input = _loosen(model.graph, self.outputs)
         self.session = _session(model.SerializeToString(), device)
-        self(np.zeros((32, 64, 3), np.uint8), video=False)  # a graph may be tied to one size
+        self._run(np.zeros((32, 64, 3), np.uint8), 1)  # a graph may be tied to one size
+        self._key = f"faces 1 {file_digest(path)} {self.session.get_providers()} {search.threshold}"
 
     def __call__(self, pixels: np.ndarray, video: bool) -> list[Detection]:
         short, long = sorted(pixels.shape[:2])
@@ -89,6 +93,12 @@ class FaceNetwork:
         return _suppress(np.concatenate(found))
 
     def _scan(self, pixels: np.ndarray, zoom: float) -> np.ndarray:
+        key, cache = f"{self._key} {pixels_key(pixels)} {zoom}", shared_cache()
+        if (stored := cache.get(key)) is None:
+            cache.put(key, stored := bytearray(self._run(pixels, zoom).tobytes()))
+        return np.frombuffer(stored).reshape(-1, 5)
+
+    def _run(self, pixels: np.ndarray, zoom: float) -> np.ndarray:
         full_height, full_width = pixels.shape[:2]
         height, width = math.ceil(full_height * zoom), math.ceil(full_width * zoom)
         if zoom != 1:

@@ -1,16 +1,19 @@
 """Searching a whole image with the job's detectors."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import product
+from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from modelyard.anonymizer.config import AnonymizeJob
-from modelyard.anonymizer.detect import detectors
+from modelyard.anonymizer.detect import detectors, windows
+from modelyard.console import log
 from modelyard.data.media.regions import (
     Detection,
+    Turn,
     Window,
     area,
     hull,
@@ -21,9 +24,13 @@ from modelyard.data.media.regions import (
     reframe,
     slices,
 )
+from modelyard.data.media.video import CONTAINERS
 from modelyard.errors import InputError
 
-_TILE_OVERLAP = 0.25
+_WEAK = 0.5  # of a threshold: the lowest score that is shown for review
+_CLOSER_STEPS = 2
+_LARGEST_CLOSER = 1 / 4  # of a closer window's scale. Anything larger was seen whole before.
+_TURNS = Turn(True, 1, -1), Turn(False, -1, -1), Turn(True, -1, 1)
 
 
 @dataclass(frozen=True)
@@ -37,44 +44,128 @@ class Findings:
 
 
 class Finder:
-    """Runs the job's detectors over an image and its tiles, and merges their results."""
+    """Runs the job's detectors over an image and its parts, and outlines and merges the results."""
 
     def __init__(self, job: AnonymizeJob) -> None:
-        self.job, self.tile = job, job.tile
-        self.detectors = []
-        for subject, search in job.searches.items():
-            try:
-                self.detectors.append(detectors.open_detector(subject, search, job.device))
-            except InputError:
-                if subject != "faces" or job.asks_for_faces:
-                    raise
-                self.job = job.replace(target="bodies")
+        if not job.searches:
+            raise InputError("--target none hides no people. Name what to hide with --also.")
+        self.job = job
+        """The job, without the default models that could not be loaded."""
+        self.missing: list[str] = []
+        """A warning for each of those."""
+        self.detectors = {name: d for name in job.searches if (d := self._open_detector(name))}
+        self._segmenter = self._open_segmenter()
 
-    def __call__(self, views: Iterable[np.ndarray], video: bool) -> Findings:
-        """The people in any of several renderings of one image."""
-        found = merge(
-            detection.moved(*window[:2])
-            for pixels in views
-            for window in windows(pixels.shape[1], pixels.shape[0], self.tile)
-            for detector in self.detectors
-            for detection in detector(pixels[slices(window)], video)
-        )
-        return Findings(found, [])
+    def _open_detector(self, subject: str) -> detectors.Detector | None:
+        search = self.job.searches[subject]
+        try:
+            lenient = search.model_copy(update={"threshold": search.threshold * _WEAK})
+            return detectors.open_detector(subject, lenient, self.job.device)
+        except InputError as error:
+            if subject != "faces" or self.job.asks_for_faces:
+                raise
+            self._go_without(
+                "FACES ARE NOT SEARCHED FOR. A face stays visible wherever its body is missed, as "
+                f"in crowds and at windows. --target bodies accepts that.\n{error}",
+                target="bodies",
+            )
+            return None
+
+    def _open_segmenter(self) -> detectors.Outliner | None:
+        job = self.job
+        video = Path(job.input or "").suffix.lower() in CONTAINERS
+        outlined = {
+            name: search
+            for name, search in job.searches.items()
+            if job.shape_of(name, video) == "outline"
+            and not getattr(self.detectors[name], "segments", False)
+        }
+        if not outlined:
+            return None
+        try:
+            return detectors.open_segmenter(job.segmenter, job.device)
+        except InputError as error:
+            asked = any(search.shape == "outline" for search in outlined.values())
+            if asked or "segmenter" in job.model_fields_set:
+                raise
+            boxed = {n: s.model_copy(update={"shape": "box"}) for n, s in outlined.items()}
+            self._go_without(
+                f"Boxes are covered instead of outlines, which hides more background.\n{error}",
+                bodies=boxed.pop("bodies", job.bodies),
+                subjects=job.subjects | boxed,
+            )
+            return None
+
+    def _go_without(self, warning: str, **changes: object) -> None:
+        log.warning(warning)
+        self.missing.append(warning)
+        self.job = self.job.model_copy(update=changes)  # which keeps a folder's saved defaults
+
+    def __call__(
+        self, views: Iterable[np.ndarray], video: bool, subjects: Collection[str] | None = None
+    ) -> Findings:
+        """The subjects, by default all, in any of several renderings of one image."""
+        found: list[Detection] = []
+        weak: list[Detection] = []
+        for pixels in views:
+            to_outline: list[Detection] = []
+            for subject in self.detectors if subjects is None else subjects:
+                threshold = self.job.searches[subject].threshold
+                outlined = self.job.shape_of(subject, video) == "outline"
+                for each in self._search(subject, pixels, video):
+                    sure = to_outline if outlined else found
+                    (sure if each.score >= threshold else weak).append(each)
+            # Merging comes last, since a child's box may lie within an adult's but not the outline.
+            found += self._segmenter(pixels, to_outline) if self._segmenter else to_outline
+        found = merge(found)
+        return Findings(found, [e for e in merge(weak) if not any(_repeats(e, f) for f in found)])
+
+    def _search(self, subject: str, pixels: np.ndarray, video: bool) -> Iterator[Detection]:
+        *coarse, finest = windows.tiles(pixels.shape[1], pixels.shape[0], self.job.tile)
+        for level in coarse:
+            for window in level:
+                yield from self._detect(subject, pixels, window, video)[0]
+        steps = _CLOSER_STEPS if _is_on(self.job.closer, video) else 0
+        for window in finest:
+            yield from self._approach(subject, pixels, window, video, steps)
+
+    def _approach(
+        self, subject: str, pixels: np.ndarray, start: Window, video: bool, steps: int
+    ) -> Iterator[Detection]:
+        """Search a window, then some of its quarters at its size, and then some of theirs."""
+        pending = [(start, 0)]
+        for window, step in pending:
+            zoom = (start[2] - start[0]) / (window[2] - window[0])
+            found, saturated = self._detect(subject, pixels, window, video, zoom)
+            largest = _LARGEST_CLOSER * math.sqrt(area(window)) if step else math.inf
+            yield from (each for each in found if each.scale <= largest)
+            if step < steps:
+                sure = [e for e in found if e.score >= self.job.searches[subject].threshold]
+                quarters = windows.closer(window, sure, saturated, small=step == 0)
+                pending += [(quarter, step + 1) for quarter in quarters]
+
+    def _detect(
+        self, subject: str, pixels: np.ndarray, window: Window, video: bool, zoom: float = 1
+    ) -> tuple[list[Detection], bool]:
+        """What is found in one window, and whether the detector is saturated by it."""
+        part = pixels[slices(window)]
+        height, width = part.shape[:2]
+        if zoom != 1:
+            size = round(width * zoom), round(height * zoom)
+            part = np.asarray(Image.fromarray(part).resize(size, Image.Resampling.BICUBIC))
+        detect = self.detectors[subject]
+        found = detect(part, video)
+        saturated = isinstance(found, detectors.Saturated)
+        if subject == "faces" and zoom == 1 and _is_on(self.job.faces.sideways, video):
+            for turn in _TURNS:
+                turned = detect(turn.stored(part), video)
+                found = [*found, *(turn.detection(each, width, height) for each in turned)]
+        across, down = width / part.shape[1], height / part.shape[0]
+        return [each.moved(*window[:2], across, down) for each in found], saturated
 
 
-def windows(width: int, height: int, tile: int | None) -> Iterator[Window]:
-    """The whole image, then overlapping tiles, in larger sizes too if the image is huge."""
-    yield 0, 0, width, height
-    while tile and max(width, height) > 1.5 * tile:
-        for top, left in product(_starts(height, tile), _starts(width, tile)):
-            yield left, top, min(left + tile, width), min(top + tile, height)
-        tile *= 4
-
-
-def _starts(length: int, tile: int) -> list[int]:
-    spare = max(length - tile, 0)
-    steps = math.ceil(spare / (tile * (1 - _TILE_OVERLAP)))
-    return [round(spare * step / max(steps, 1)) for step in range(steps + 1)]
+def _is_on(setting: bool | str, video: bool) -> bool:
+    return not video if setting == "auto" else bool(setting)
 
 
 def merge(detections: Iterable[Detection]) -> list[Detection]:

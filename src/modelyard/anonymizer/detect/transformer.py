@@ -6,32 +6,44 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from modelyard import hub
-from modelyard.anonymizer.config import SearchConfig
+from modelyard.anonymizer.config import SearchConfig, key_of, plain_label
+from modelyard.anonymizer.detect import pretrained
+from modelyard.anonymizer.detect.detectors import Saturated, pixels_key
 from modelyard.config.trust import is_trusted
-from modelyard.data.config import LABELS
 from modelyard.data.media.regions import Detection, from_mask, reframe
-from modelyard.engine.device.hardware import choose_device
+from modelyard.engine.features import Features
 from modelyard.errors import InputError
 
 _MASK_SIDE = 1024  # masks are made no larger, since a model gives a hundred of them
+_STORED = 0.05  # A query that is less likely than this to be any object is not worth storing.
+_SATURATED = 0.8  # of the queries
 
 
 class TransformerDetector:
-    """Finds people with a transformers model, as boxes or as masks."""
+    """Finds one subject with a transformers model, as boxes or as masks."""
 
     def __init__(self, subject: str, search: SearchConfig, device: str) -> None:
         self.subject, self.search = subject, search
-        self.device = choose_device(device)
         self.processor, model, self.segments = _load(search.detector)
-        self.model = model.to(self.device, memory_format=torch.channels_last).eval()
+        names, wanted = model.config.id2label, search.labels_of(subject)
+        self.labels = [int(i) for i, name in names.items() if plain_label(name) in wanted]
+        if not self.labels:
+            raise InputError(
+                f"The detector {search.detector} cannot find {subject}: it has none of the labels "
+                f"{', '.join(sorted(wanted))}.\nName one that can as {key_of(subject)}.detector, "
+                "draw the boxes on the review page, or bring them with --detections COCO.json. "
+                f"Its labels are: {', '.join(sorted(set(names.values()) - {'N/A'})[:100])}"
+            )
         self._canvas = _canvas(self.processor, model.config.model_type)
         self.processor.do_pad = False  # Boxes and masks must span the image, and no more.
-        names = model.config.id2label
-        self.labels = [int(i) for i, name in names.items() if name.lower() in LABELS[subject]]
-        if not self.labels:
-            raise ValueError(f"it has none of the labels {', '.join(LABELS[subject])}")
+        self.hardware = pretrained.prepare(device)
+        self._cache = pretrained.cache_for(model, self.processor, self.hardware)
+        self.model = model.to(self.hardware.device, memory_format=torch.channels_last).eval()
+        if self.hardware.precision == "bf16":
+            _backbone_to_bf16(self.model)
 
     @torch.inference_mode()
     def __call__(self, pixels: np.ndarray, video: bool) -> list[Detection]:
@@ -42,19 +54,32 @@ class TransformerDetector:
             aspect = self._canvas[1] / self._canvas[0]
             height, width = max(height, math.ceil(width / aspect)), max(width, int(height * aspect))
             pixels = reframe(pixels, shown, (0, 0, width, height))
+        resizing = self._resizing(height, width, video)
+        lowest = min(_STORED, self.search.threshold)
+        # Nothing in the key is particular to the subject, so subjects share a model's one pass.
+        key = f"{pixels_key(pixels)} {resizing} {lowest}"
+        if (queries := self._cache.get(key)) is None:
+            self._cache.put(key, queries := self._queries(pixels, resizing, lowest))
+        scores = self._probability(queries["logits"], self.labels)
+        found = (self._masks if self.segments else self._boxes)(queries, scores, height, width)
+        found = [each for each in found if each.box[0] <= shown[2] and each.box[1] <= shown[3]]
+        return Saturated(found) if queries["used"] >= _SATURATED else found
+
+    def _queries(self, pixels: np.ndarray, resizing: dict[str, Any], lowest: float) -> Features:
+        """The model's outputs for the queries that may be objects, and the share that are."""
         inputs = self.processor(
-            images=pixels.copy(),
-            input_data_format="channels_last",
-            return_tensors="pt",
-            **self._resizing(height, width, video),
-        ).to(self.device)
-        outputs = self.model(**inputs)
+            images=pixels.copy(), input_data_format="channels_last", return_tensors="pt", **resizing
+        )
+        outputs = self.model(**inputs.to(self.hardware.device))
         logits = outputs.get("logits", outputs.get("class_queries_logits"))
         if not logits.isfinite().all():
             raise InputError(f"{self.search.detector} gives NaN scores. Choose another detector.")
-        decode = self._masks if self.segments else self._boxes
-        found = decode(outputs, self._scores(logits[0]), height, width)
-        return [each for each in found if each.box[0] <= shown[2] and each.box[1] <= shown[3]]
+        parts = {"logits": logits, "boxes": outputs.get("pred_boxes")}
+        if self.segments:
+            parts["masks"] = outputs.get("pred_masks", outputs.get("masks_queries_logits")).half()
+        objects = self._probability(logits[0], slice(len(self.model.config.id2label)))
+        kept = {k: v[0, objects >= lowest].cpu() for k, v in parts.items() if v is not None}
+        return kept | {"used": (objects >= 0.5).float().mean().cpu()}
 
     def _resizing(self, height: int, width: int, video: bool) -> dict[str, Any]:
         own, side = dict(self.processor.size), self.search.size
@@ -71,35 +96,47 @@ class TransformerDetector:
             return {"size": {"shortest_edge": side, "longest_edge": max(height, width)}}
         return {"size": {"shortest_edge": side, "longest_edge": 2 * side}}
 
-    def _scores(self, logits: Tensor) -> Tensor:
-        """Each query's probability of being a person, even where another label is likelier."""
+    def _probability(self, logits: Tensor, labels: list[int] | slice) -> Tensor:
+        """Each query's probability of having one of these labels, even if another is likelier."""
         if logits.shape[-1] > len(self.model.config.id2label):  # the last is "no object"
-            return logits.softmax(-1)[:, self.labels].sum(-1)
-        return logits.sigmoid()[:, self.labels].amax(-1)
+            return logits.softmax(-1)[:, labels].sum(-1)
+        return logits.sigmoid()[:, labels].amax(-1)
 
-    def _boxes(self, outputs: Any, scores: Tensor, height: int, width: int) -> list[Detection]:
+    def _boxes(self, queries: Features, scores: Tensor, height: int, width: int) -> list[Detection]:
         kept = scores >= self.search.threshold
-        centres, sides = outputs.pred_boxes[0, kept].split(2, -1)
+        centres, sides = queries["boxes"][kept].split(2, -1)
         corners = torch.cat([centres - sides / 2, centres + sides / 2], -1).clamp(0, 1)
         return [
             Detection(self.subject, tuple(box), score).moved(0, 0, width, height)
             for box, score in zip(corners.tolist(), scores[kept].tolist(), strict=True)
         ]
 
-    def _masks(self, outputs: Any, scores: Tensor, height: int, width: int) -> list[Detection]:
+    def _masks(self, queries: Features, scores: Tensor, height: int, width: int) -> list[Detection]:
         kept = scores >= self.search.threshold
-        masks = outputs.get("pred_masks", outputs.get("masks_queries_logits"))[0, kept]
-        boxes = self._boxes(outputs, scores, height, width) if "pred_boxes" in outputs else None
+        masks = queries["masks"][kept].float()
+        boxes = self._boxes(queries, scores, height, width) if "boxes" in queries else None
         shrink = min(1, _MASK_SIDE / max(height, width))
         shape = max(1, round(height * shrink)), max(1, round(width * shrink))
         found = []
         for index, score in enumerate(scores[kept].tolist()):
             mask = torch.nn.functional.interpolate(masks[index, None, None], shape, mode="bilinear")
-            if outlined := from_mask(self.subject, (mask[0, 0] > 0).cpu().numpy(), score):
+            if outlined := from_mask(self.subject, (mask[0, 0] > 0).numpy(), score):
                 found.append(outlined.moved(0, 0, width / shape[1], height / shape[0]))
             elif boxes:
                 found.append(boxes[index])
         return found
+
+
+def _backbone_to_bf16(model: Any) -> None:
+    """The backbone takes most of the time. The rest stays, as bf16 would round boxes by pixels."""
+
+    def cast(tree: Any, dtype: torch.dtype) -> Any:
+        return tree_map_only(Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, tree)
+
+    if (backbone := getattr(model.base_model, "backbone", None)) is not None:
+        backbone.bfloat16()
+        backbone.register_forward_pre_hook(lambda _, inputs: cast(inputs, torch.bfloat16))
+        backbone.register_forward_hook(lambda _, __, outputs: cast(outputs, torch.float32))
 
 
 def _canvas(processor: Any, model_type: str) -> tuple[int, int] | None:

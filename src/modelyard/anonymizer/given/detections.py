@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from modelyard.anonymizer.config import AnonymizeJob
+from modelyard.anonymizer.config import AnonymizeJob, key_of, plain_label
 from modelyard.anonymizer.destination import MediaFile
 from modelyard.anonymizer.given import shapes
 from modelyard.anonymizer.given.file import LABEL_STUDIO, Annotation, Entry, File, read
 from modelyard.anonymizer.given.names import Names
 from modelyard.console import log
-from modelyard.data.config import LABELS
 from modelyard.data.media.regions import Detection, Turn
 from modelyard.errors import InputError, SampleError, counted, listing
 
@@ -43,15 +42,15 @@ class GivenDetections:
         if left_out:
             counts = [f"{name}: {number:,}" for name, number in left_out.most_common()]
             log.warning(
-                "these annotations are not redacted (coco.bodies and coco.faces add categories):"
-                + listing(counts)
+                "these annotations are not redacted (--also NAME hides a category, and "
+                f"coco.bodies or coco.faces counts it as people):{listing(counts)}"
             )
         self._question_boxes(file.images)
 
     def _select(self, job: AnonymizeJob, file: File) -> tuple[Counter[str], Counter[str]]:
         """Files the people by image. Returns the counts of what is hidden and what is not."""
-        names = {category.id: category.name.strip().lower() for category in file.categories}
-        if any(names[each.id] != each.name.strip().lower() for each in file.categories):
+        names = {category.id: plain_label(category.name) for category in file.categories}
+        if any(names[each.id] != plain_label(each.name) for each in file.categories):
             raise InputError(f"{self._path}: two categories have the same id. Number them apart.")
         subjects = self._subjects(job, file, names)
         # The default threshold suits the default detector, not someone else's scores.
@@ -80,26 +79,34 @@ class GivenDetections:
         known = set(names.values())
         used = {names.get(each.category_id) for each in file.annotations}
         subjects: dict[str, str] = {}
-        for subject in ("bodies", "faces"):
-            added = {name.strip().lower() for name in getattr(job.coco, subject)}
-            if subject not in job.searches:
-                if added:
-                    raise InputError(f"coco.{subject} is set, but --target is {job.target}.")
-                continue
+        for subject in {"bodies", "faces"} - job.searches.keys():
+            if getattr(job.coco, subject):
+                raise InputError(f"coco.{subject} is set, but --target is {job.target}.")
+        for subject, search in job.searches.items():
+            if search.shape == "outline":
+                raise InputError(
+                    f"{key_of(subject)}.shape: outlines are drawn only for what a detector finds. "
+                    f"Those in {self._path} are used as they are."
+                )
+            is_people = subject not in job.subjects
+            added = set(map(plain_label, getattr(job.coco, subject) if is_people else ()))
             if unknown := sorted(added - known):
                 raise InputError(
                     f"coco.{subject}: {self._path} has no category {unknown[0]!r}. It has:"
                     + listing(sorted(known))
                 )
-            own = known & {*LABELS[subject], *added}
+            own = known & (search.labels_of(subject) | added)
             # Roboflow puts a category without annotations above the real ones.
-            below = {names[c.id] for c in file.categories if str(c.supercategory).lower() in own}
+            below = {
+                names[c.id] for c in file.categories if plain_label(str(c.supercategory)) in own
+            }
             if not own and subject == "faces" and not job.asks_for_faces:
                 continue
             if not own or (below & used and not own & used and not added):
+                key = f"coco.{subject}" if is_people else f"subjects.{subject}.labels"
                 raise InputError(
                     f"{self._path} has no category for {subject}{' in use' if own else ''}. Set "
-                    f"coco.{subject} to those to hide, or choose another --target. It has:"
+                    f"{key} to those to hide, or choose another --target. It has:"
                     + listing(sorted(known))
                 )
             subjects |= dict.fromkeys(own, subject)

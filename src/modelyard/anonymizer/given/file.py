@@ -50,6 +50,8 @@ class Entry(coco.CocoImage):
     id: _Id
     original_name: Any = Field(None, validation_alias=AliasPath("extra", "name"))
     """The file's name before Roboflow changed it."""
+    searched_seconds: Annotated[tuple[float, float | None] | None, _EXTRA] = None
+    """The span of a video that was searched, if not all of it was."""
     video_id: Annotated[_Id | None, _EXTRA] = None
     frame_id: Annotated[NonNegativeInt | None, _EXTRA] = Field(
         None, validation_alias=AliasChoices("frame_id", "frame_index")

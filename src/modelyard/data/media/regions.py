@@ -104,6 +104,10 @@ def hull(a: Box, b: Box) -> Box:
     return min(a[0], b[0]), min(a[1], b[1]), max(a[2], b[2]), max(a[3], b[3])
 
 
+def grow(box: Box, reach: float) -> Box:
+    return box[0] - reach, box[1] - reach, box[2] + reach, box[3] + reach
+
+
 def iou(a: Box, b: Box) -> float:
     shared = area(intersection(a, b))
     return shared and shared / (area(a) + area(b) - shared)
@@ -159,15 +163,26 @@ def dilate(mask: np.ndarray, radius: float) -> np.ndarray:
     return distance_transform_edt(~mask) <= radius if mask.any() else mask
 
 
-def region(detection: Detection, margin: float, width: int, height: int) -> Region | None:
-    """What is covered for a detection; None if that is outside the image."""
+def region(
+    detection: Detection, margin: float, width: int, height: int, ellipse: bool = False
+) -> Region | None:
+    """What is covered for a detection; None if that is outside the image.
+
+    With `ellipse`, the margin around a box is rounded. The box itself is always covered.
+    """
     reach = max(margin * detection.scale, _MIN_MARGIN) if margin else 0
-    left, top, right, bottom = detection.box
-    grown = (left - reach, top - reach, right + reach, bottom + reach)
+    grown = grow(detection.box, reach)
     window = left, top, right, bottom = outward(intersection(grown, (0, 0, width, height)))
     if not area(window):
         return None
-    if detection.mask is None:
+    if detection.mask is not None:
+        place, mask = outline(detection)
+        return Region(detection, window, dilate(reframe(mask, place, window), reach))
+    if not ellipse:
         return Region(detection, window, np.ones((bottom - top, right - left), bool))
-    place, mask = outline(detection)
-    return Region(detection, window, dilate(reframe(mask, place, window), reach))
+    x = 2 * (np.arange(left, right) + 0.5 - grown[0]) / (grown[2] - grown[0]) - 1
+    y = 2 * (np.arange(top, bottom) + 0.5 - grown[1]) / (grown[3] - grown[1]) - 1
+    mask = x**2 + y[:, None] ** 2 <= 1
+    if area(box := outward(intersection(detection.box, window))):
+        mask[slices(box, window)] = True
+    return Region(detection, window, mask)

@@ -169,6 +169,11 @@ def _keep_freed_memory() -> None:
         mallopt(m_trim_threshold, 2**31 - 1)
 
 
+def tune_allocator(device: torch.device) -> None:
+    if device.type == "cpu" and console.owns_process:  # glibc cannot undo it
+        _keep_freed_memory()
+
+
 def return_freed_memory() -> None:
     """Give the heap's holes back to the system. Using them again costs page faults."""
     if _is_glibc():
@@ -190,8 +195,7 @@ def tuned(hardware: Hardware, deterministic: bool, tf32: bool = False) -> Iterat
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    if hardware.device.type == "cpu" and console.owns_process:  # glibc cannot undo it
-        _keep_freed_memory()
+    tune_allocator(hardware.device)
     casting = torch.is_autocast_enabled(hardware.device.type)  # the caller may have it on
     torch.set_autocast_enabled(hardware.device.type, False)
     try:

@@ -15,10 +15,10 @@ from PIL import Image
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, FiniteFloat, ValidationError
 
 from modelyard.console import log
+from modelyard.data.config import LABELS
 from modelyard.data.media.crops import crop_window
 from modelyard.data.media.images import decode
 from modelyard.data.media.regions import (
-    LABELS,
     Detection,
     from_mask,
     reframe,
