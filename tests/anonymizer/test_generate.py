@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelyard.anonymizer.config import AnonymizeJob
-from modelyard.anonymizer.generate import painter
+from modelyard.anonymizer.generate import generators
 from modelyard.anonymizer.redact import Redactor
 from modelyard.data.media.crops import crop_window
 from modelyard.data.media.regions import Detection, area, intersection, region
@@ -19,21 +19,21 @@ PERSON = Detection("bodies", (60, 40, 100, 140), identity=1)
 class Smearing:
     """A generator whose paint depends on all that it is given, the hole included."""
 
-    def __init__(self, run, device):
+    def __init__(self, run, device, given):
         self.subject, self.calls = run.name, []
         self.size = (36, 20) if self.subject == "bodies" else (16, 16)
+        self.knows_boxes, self.crop, self.keypoint_count = self.subject == "faces", None, 0
 
-    knows_boxes = False
-
-    def paint(self, crops, holes, seeds, truncation, multi_modal):
+    def paint(self, crops, holes, seeds, truncation, multi_modal, **hints):
         assert crops.shape == (1, *self.size, 3) and holes.shape == crops.shape[:3]
+        self.holes = holes
         self.calls.append((seeds[0], truncation, multi_modal))
         return np.random.default_rng([*seeds, int(crops.sum())]).integers(0, 80, crops.shape, "u1")
 
 
 @pytest.fixture
 def generating(monkeypatch):
-    monkeypatch.setattr(painter, "_open_inpainter", Smearing)
+    monkeypatch.setattr(generators, "_open_inpainter", Smearing)
     return lambda *runs, **keys: Redactor(AnonymizeJob(runs=[Path(r) for r in runs], **keys))
 
 
@@ -91,3 +91,28 @@ def test_a_generator_that_knows_only_outlines_is_warned_of_once(generating, capl
     assert "outlines" not in caplog.text
     cover(pixels, [Detection("bodies", (60, 40, 100, 140))] * 2, "a")
     assert caplog.text.count("trained on outlines") == 1
+
+
+@pytest.mark.parametrize("keys", [{}, {"target": "both"}])
+def test_a_face_without_a_generator_joins_its_body_or_else_is_blurred(generating, keys):
+    cover, original = generating("bodies", **keys), scene(200, 200, None)
+    on, off = Detection("faces", (68, 32, 92, 56)), Detection("faces", (150, 20, 180, 50))
+    pixels = original.copy()
+    face, other, _ = (found := cover(pixels, [PERSON, on, off], "a")).regions
+    assert face.window[1] < 30 and len(cover.painter.inpainters["bodies"].calls) == 1
+    assert pixels[face.slices][face.mask].max() < 100 < pixels[other.slices][other.mask].min()
+    assert pixels[other.slices][other.mask].std() < 5
+    painted = np.zeros((200, 200), bool)
+    for each in found.regions[::2]:
+        painted[each.slices] |= each.mask
+    assert np.array_equal(found.changed[:, :130], painted[:, :130])  # with no soft edge
+    assert np.array_equal(pixels[~found.changed], original[~found.changed])
+
+
+def test_a_face_generator_gets_a_box_that_holds_the_ellipse(generating):
+    cover, pixels = generating("faces", target="faces"), scene(200, 200, None)
+    found = cover(pixels, [Detection("faces", (60, 60, 100, 110))], "a")
+    [face], [hole] = found.regions, cover.painter.inpainters["faces"].holes
+    assert not face.mask.all() and found.changed.sum() == face.mask.size
+    assert found.changed[face.slices].all() and pixels[face.slices].max() < 100
+    assert hole.sum() == hole.any(0).sum() * hole.any(1).sum()

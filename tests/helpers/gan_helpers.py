@@ -2,12 +2,22 @@
 
 import io
 import pickle
+import re
 import tarfile
+from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
+from modelyard.tasks.inpaint.model.networks import Gan
+
+REFERENCE = Path(__file__).parents[3] / "shared/reference/deepprivacy2"
+needs_reference = pytest.mark.skipif(
+    not REFERENCE.is_dir(), reason="needs DeepPrivacy2's results in shared/reference"
+)
+POSED = {"type": "triagan", "keypoints": tuple(range(17)), "limbs": True, "outline": True}
 VERTICES = 50
 TWINS = np.arange(VERTICES)[::-1].copy()
 
@@ -78,3 +88,36 @@ def tiny(data, **task):
         "evaluation": {"every": 2},
         "runtime": {"threads": 1, "device": "cpu", "precision": "fp32"},
     }
+
+
+def deepprivacy2_file(path, size=(36, 20), entries=(), **settings):
+    """Saves a random generator as DeepPrivacy2 would, and returns it."""
+    torch.manual_seed(0)
+    settings = {"width": 2, "z_size": 6, "w_size": 5, "round_keypoints": True} | settings
+    card = {"size": size, "embed_map": [1, 16], "generator": settings}
+    generator = Gan(card, discriminator=False).generator.eval()
+    for parameter in generator.parameters():
+        parameter.data += torch.randn_like(parameter) / 4
+    names = {
+        r"mapping\.first": "style_net.fc0",
+        r"mapping\.second": "style_net.fc1",
+        r"^stem": "from_rgb",
+        r"\.first": ".conv0",
+        r"\.second": ".conv1",
+        r"\.scale": ".affine",
+        r"\.shift": ".affine_beta",
+        r"noise$": "noise_const",
+        r"bridges\.(\d)": lambda found: f"unet_block{int(found[1]) + 1}",
+        r"^middle": "middle_blocks",
+    }
+    if settings.get("type") == "triagan":
+        names[r"^(..coder)"] = r"\1.layers"
+        names[r"^(middle_blocks|to_rgb)"] = r"decoder.\1"
+        names[r"unet_block(\d)"] = r"decoder.unet_layers.\1.0"
+    state = {"style_net.w_avg": torch.ones(5), "encoder.1.skip.resample_filter": torch.ones(4, 4)}
+    for name, tensor in generator.state_dict().items():
+        for ours, theirs in names.items():
+            name = re.sub(ours, theirs, name)
+        state[name] = tensor
+    torch.save({"EMA_generator": state, **dict(entries)}, path)
+    return generator

@@ -117,6 +117,7 @@ def fingerprint(job: AnonymizeJob, corrected: bool = False) -> str:
         parts.append("corrected")
     detectors = [search.detector for search in job.searches.values()]
     named = [job.detections, job.coco.images, *job.runs, *detectors, job.segmenter]
+    named.append(job.generator.pose)
     for path in map(Path, filter(None, named)):
         if path.is_file():
             parts.append(digest(path))

@@ -21,7 +21,7 @@ def open_inpainters(job: AnonymizeJob) -> "dict[str, Inpainter]":
     for run in sorted(map(Path, job.runs), key=is_checkpoint) if wanted else ():
         left = {subject: each for subject, each in settings.items() if subject not in inpainters}
         inpainter = _open_inpainter(run, job.device, left)
-        subject = inpainter.subject
+        subject: str = inpainter.subject
         if inpainters.setdefault(subject, inpainter) is not inpainter:
             raise InputError(f"{run} is a second generator for {subject}. Give one.")
         if subject in settings and not inpainter.crop:

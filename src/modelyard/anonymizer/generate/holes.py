@@ -13,6 +13,7 @@ import numpy as np
 
 from modelyard.data.media.crops import crop_window, data_set_window
 from modelyard.data.media.regions import (
+    Box,
     Region,
     Window,
     area,
@@ -63,7 +64,8 @@ def hole_for(
 
 
 def _united(parts: Sequence[Region]) -> Region:
-    window = outward(reduce(hull, (each.window for each in parts)))
+    boxes: list[Box] = [each.window for each in parts]
+    window = outward(reduce(hull, boxes))
     mask = reduce(np.logical_or, (reframe(each.mask, each.window, window) for each in parts))
     return Region(parts[0].detection, window, mask)
 

@@ -74,7 +74,7 @@ def _detector(file: SourceConfig, key: str, kind: str, job: Job) -> dict[str, di
         size = _size(file, f"{key}.face_post_process_cfg")
         crops["faces"] = {"crop": "fdf128" if wide else "fdf256", **size}
     ours = " and ".join(f"{subject}.detector" for subject in crops)
-    file.note(f"{ours} in the native config takes the place of {theirs}; scores may differ")
+    file.note(f"in the place of {theirs}, the native config has {ours}; scores may differ")
     if kind == "MaskRCNNVitPose":
         file.note("generator.pose takes the place of ViTPose-H, if the generator takes keypoints")
     classes = f"{key}.mask_rcnn_cfg.class_filter"

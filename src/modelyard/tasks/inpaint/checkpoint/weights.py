@@ -227,5 +227,5 @@ def _require_fit(path: Path, card: InpaintCard, shapes: Mapping[str, tuple[int, 
 
 
 def _text(settings: Mapping[str, Any]) -> str:
-    written = (f"{key}={json.dumps(value, separators=',:')}" for key, value in settings.items())
+    written = (f"{key}={json.dumps(value)}".replace(" ", "") for key, value in settings.items())
     return ", ".join(written).replace('"', "")
