@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import torch
-from harness import HERE, SMOKE, main
+from harness import SMOKE, main
 from results import ratio, record
 from torch.nn.functional import softplus
 
@@ -15,9 +15,6 @@ from modelyard.engine.trainer import Trainer, launched
 from modelyard.tasks.inpaint.model.conditioning import normalise
 from modelyard.tasks.inpaint.task import InpaintTask
 
-RECIPE = HERE.parent / "recipes/person_crops.yaml"
-WIDE = ["task.generator={width: 64, max_multiplier: 4}", "train.batch_size=4"]
-WIDE += ["task.discriminator={width: 64, max_multiplier: 4}"]
 CYCLE = 16  # steps, of which one has R1
 
 
@@ -56,9 +53,22 @@ class PlainLoop:
             mean.lerp_(live.detach(), 0.002)
 
 
-def race(data: Path, what: str, overrides: list[str], cycles: int) -> None:
-    shared = ["task.metrics.final=[]", "task.loss.reconstruction=0", f"task.data={data}"]
-    config = modelyard.load_config(RECIPE, [*shared, *overrides])
+def stylegan(data: Path, width: int, batch_size: int) -> dict:
+    network = {"width": width, "max_multiplier": 4}
+    task = {
+        "type": "anonymize",
+        "data": str(data / "person_crops"),
+        "image_size": [72, 40],
+        "generator": network | {"z_size": 64, "w_size": 64},
+        "discriminator": network,
+        "loss": {"r1": 0.3},
+        "metrics": {"during": []},
+    }
+    return {"task": task, "train": {"batch_size": batch_size}}
+
+
+def race(what: str, settings: dict, cycles: int) -> None:
+    config = modelyard.load_config(settings)
     with launched(InpaintTask, config, None) as launch:
         task, hardware, trainer = launch.task, launch.hardware, Trainer(launch)
         trainer.learner.model.train()
@@ -93,8 +103,8 @@ def race(data: Path, what: str, overrides: list[str], cycles: int) -> None:
 
 def step(data: Path) -> None:
     """whole cycles of lazy R1, in turns; `careful` freezes idle weights and fuses Adam"""
-    race(data / "person_crops", "the recipe's networks, batch 8", ["train.batch_size=8"], 5)
-    race(data / "person_crops", "64 to 256 channels, batch 4", WIDE, 1)
+    race("8 to 32 channels, batch 8", stylegan(data, 8, 8), 5)
+    race("64 to 256 channels, batch 4", stylegan(data, 64, 4), 1)
 
 
 if __name__ == "__main__":

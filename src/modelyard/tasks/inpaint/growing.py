@@ -26,11 +26,8 @@ def starting_tensors(own: Tensors, offered: Tensors) -> dict[str, Tensor]:
             f"init_from: only {len(copied)} of its {len(theirs)} generator tensors fit this "
             "generator. Configure the same task.generator, or one with a finer level added."
         )
-    log.info(
-        f"init_from supplies {len(copied)} of the generator's {len(ours)} tensors. "
-        f"{'The discriminator starts' if copied == ours else 'The rest and the discriminator start'}"
-        " afresh."
-    )
+    rest = "The discriminator starts" if copied == ours else "The rest and the discriminator start"
+    log.info(f"init_from gave the generator {len(copied)} of {len(ours)} tensors. {rest} afresh.")
     if dropped := sorted(theirs - copied):
         log.info(f"These do not fit, and are left out:{listing(dropped)}")
     return {**own, **{name: offered[name] for name in fitting & {*copied, "embed_map"}}}

@@ -16,9 +16,7 @@ def resolve_defaults(config: InpaintRun) -> InpaintRun:
         raise InputError("runtime.parallel.param_dtype: a GAN's styles need fp32 parameters")
     loss, projected = config.task.loss, config.task.discriminator.projected
     if projected and loss.r1.weight:
-        raise InputError(
-            "task.loss.r1: a projected discriminator takes no R1 penalty. Set it to 0."
-        )
+        raise InputError("task.loss.r1: a projected discriminator takes no R1. Set it to 0.")
     if loss.adversarial == "masked_hinge" and not projected:
         raise InputError(
             "task.loss.adversarial: masked_hinge needs the patch scores of "

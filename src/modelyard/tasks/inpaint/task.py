@@ -65,7 +65,7 @@ class InpaintTask(Task[InpaintCard]):
         return model
 
     def borrowed(self, model: nn.Module) -> Collection[str]:
-        """Pretrained backbones are not saved. Random ones are, since they cannot be loaded again."""
+        """Pretrained backbones are not saved. Random ones are, since they have no source."""
         pretrained = {name: each for name, each in _backbones(model).items() if each.pretrained}
         return [f"{name}.{key}" for name, each in pretrained.items() for key in each.state_dict()]
 

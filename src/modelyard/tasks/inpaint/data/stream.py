@@ -157,7 +157,7 @@ class CropStream(Stream):
             if key != "keypoints" and array.shape != wanted:
                 return f"has a {SUFFIXES[key]} of the shape {array.shape}, not {wanted}"
         if needs.keypoints and len(crop["keypoints"]) < needs.keypoints:
-            return f"has {len(crop['keypoints'])} keypoints, but task.generator needs {needs.keypoints}"
+            return f"has {len(crop['keypoints'])} keypoints, too few for task.generator"
         vertices = crop.get("vertices")
         if vertices is not None and not 0 <= vertices.min() <= vertices.max() < needs.vertices:
             return f"has vertices outside the embedding's {needs.vertices}"

@@ -69,6 +69,12 @@ def _load(config: BackboneConfig, size: tuple[int, int]) -> tuple[Any, Any, Any]
         if info.library != "timm":
             raise InputError(f"{_KEY}: {config.name} is not a timm model. Choose one that is.")
         spec = info.spec(max(size), any_size=False)
+        patch = backbone.patch_size(spec) or 1
+        if size[0] % patch or size[1] % patch:
+            raise InputError(
+                f"{_KEY}: {config.name} cuts images into patches of {patch} pixels, which do not "
+                f"fill {size[0]}x{size[1]}. Give it a `size` whose sides are multiples of that."
+            )
         if info.fixed_size:
             spec["options"]["img_size"] = list(size)
         has_weights = config.pretrained and torch.get_default_device().type != "meta"
@@ -103,13 +109,13 @@ class Projection(nn.Module):
         self.requires_grad_(False)
 
     def forward(self, features: list[Tensor]) -> list[Tensor]:
-        mixed = [mixer(x) for mixer, x in zip(self.channel_mixers, features, strict=True)]
-        # Each map is doubled. Where a side was odd, it takes the size of the next finer map.
-        sizes = [[2 * side for side in mixed[0].shape[2:]], *(list(x.shape[2:]) for x in mixed)]
         maps: list[Tensor] = []
-        for level in reversed(range(len(mixed))):
-            x = mixed[level] + maps[0] if maps else mixed[level]
-            maps.insert(0, _resized(self.scale_mixers[level](x), sizes[level]))
+        for level in reversed(range(len(features))):
+            x = self.channel_mixers[level](features[level])
+            if maps:  # Where a side is odd, the doubled coarser map is a pixel too large.
+                x = x + _resized(maps[0], x.shape[2:])
+            doubled = [2 * side for side in x.shape[2:]]
+            maps.insert(0, _resized(self.scale_mixers[level](x), doubled))
         return maps
 
 
@@ -157,7 +163,7 @@ class Branch(nn.Module):
             height, width = self.backbone.size
             raise InputError(
                 f"{_KEY}: {backbone.name} cannot take {height}x{width} images: {error}\n"
-                "Give it a larger `size`, or fewer `stages`."
+                "Give it another `size`."
             ) from error
         self.grids = [(each.shape[2], each.shape[3]) for each in logits]
         self.train()
@@ -190,7 +196,7 @@ class ProjectedDiscriminator(nn.Module):
         return [each for branch in self.branches for each in branch.backbone(images)]
 
     def hole_cells(self, mask: Tensor) -> list[Tensor]:
-        """For each backbone, N x cells: 1 where a logit's cell touches the hole, and otherwise 0."""
+        """For each backbone, N x cells: 1 where a logit's cell touches the hole, else 0."""
         return [hole_cells(mask, branch.grids) for branch in self.branches]
 
 
