@@ -109,7 +109,7 @@ def card_for(
     known = told | certain
     usual = _usual(subject, levels, known) | _hints(path, is_triagan, inputs, known)
     assumed |= {key: value for key, value in usual.items() if key not in known}
-    if list(given) == [subject] and told:
+    if [name for name, each in given.items() if each != CheckpointConfig()] == [subject]:
         assumed.pop("subject", None)
     if assumed.keys() - {"crop"}:
         log.warning(
