@@ -7,11 +7,16 @@ task:
   type: anonymize
   data: person_crops
   image_size: [72, 40]   # a quarter of FDH's size each way
-  generator: {width: 8, max_multiplier: 4, z_size: 64, w_size: 64}
-  discriminator: {width: 8, max_multiplier: 4}
-  loss: {r1: 0.3, reconstruction: 4}   # the usual loss alone needs millions of images
+  generator: {width: 8, max_multiplier: 8, z_size: 64, w_size: 64}
+  discriminator:
+    projected:
+      backbones: [{name: resnet18.a1_in1k, size: [144, 80], stages: 3}]   # not DINOv2, which scores
+      width: 32
+      head_width: 64
+      augment: []
+  loss: {reconstruction: 0.5, feature_matching: 4}   # both speed up so short a run
   metrics: {during: [], final: [kid_dinov2, fd_dinov2, diversity_dinov2]}
-train: {steps: 3600, batch_size: 4, log_every: 50}
-optimizer: {lr: 0.008}   # four times the usual rate, for so short a run
+train: {steps: 5400, batch_size: 4, log_every: 50}
+optimizer: {lr: 0.008}   # four times the usual rate
 schedule: {type: linear, warmup: 0, floor: 0.25}
-evaluation: {every: 400}
+evaluation: {every: 600}
