@@ -50,6 +50,8 @@ class Entry(coco.CocoImage):
     id: _Id
     original_name: Any = Field(None, validation_alias=AliasPath("extra", "name"))
     """The file's name before Roboflow changed it."""
+    searched_seconds: Annotated[tuple[float, float | None] | None, _EXTRA] = None
+    """The span of a video that was searched, if not all of it was."""
     video_id: Annotated[_Id | None, _EXTRA] = None
     frame_id: Annotated[NonNegativeInt | None, _EXTRA] = Field(
         None, validation_alias=AliasChoices("frame_id", "frame_index")
@@ -86,6 +88,7 @@ class Annotation(coco.Annotation):
     bbox: list[_Number] | None = None  # type: ignore[assignment]
     bbox_mode: int | None = Field(None, ge=0, le=4)
     """Detectron2's number for the form of the box."""
+    keypoints: Annotated[list[_Number] | None, _EXTRA] = None
     attributes: _Attributes | None = None
     angle: Annotated[_Number | None, _EXTRA] = Field(
         None, validation_alias=AliasChoices("rotation", "angle", "theta")
