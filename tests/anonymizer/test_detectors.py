@@ -10,11 +10,12 @@ import pytest
 import torch
 import transformers
 from cover_helpers import anonymize, is_red, load, save, scene
+from detector_helpers import tiny_detr
 from onnx import helper, numpy_helper
 
 from modelyard.anonymizer.config import BodiesConfig, FacesConfig
-from modelyard.anonymizer.detect import pretrained
-from modelyard.anonymizer.detect.detectors import open_detector
+from modelyard.anonymizer.detect import faces, pretrained
+from modelyard.anonymizer.detect.detectors import Saturated, open_detector
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -119,27 +120,6 @@ def test_an_onnx_detector_runs_without_torch():
     ]
     subprocess.run([sys.executable, "-c", code, *arguments, "method=mask"], check=True)
     assert not is_red(load("out/a.png")).any()
-
-
-def tiny_detr(kind, folder="model", labels=("person", "dog")):
-    torch.manual_seed(0)
-    backbone = transformers.ResNetConfig(
-        embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, out_indices=[1, 2, 3, 4]
-    )
-    config = transformers.DetrConfig(
-        backbone_config=backbone,
-        id2label=dict(enumerate(labels)),
-        d_model=128,
-        num_queries=6,
-        init_std=0.2,
-        **{f"{side}_layers": 1 for side in ("encoder", "decoder")},
-        **{f"{side}_ffn_dim": 8 for side in ("encoder", "decoder")},
-    )
-    model = kind(config).eval()
-    processor = transformers.DetrImageProcessor(size={"shortest_edge": 96, "longest_edge": 160})
-    model.save_pretrained(folder)
-    processor.save_pretrained(folder)
-    return model, processor
 
 
 def test_boxes_match_transformers_own_and_video_is_not_enlarged(auto):
@@ -280,3 +260,40 @@ def test_a_detector_that_was_trained_on_padded_pictures_covers_the_right_place(s
     detect.model.forward = perfect
     [person] = detect(scene(64, 24, None), False)
     np.testing.assert_allclose(person.box, (10, 8, 26, 20), atol=0.01)
+
+
+def test_another_method_threshold_or_subject_does_not_detect_again(monkeypatch):
+    save("a.png", scene(person=(20, 20, 28, 28)))
+    tiny_detr(transformers.DetrForObjectDetection, labels=["person", "Car"])
+    job = ["a.png", "--to", "out", "--boxes", "bodies=./model", f"faces={red_centerface()}"]
+    assert anonymize(*job) == 0
+    first = Path("out/detections.json").read_text()
+
+    def fail(*_, **__):
+        raise AssertionError("a detector ran")
+
+    monkeypatch.setattr(transformers.DetrForObjectDetection, "forward", fail)
+    run = faces.FaceNetwork._run
+    monkeypatch.setattr(faces.FaceNetwork, "_run", lambda *a: fail() if a[1].any() else run(*a))
+    assert anonymize(*job, "--method", "mask") == 0
+    assert Path("out/detections.json").read_text() == first
+    vehicles = "subjects.vehicles={detector: ./model, threshold: 0.1}"
+    assert anonymize(*job, "closer=false", vehicles, "bodies.threshold=0.9") == 0
+
+
+def test_other_weights_in_the_same_folder_do_detect_again():
+    model, _ = tiny_detr(transformers.DetrForObjectDetection, labels=["person"])
+    search = BodiesConfig(detector="model", threshold=1e-6)
+    before = open_detector("bodies", search)(scene(), False)
+    model.bbox_predictor.layers[-1].bias.data += 0.5
+    model.save_pretrained("model")
+    assert open_detector("bodies", search)(scene(), False)[0].box != before[0].box
+
+
+@pytest.mark.parametrize(("dog", "saturated"), [(50, True), (-50, False)])
+def test_queries_that_other_objects_use_up_saturate_the_detector(dog, saturated):
+    model, _ = tiny_detr(transformers.DetrForObjectDetection)
+    model.class_labels_classifier.bias.data = torch.tensor([-50.0, dog, 0])
+    model.save_pretrained("model")
+    found = open_detector("bodies", BodiesConfig(detector="model"))(scene(), False)
+    assert not found and isinstance(found, Saturated) == saturated

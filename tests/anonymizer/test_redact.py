@@ -44,3 +44,43 @@ def test_merging_never_uncovers_a_pixel(found):
     merged = merge([*detections, *(each.moved(0, 0) for each in detections)])
     assert len(merged) <= 2 * len(detections) - bool(detections)
     assert not (cover(detections) & ~cover(merged)).any()
+
+
+@given(BOXES, st.sampled_from(["blur", "pixelate"]), st.booleans())
+def test_a_soft_edge_lies_wholly_outside_the_region(box, method, outlined):
+    person = Detection("bodies", box, mask=np.tri(5, dtype=bool) if outlined else None)
+    squares = np.indices((150, 100, 3)).sum(0) % 2 * np.uint8(255)
+    original, pixels = squares.astype(np.uint8), squares.astype(np.uint8)
+    result = Redactor(AnonymizeJob(method=method, feather=0.3))(pixels, [person], "a")
+    [region] = result.regions
+    # Any share of the original would show as contrast between neighbours.
+    assert np.abs(pixels[region.slices][region.mask].astype(int) - 127).max() < 20
+    assert result.changed[region.slices][region.mask].all()
+    assert np.array_equal(pixels[~result.changed], original[~result.changed])
+
+
+def test_a_soft_edge_fades_steadily():
+    pixels = np.repeat(np.indices((200, 200, 1))[0] % 2 * 255, 3, -1).astype(np.uint8)
+    job = AnonymizeJob(feather=0.2, bodies={"margin": 0})
+    Redactor(job)(pixels, [Detection("bodies", (0, 50, 100, 150))], "a")
+    contrast = pixels[101, :, 0].astype(int) - pixels[100, :, 0]
+    assert contrast[:100].max() <= 2 and contrast[120:].min() == 255
+    assert 0 <= np.diff(contrast[100:]).min() <= np.diff(contrast[99:]).max() < 30
+
+
+@given(BOXES, st.sampled_from([0, 0.05, 0.25]))
+def test_a_face_s_ellipse_holds_its_box_and_keeps_within_its_margin(box, margin):
+    def cover(**faces):
+        job = AnonymizeJob(method="mask", faces=faces)
+        pixels = np.zeros((150, 100, 3), np.uint8)
+        return Redactor(job)(pixels, [Detection("faces", box)], "a").changed
+
+    ellipse = cover(margin=margin)
+    assert ellipse[cover(margin=0, shape="box")].all()
+    assert cover(margin=margin, shape="box")[ellipse].all()
+
+
+def test_a_face_is_an_ellipse():
+    pixels, face = np.zeros((200, 200, 3), np.uint8), Detection("faces", (60, 60, 140, 140))
+    changed = Redactor(AnonymizeJob(method="mask"))(pixels, [face], "a").changed
+    assert changed.sum() == pytest.approx(np.pi * 60**2, rel=0.01)

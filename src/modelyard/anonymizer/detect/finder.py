@@ -1,7 +1,7 @@
 """Searching a whole image with the job's detectors."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from modelyard.anonymizer.config import AnonymizeJob
 from modelyard.anonymizer.detect import detectors, windows
 from modelyard.console import log
 from modelyard.data.media.regions import (
+    DOUBTFUL,
     Detection,
     Turn,
     Window,
@@ -157,11 +158,20 @@ class Finder:
         found = detect(part, video)
         saturated = isinstance(found, detectors.Saturated)
         if subject == "faces" and zoom == 1 and _is_on(self.job.faces.sideways, video):
-            for turn in _TURNS:
-                turned = detect(turn.stored(part), video)
-                found = [*found, *(turn.detection(each, width, height) for each in turned)]
+            found = [*found, *_sideways(detect, part, video, found)]
         across, down = width / part.shape[1], height / part.shape[0]
         return [each.moved(*window[:2], across, down) for each in found], saturated
+
+
+def _sideways(
+    detect: detectors.Detector, pixels: np.ndarray, video: bool, upright: Sequence[Detection]
+) -> Iterator[Detection]:
+    """The faces in the turned image. Most doubtful ones are false, unless it all lies that way."""
+    to_beat = max([DOUBTFUL, *(each.score for each in upright)])
+    for turn in _TURNS:
+        found = detect(turn.stored(pixels), video)
+        lowest = 0 if any(each.score > to_beat for each in found) else DOUBTFUL
+        yield from (turn.detection(e, *pixels.shape[1::-1]) for e in found if e.score >= lowest)
 
 
 def _is_on(setting: bool | str, video: bool) -> bool:
