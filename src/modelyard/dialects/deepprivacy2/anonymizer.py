@@ -194,8 +194,8 @@ def _weights(config: SourceConfig, root: str) -> str:
     if cached.is_file():
         return str(cached)
     config.note(
-        f"nothing is downloaded. Give the checkpoint of {config.path.name} with --run FILE, or "
-        f"put it where DeepPrivacy2 keeps it, {cached}, or train that config into {run}"
+        f"nothing is downloaded. Without --run FILE, the generator of {config.path.name} must be "
+        f"a run in {run}, or the checkpoint in DeepPrivacy2's cache, {cached}"
     )
     return run
 
