@@ -233,7 +233,8 @@ def test_a_config_leads_to_the_checkpoint_and_describes_it(configured, posed, he
     deepprivacy2_file(cached)
     generator = Redactor(configured()).painter.inpainters["bodies"].generator.config
     assert (generator.legacy_skips, generator.clamp) == (True, 9) and "Assumed" not in caplog.text
-    assert anonymize("a.png", "--to", "out", "--config", "people.py", *posed[-2:]) == 0
+    options = ("--config", "people.py", "--detections", "people.json", "--target", "bodies")
+    assert anonymize("a.png", "--to", "out", *options, "subjects=[]") == 0
     assert (load("out/a.png") != load("a.png")).any(2)[30:170, 100:160].mean() > 0.99
 
 

@@ -114,4 +114,4 @@ def test_every_key_that_shapes_an_output_is_in_the_fingerprint():
         for name, value in tops.items()
         for key in (value if isinstance(getattr(job, name), Section) else [""])
     }
-    assert keys == settings.values_of(job).keys()
+    assert keys == {".".join(key.split(".")[:2]) for key in settings.values_of(job)}
