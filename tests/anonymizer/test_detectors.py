@@ -15,7 +15,8 @@ from onnx import helper, numpy_helper
 
 from modelyard.anonymizer.config import BodiesConfig, FacesConfig
 from modelyard.anonymizer.detect import faces, pretrained
-from modelyard.anonymizer.detect.detectors import Saturated, open_detector
+from modelyard.anonymizer.detect.base import Saturated
+from modelyard.anonymizer.detect.detectors import open_detector
 
 pytestmark = pytest.mark.usefixtures("here")
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelyard.anonymizer.config import AnonymizeJob
-from modelyard.anonymizer.detect.finder import merge
+from modelyard.anonymizer.detect.merging import merge
 from modelyard.anonymizer.redact import Redactor
 from modelyard.data.media.regions import Detection
 

@@ -8,6 +8,7 @@ from scipy import ndimage
 
 from modelyard.anonymizer.config import AnonymizeJob
 from modelyard.anonymizer.detect import detectors
+from modelyard.anonymizer.detect.base import Saturated
 from modelyard.anonymizer.detect.finder import Finder
 from modelyard.data.media.regions import Detection, iou
 from modelyard.errors import InputError
@@ -50,12 +51,29 @@ def test_a_small_person_leads_to_a_smaller_one_beside_them(monkeypatch):
 def test_a_saturated_detector_is_shown_less_at_a_time(closer, expected, monkeypatch):
     def four_queries(boxes):
         found = [Detection("bodies", box, 0.9) for box in boxes[:4]]
-        return detectors.Saturated(found) if len(found) == 4 else found
+        return Saturated(found) if len(found) == 4 else found
 
     people = [(x, y, x + 16, y + 20) for x in range(10, 400, 90) for y in range(10, 300, 86)]
     search = finder(monkeypatch, four_queries, closer=closer)
     found = search([dotted(*people)], video=False).found
     assert sum(any(iou(box, e.box) > 0.8 for e in found) for box in people) == expected
+
+
+def test_someone_too_large_to_be_found_is_found_in_the_reduced_photo(monkeypatch):
+    def small_enough(boxes):
+        return [Detection("bodies", box, 0.9) for box in boxes if box[2] - box[0] < 400]
+
+    search = finder(monkeypatch, small_enough)
+    [person] = search([scene(1200, 800, (600, 200, 1200, 800))], video=False).found
+    np.testing.assert_allclose(person.box, (600, 200, 1200, 800), atol=2)
+
+
+@pytest.mark.parametrize(("rows", "gap_is_covered"), [(6, True), (1, False)])
+def test_the_gaps_in_a_crowd_are_covered(rows, gap_is_covered, monkeypatch):
+    crowd = [(x, y, x + 20, y + 20) for x in range(0, 150, 25) for y in range(0, 25 * rows, 25)]
+    search = finder(monkeypatch, lambda boxes: [Detection("bodies", box, 0.9) for box in boxes])
+    found = search([dotted(*crowd)], video=False).found
+    assert any(e.box[0] < 72.5 < e.box[2] for e in found) == gap_is_covered
 
 
 @pytest.mark.parametrize("turns", range(4))

@@ -178,8 +178,8 @@ class AnonymizeJob(JobConfig):
     tile: Annotated[int, Field(ge=64)] | None = 1280
     """An image over 1.5 times as long as this is also searched in tiles of this side."""
     closer: bool | Literal["auto"] = "auto"
-    """Search again, enlarged, where subjects are small or many, and cover the gaps in a crowd.
-    `auto` is for photos only."""
+    """Search again at other scales: enlarged where subjects are small or many, and reduced for
+    close-ups. Also cover the gaps in a crowd. `auto` is for photos only."""
     segmenter: NameOrPath = "facebook/sam2.1-hiera-tiny"
     """A hub id or folder of a SAM or SAM 2 model, which draws the outlines. If neither this nor a
     `shape` is set and it cannot be loaded, boxes are covered, with a warning."""

@@ -1,31 +1,13 @@
 """Opening detectors and the segmenter."""
 
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
-import xxhash
-
 from modelyard.anonymizer.config import FacesConfig, SearchConfig, key_of
-from modelyard.data.media.regions import Detection
+from modelyard.anonymizer.detect.base import Detector, Outliner
 from modelyard.errors import InputError
 from modelyard.hub import cause_of
 
-Detector = Callable[[np.ndarray, bool], list[Detection]]
-"""Takes upright RGB pixels, and whether they are a video frame."""
-Outliner = Callable[[np.ndarray, Sequence[Detection]], list[Detection]]
-"""Gives the detections in an image their masks."""
-
 _YUNET_FILE = "face_detection_yunet_2023mar.onnx"
-
-
-class Saturated(list[Detection]):
-    """The result of a detector that has used up its queries, and so may have left some out."""
-
-
-def pixels_key(pixels: np.ndarray) -> str:
-    """Stands for an image in the cache."""
-    return f"{pixels.shape} {xxhash.xxh3_128_hexdigest(np.ascontiguousarray(pixels).data)}"
 
 
 def open_detector(subject: str, search: SearchConfig, device: str = "auto") -> Detector:

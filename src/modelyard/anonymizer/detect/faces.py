@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from modelyard.anonymizer.config import SearchConfig
-from modelyard.anonymizer.detect.detectors import pixels_key
+from modelyard.anonymizer.detect.base import pixels_key
 from modelyard.console import log
 from modelyard.data.cache import shared_cache
 from modelyard.data.fingerprint import file_digest

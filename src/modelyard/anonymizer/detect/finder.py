@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,8 @@ from PIL import Image
 
 from modelyard.anonymizer.config import AnonymizeJob
 from modelyard.anonymizer.detect import detectors, windows
+from modelyard.anonymizer.detect.base import Detector, Outliner, Saturated
+from modelyard.anonymizer.detect.merging import merge, pad_crowds
 from modelyard.console import log
 from modelyard.data.media.regions import (
     DOUBTFUL,
@@ -17,12 +19,6 @@ from modelyard.data.media.regions import (
     Turn,
     Window,
     area,
-    hull,
-    intersection,
-    iou,
-    outline,
-    outward,
-    reframe,
     slices,
 )
 from modelyard.data.media.video import CONTAINERS
@@ -31,6 +27,7 @@ from modelyard.errors import InputError
 _WEAK = 0.5  # of a threshold: the lowest score that is shown for review
 _CLOSER_STEPS = 2
 _LARGEST_CLOSER = 1 / 4  # of a closer window's scale. Anything larger was seen whole before.
+_CLOSE_UP, _CLOSE_UP_SIDE = 1 / 3, 400  # of the image's scale; its short side in pixels
 _TURNS = Turn(True, 1, -1), Turn(False, -1, -1), Turn(True, -1, 1)
 
 
@@ -57,7 +54,7 @@ class Finder:
         self.detectors = {name: d for name in job.searches if (d := self._open_detector(name))}
         self._segmenter = self._open_segmenter()
 
-    def _open_detector(self, subject: str) -> detectors.Detector | None:
+    def _open_detector(self, subject: str) -> Detector | None:
         search = self.job.searches[subject]
         try:
             lenient = search.model_copy(update={"threshold": search.threshold * _WEAK})
@@ -72,7 +69,7 @@ class Finder:
             )
             return None
 
-    def _open_segmenter(self) -> detectors.Outliner | None:
+    def _open_segmenter(self) -> Outliner | None:
         job = self.job
         video = Path(job.input or "").suffix.lower() in CONTAINERS
         outlined = {
@@ -119,7 +116,9 @@ class Finder:
             # Merging comes last, since a child's box may lie within an adult's but not the outline.
             found += self._segmenter(pixels, to_outline) if self._segmenter else to_outline
         found = merge(found)
-        return Findings(found, [e for e in merge(weak) if not any(_repeats(e, f) for f in found)])
+        if _is_on(self.job.closer, video):
+            found = pad_crowds(found)
+        return Findings(found, merge(weak, known=found))
 
     def _search(self, subject: str, pixels: np.ndarray, video: bool) -> Iterator[Detection]:
         *coarse, finest = windows.tiles(pixels.shape[1], pixels.shape[0], self.job.tile)
@@ -129,6 +128,8 @@ class Finder:
         steps = _CLOSER_STEPS if _is_on(self.job.closer, video) else 0
         for window in finest:
             yield from self._approach(subject, pixels, window, video, steps)
+        if steps and subject != "faces":  # The face detectors do this themselves.
+            yield from _close_ups(self.detectors[subject], pixels)
 
     def _approach(
         self, subject: str, pixels: np.ndarray, start: Window, video: bool, steps: int
@@ -156,15 +157,27 @@ class Finder:
             part = np.asarray(Image.fromarray(part).resize(size, Image.Resampling.BICUBIC))
         detect = self.detectors[subject]
         found = detect(part, video)
-        saturated = isinstance(found, detectors.Saturated)
+        saturated = isinstance(found, Saturated)
         if subject == "faces" and zoom == 1 and _is_on(self.job.faces.sideways, video):
             found = [*found, *_sideways(detect, part, video, found)]
         across, down = width / part.shape[1], height / part.shape[0]
         return [each.moved(*window[:2], across, down) for each in found], saturated
 
 
+def _close_ups(detect: Detector, pixels: np.ndarray) -> list[Detection]:
+    """Someone large and out of focus is easier to find in a reduced image."""
+    height, width = pixels.shape[:2]
+    zoom = _CLOSE_UP_SIDE / min(height, width)
+    if zoom >= 1:
+        return []
+    size = round(width * zoom), round(height * zoom)
+    small = np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR))
+    found = [each.moved(0, 0, width / size[0], height / size[1]) for each in detect(small, True)]
+    return [each for each in found if each.scale >= _CLOSE_UP * math.sqrt(width * height)]
+
+
 def _sideways(
-    detect: detectors.Detector, pixels: np.ndarray, video: bool, upright: Sequence[Detection]
+    detect: Detector, pixels: np.ndarray, video: bool, upright: Sequence[Detection]
 ) -> Iterator[Detection]:
     """The faces in the turned image. Most doubtful ones are false, unless it all lies that way."""
     to_beat = max([DOUBTFUL, *(each.score for each in upright)])
@@ -176,34 +189,3 @@ def _sideways(
 
 def _is_on(setting: bool | str, video: bool) -> bool:
     return not video if setting == "auto" else bool(setting)
-
-
-def merge(detections: Iterable[Detection]) -> list[Detection]:
-    """Merge the detections of each person into one that includes all their areas."""
-    people: list[Detection] = []
-    for detection in sorted(detections, key=lambda each: -each.score):
-        if not area(detection.box):
-            continue
-        for index, person in enumerate(people):
-            if _repeats(detection, person):
-                people[index] = _unite(person, detection)
-                break
-        else:
-            people.append(detection)
-    return people
-
-
-def _repeats(weaker: Detection, stronger: Detection) -> bool:
-    if weaker.subject != stronger.subject:
-        return False
-    inside = area(intersection(weaker.box, stronger.box)) >= 0.95 * area(weaker.box)
-    return iou(weaker.box, stronger.box) >= 0.7 or (inside and stronger.mask is None)
-
-
-def _unite(a: Detection, b: Detection) -> Detection:
-    box = hull(a.box, b.box)
-    if a.mask is None or b.mask is None:
-        return replace(a, box=box, mask=None)
-    window = outward(box)
-    first, second = (reframe(mask, place, window) for place, mask in map(outline, (a, b)))
-    return replace(a, box=window, mask=first | second)

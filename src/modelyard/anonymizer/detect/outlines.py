@@ -12,7 +12,7 @@ from scipy.ndimage import binary_fill_holes
 
 from modelyard import hub
 from modelyard.anonymizer.detect import pretrained
-from modelyard.anonymizer.detect.detectors import pixels_key
+from modelyard.anonymizer.detect.base import pixels_key
 from modelyard.config.trust import is_trusted
 from modelyard.data.media.regions import (
     Detection,

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from modelyard import hub
 from modelyard.anonymizer.config import SearchConfig, key_of, plain_label
 from modelyard.anonymizer.detect import pretrained
-from modelyard.anonymizer.detect.detectors import Saturated, pixels_key
+from modelyard.anonymizer.detect.base import Saturated, pixels_key
 from modelyard.config.trust import is_trusted
 from modelyard.data.media.regions import Detection, from_mask, reframe
 from modelyard.engine.features import Features
