@@ -183,7 +183,7 @@ class AnonymizeJob(JobConfig):
     segmenter: NameOrPath = "facebook/sam2.1-hiera-tiny"
     """A hub id or folder of a SAM or SAM 2 model, which draws the outlines. If neither this nor a
     `shape` is set and it cannot be loaded, boxes are covered, with a warning."""
-    feather: Annotated[float, Field(ge=0, le=1)] = 0.04
+    feather: Annotated[float, Field(ge=0, le=1)] = 0.03
     """The width over which blur and pixelation fade out beyond the margin, in the margin's unit."""
     runs: Annotated[tuple[Location, ...], one_or_more(str)] = ()
     """Trained generators, as runs or exports: one for bodies, one for faces, or both."""

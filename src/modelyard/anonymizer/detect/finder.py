@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from modelyard.data.media.regions import (
     Turn,
     Window,
     area,
+    iou,
     slices,
 )
 from modelyard.data.media.video import CONTAINERS
@@ -27,7 +29,7 @@ from modelyard.errors import InputError
 _WEAK = 0.5  # of a threshold: the lowest score that is shown for review
 _CLOSER_STEPS = 2
 _LARGEST_CLOSER = 1 / 4  # of a closer window's scale. Anything larger was seen whole before.
-_CLOSE_UP, _CLOSE_UP_SIDE = 1 / 3, 400  # of the image's scale; its short side in pixels
+_CLOSE_UP, _CLOSE_UP_SIDE = 1 / 3, 256  # of the image's scale; its short side in pixels
 _TURNS = Turn(True, 1, -1), Turn(False, -1, -1), Turn(True, -1, 1)
 
 
@@ -117,19 +119,20 @@ class Finder:
             found += self._segmenter(pixels, to_outline) if self._segmenter else to_outline
         found = merge(found)
         if _is_on(self.job.closer, video):
-            found = pad_crowds(found)
+            found = pad_crowds(found, *pixels.shape[1::-1])
         return Findings(found, merge(weak, known=found))
 
-    def _search(self, subject: str, pixels: np.ndarray, video: bool) -> Iterator[Detection]:
+    def _search(self, subject: str, pixels: np.ndarray, video: bool) -> list[Detection]:
         *coarse, finest = windows.tiles(pixels.shape[1], pixels.shape[0], self.job.tile)
-        for level in coarse:
-            for window in level:
-                yield from self._detect(subject, pixels, window, video)[0]
         steps = _CLOSER_STEPS if _is_on(self.job.closer, video) else 0
+        found: list[Detection] = []
+        for window in chain(*coarse):
+            found += self._detect(subject, pixels, window, video)[0]
         for window in finest:
-            yield from self._approach(subject, pixels, window, video, steps)
+            found += self._approach(subject, pixels, window, video, steps)
         if steps and subject != "faces":  # The face detectors do this themselves.
-            yield from _close_ups(self.detectors[subject], pixels)
+            found += _close_ups(self.detectors[subject], pixels, found)
+        return found
 
     def _approach(
         self, subject: str, pixels: np.ndarray, start: Window, video: bool, steps: int
@@ -150,30 +153,37 @@ class Finder:
         self, subject: str, pixels: np.ndarray, window: Window, video: bool, zoom: float = 1
     ) -> tuple[list[Detection], bool]:
         """What is found in one window, and whether the detector is saturated by it."""
-        part = pixels[slices(window)]
-        height, width = part.shape[:2]
-        if zoom != 1:
-            size = round(width * zoom), round(height * zoom)
-            part = np.asarray(Image.fromarray(part).resize(size, Image.Resampling.BICUBIC))
-        detect = self.detectors[subject]
-        found = detect(part, video)
+        part, detect = pixels[slices(window)], self.detectors[subject]
+        found = _zoomed(detect, part, zoom, video)
         saturated = isinstance(found, Saturated)
         if subject == "faces" and zoom == 1 and _is_on(self.job.faces.sideways, video):
             found = [*found, *_sideways(detect, part, video, found)]
-        across, down = width / part.shape[1], height / part.shape[0]
-        return [each.moved(*window[:2], across, down) for each in found], saturated
+        return [each.moved(*window[:2]) for each in found], saturated
 
 
-def _close_ups(detect: Detector, pixels: np.ndarray) -> list[Detection]:
-    """Someone large and out of focus is easier to find in a reduced image."""
+def _close_ups(detect: Detector, pixels: np.ndarray, known: Sequence[Detection]) -> list[Detection]:
+    """Someone large and out of focus may be found only in a reduced image, if less exactly."""
     height, width = pixels.shape[:2]
     zoom = _CLOSE_UP_SIDE / min(height, width)
     if zoom >= 1:
         return []
-    size = round(width * zoom), round(height * zoom)
-    small = np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR))
-    found = [each.moved(0, 0, width / size[0], height / size[1]) for each in detect(small, True)]
-    return [each for each in found if each.scale >= _CLOSE_UP * math.sqrt(width * height)]
+    return [
+        each
+        for each in _zoomed(detect, pixels, zoom, True)
+        if each.score >= DOUBTFUL
+        and each.scale >= _CLOSE_UP * math.sqrt(width * height)
+        and not any(other.score >= DOUBTFUL and iou(each.box, other.box) > 0.5 for other in known)
+    ]
+
+
+def _zoomed(detect: Detector, pixels: np.ndarray, zoom: float, video: bool) -> list[Detection]:
+    """Search a resized image. The boxes are in the given pixels."""
+    if zoom == 1:
+        return detect(pixels, video)
+    height, width = pixels.shape[:2]
+    size = max(round(width * zoom), 1), max(round(height * zoom), 1)
+    found = detect(np.asarray(Image.fromarray(pixels).resize(size)), video)
+    return type(found)(each.moved(0, 0, width / size[0], height / size[1]) for each in found)
 
 
 def _sideways(

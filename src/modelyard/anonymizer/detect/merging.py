@@ -1,5 +1,6 @@
 """Making one list of people from the detections of many searches."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -10,7 +11,8 @@ from modelyard.data.media.regions import Detection, area, grow, hull, outline, o
 _SAME = 0.7  # IoU
 _INSIDE = 0.95  # of the weaker box
 _NEIGHBOURS, _NEAR = 16, 5  # Someone with so many others within so many scales is in a crowd.
-_CROWD_MARGIN = 0.15
+_CROWD_MARGIN = 0.25
+_FOREGROUND = 1 / 8  # of the image's scale. Anyone larger stands before a crowd, not in it.
 
 
 def merge(detections: Iterable[Detection], known: Sequence[Detection] = ()) -> list[Detection]:
@@ -55,9 +57,10 @@ def _unite(a: Detection, b: Detection) -> Detection:
     return replace(a, box=window, mask=first | second)
 
 
-def pad_crowds(found: Sequence[Detection]) -> list[Detection]:
+def pad_crowds(found: Sequence[Detection], width: int, height: int) -> list[Detection]:
     """Give people in a crowd a wider box, which also covers those who were missed between them."""
-    bodies = [each for each in found if each.subject == "bodies"]
+    largest = _FOREGROUND * math.sqrt(width * height)
+    bodies = [each for each in found if each.subject == "bodies" and each.scale < largest]
     centres = np.reshape([each.box for each in bodies], (-1, 2, 2)).mean(1)
     scales = np.array([each.scale for each in bodies])
     padded = {}
