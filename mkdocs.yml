@@ -26,6 +26,9 @@ nav:
       - preferences.md
       - audio.md
       - anonymize.md
+      - review.md
+      - video.md
+      - generators.md
       - operators.md
   - Coming from:
       - Model Garden's classifier: garden.md

@@ -43,7 +43,7 @@ from modelyard.tasks import registry
     type=PATH,
     multiple=True,
     metavar="RUN",
-    help="A generator that you have trained: no generator is shipped. Give one for each target.",
+    help="A generator's run, or a DeepPrivacy2 checkpoint. Give one for bodies, faces or each.",
 )
 @click.option(
     "--detections", type=PATH, metavar="COCO.json", help="Hide these instead of detecting people."

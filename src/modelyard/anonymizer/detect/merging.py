@@ -8,7 +8,7 @@ import numpy as np
 
 from modelyard.data.media.regions import Detection, area, grow, hull, outline, outward, reframe
 
-_SAME = 0.7  # IoU
+_SAME, _SAME_FACE = 0.7, 0.4  # IoU. Two people overlap far more often than two faces do.
 _INSIDE = 0.95  # of the weaker box
 _NEIGHBOURS, _NEAR = 16, 5  # Someone with so many others within so many scales is in a crowd.
 _CROWD_MARGIN = 0.25
@@ -45,7 +45,8 @@ def _repeats(weaker: Detection, stronger: np.ndarray) -> np.ndarray:
     low, high, (areas, is_box) = stronger[:, :2], stronger[:, 2:4], stronger[:, 4:].T
     sides = np.minimum(high, weaker.box[2:]) - np.maximum(low, weaker.box[:2])
     shared, own = sides.clip(0).prod(1), area(weaker.box)
-    return (shared >= _SAME * (own + areas - shared)) | (is_box * shared >= _INSIDE * own)
+    same = _SAME_FACE if weaker.subject == "faces" else _SAME
+    return (shared >= same * (own + areas - shared)) | (is_box * shared >= _INSIDE * own)
 
 
 def _unite(a: Detection, b: Detection) -> Detection:
