@@ -122,6 +122,28 @@ class CocoConfig(Section):
     annotated copies were cropped, padded or flipped."""
 
 
+class ReviewConfig(Section):
+    """The second search, of the outputs, for the review page. A word alone is the detector."""
+
+    shorthand = "detector"
+
+    detector: Literal["auto"] | NameOrPath | None = Field("auto", union_mode="left_to_right")
+    """A detector, given as for the other searches. `auto` is the face detector if only bodies are
+    hidden, or if it is named beside `detections`. `null` is none."""
+    subject: str = "faces"
+    """What a detector that is named here looks for: `faces`, `bodies` or another subject."""
+    threshold: Score = 0.3
+    """The lowest score that is shown as a likely miss."""
+    every: Annotated[float, Field(ge=0)] = 1.0
+    """Seconds between the frames of a video that are searched."""
+
+    @model_validator(mode="after")
+    def _subject_has_detector(self) -> Self:
+        if self.subject != "faces" and self.detector in ("auto", None):
+            raise ValueError(f"name a detector that finds {self.subject}")
+        return self
+
+
 class AnonymizeJob(JobConfig):
     """Hide the people in an image, a video or a folder tree."""
 
@@ -168,8 +190,10 @@ class AnonymizeJob(JobConfig):
     """Chooses the generated people and the noise."""
     video: VideoConfig = VideoConfig()
     """What applies to video alone."""
+    review: ReviewConfig = ReviewConfig()
+    """The second search, of the outputs, for the review page."""
     review_originals: bool = False
-    """Show the original images on the review page too."""
+    """Let the review page show the inputs too. It links to them, and copies none."""
     device: Device = "auto"
     """Where detectors and generators run. `auto` takes CUDA, then Apple's MPS, then the CPU."""
 

@@ -3,13 +3,15 @@
 An output is never deleted, and is replaced only by a whole new one. The hidden folder holds a
 record (`KEY.json`) and the detections (`KEY.jsonl`) of each output. Those of the output in progress
 wait under other names until it is in place, so that a kill leaves the old three or the new three.
+The hidden folder also keeps the user's corrections. It holds no pixels.
 """
 
 import hashlib
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
@@ -29,12 +31,15 @@ from modelyard.runs.files import (
     replacing,
     sync,
     write_json,
+    write_text,
 )
 
-FORMAT = 2
+FORMAT = 3
 _STATE = ".anonymize"
 _ACCOUNT = "folder"  # the saved defaults, and a digest of detections.json as it was written
 _NEXT_NAME, _NEXT_RECORD, _NEXT_FOUND = "next.name", "next.record", "next.found"
+_DIGEST_LENGTH = 32
+_FORMER_FIELDS = ("cards", "bridged")  # The former held previews, perhaps of the originals.
 _MEDIA = {*SUFFIXES, *CONTAINERS}
 
 
@@ -63,17 +68,39 @@ class OutputRecord:
     output: str = ""
     """A digest of the output's bytes."""
     people: int = 0
-    """Detections in a photo, tracks in a video."""
+    """How many were hidden: detections in a photo, tracks in a video."""
     too_small: int = 0
     frames: int = 0
-    bridged: int = 0
-    """Frames in which a person was hidden based only on nearby frames."""
     empty: list[list[float]] = field(default_factory=list)
     """The stretches of a video in which nothing is hidden, in seconds."""
-    cards: list[dict[str, Any]] = field(default_factory=list)
     source: str = ""
     """The input's path, from the output folder. Format 1 lacks it."""
+    subjects: dict[str, int] = field(default_factory=dict)
+    """`people` by subject. Formats 1 and 2 lack this and the rest."""
+    corrections: str = ""
+    """A digest of the corrections that were applied."""
+    second_search: str = ""
+    """A digest of the settings with which the output was searched for misses."""
+    warnings: list[str] = field(default_factory=list)
+    """Where the output is not as the corrections ask."""
+    review: dict[str, Any] = field(default_factory=dict)
+    """The marks and the corrections, as the review page's script reads them."""
     format: int = FORMAT
+
+    @property
+    def input_digest(self) -> str:
+        return self.made_from[-_DIGEST_LENGTH:]
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Digests of what one output is to be made with, apart from its input."""
+
+    settings: Sequence[str]
+    """A new output gets the first. The others give the same output."""
+    corrections: str = ""
+    second_search: str = ""
+    """Empty if an output will do however it was searched."""
 
 
 def digest(path: Path) -> str:
@@ -96,6 +123,7 @@ class Destination:
         self.review = self.folder / f"{prefix}review.html"
         self.detections = self.folder / f"{prefix}detections.json"
         self._state = self.folder / (f".{to.name}{_STATE}" if one_file else _STATE)
+        self.corrections = self._state / "corrections"
         if one_file and (source.is_dir() or to.suffix.lower() != source.suffix.lower()):
             raise InputError(
                 f"Outputs keep their format, so {source} cannot become {to.name}. Give --to a "
@@ -165,10 +193,12 @@ class Destination:
             yield
 
     def _sweep(self) -> None:
-        """Remove temporary files, and the images and detections of outputs that are gone."""
+        """Remove temporary files, earlier formats' previews, and the records of deleted outputs."""
         for path in list(self._state.glob("*.json")):
-            if not (self.folder / _read(path).name).exists():
+            if not (self.folder / (record := _read(path)).name).exists():
                 path.unlink()
+            elif record.format < FORMAT:
+                _write(path, record)
         for path in list(self._state.glob("*.jsonl")):
             if not path.with_suffix(".json").exists():
                 path.unlink()
@@ -188,20 +218,24 @@ class Destination:
     def _source(self, item: MediaFile) -> str:
         return os.path.relpath(_real(item.source.parent) / item.source.name, _real(self.folder))
 
-    def is_done(self, item: MediaFile, settings: str) -> bool:
+    def was_made_with(self, item: MediaFile, settings: Sequence[str]) -> bool:
+        record = self._record(item)
+        return record is not None and record.made_from.startswith(tuple(settings))
+
+    def is_done(self, item: MediaFile, wanted: Fingerprint) -> bool:
         if (record := self._record(item)) is None:
             return False
         output = digest(item.target)
         readable = item.source.is_file() and os.access(item.source, os.R_OK)
         source = digest(item.source) if readable else ""
-        current = settings + source == record.made_from
+        current = record.made_from in (settings + source for settings in wanted.settings)
+        current &= record.corrections == wanted.corrections
         if source and not record.source and record.made_from.endswith(source):
             # Knowing its input protects the output from another file of that name.
-            known = replace(record, source=self._source(item), format=FORMAT)
-            write_json(self._file(record.name, ".json"), asdict(known))
+            _write(self._file(record.name, ".json"), replace(record, source=self._source(item)))
         if output in (record.output, source):
             whole = output == record.output and self._file(record.name, ".jsonl").is_file()
-            return current and whole
+            return current and whole and wanted.second_search in ("", record.second_search)
         # Someone may have painted out a person who was missed.
         if not current:
             raise InputError(
@@ -212,7 +246,7 @@ class Destination:
 
     @contextmanager
     def writing(
-        self, item: MediaFile, settings: str, content: str
+        self, item: MediaFile, wanted: Fingerprint, content: str
     ) -> Iterator[tuple[Path, OutputRecord, TextIO]]:
         """A file for the output, its record to fill in, and a file for its COCO images by line."""
         source = self._source(item)
@@ -223,7 +257,8 @@ class Destination:
                 f"{_real(self.folder / old.source)}. Delete the output, or choose another --to."
             )
         item.target.parent.mkdir(parents=True, exist_ok=True)
-        record = OutputRecord(self.name(item), settings + content, source=source)
+        record = OutputRecord(self.name(item), wanted.settings[0] + content, source=source)
+        record.corrections, record.second_search = wanted.corrections, wanted.second_search
         try:
             (self._state / _NEXT_NAME).write_bytes(os.fsencode(record.name))
             with replacing(item.target) as output:
@@ -231,7 +266,7 @@ class Destination:
                     yield output, record, found
                 sync(self._state / _NEXT_FOUND)
                 record.output = digest(output)
-                write_json(self._state / _NEXT_RECORD, asdict(record))
+                _write(self._state / _NEXT_RECORD, record)
         finally:
             self._finish_write()
 
@@ -315,4 +350,9 @@ def _real(path: Path) -> Path:
 
 
 def _read(path: Path) -> OutputRecord:
-    return OutputRecord(**read_versioned(path, FORMAT))
+    stored = read_versioned(path, FORMAT)
+    return OutputRecord(**{key: stored[key] for key in stored if key not in _FORMER_FIELDS})
+
+
+def _write(path: Path, record: OutputRecord) -> None:
+    write_text(path, json.dumps(vars(record) | {"format": FORMAT}) + "\n")

@@ -1,70 +1,144 @@
 """Runs an anonymiser job: finds the pending files, processes them and reports the result."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from modelyard.anonymizer import review, settings
+import xxhash
+
+from modelyard.anonymizer import settings
 from modelyard.anonymizer.config import AnonymizeJob, CocoConfig
-from modelyard.anonymizer.destination import Destination, MediaFile, digest
+from modelyard.anonymizer.destination import Destination, Fingerprint, MediaFile, digest
 from modelyard.anonymizer.given.detections import GivenDetections
+from modelyard.anonymizer.review import corrections, page
+from modelyard.anonymizer.review.corrections import FileCorrections
+from modelyard.anonymizer.summary import Outcome, summarise
 from modelyard.anonymizer.worker import Worker
 from modelyard.console import advancing, log, progress
 from modelyard.data.media.images import large_images
 from modelyard.errors import InputError, SampleError, counted, listing
-from modelyard.runs.files import write_text
 
 
 def check(job: AnonymizeJob) -> None:
     if job.input and job.output:
-        job = settings.with_defaults(job, _destination(job).defaults)
+        destination = _destination(job)
+        job = settings.with_defaults(job, destination.defaults)
+        _given_corrections(job, destination)
     elif job.input and not Path(job.input).exists():
         raise InputError(f"{job.input} does not exist. Give an image, a video or a folder.")
-    Worker(job, _given(job, []))
+    elif job.corrections:
+        corrections.read(Path(job.corrections))
+    for warning in Worker(job, _given(job, [])).missing:
+        log.warning(warning)
 
 
 @large_images()
 def run(job: AnonymizeJob) -> None:
     destination = _destination(job)
-    job = settings.with_defaults(job, destination.defaults)
-    given = _given(job, destination.items)
-    fingerprint = settings.fingerprint(job, corrected=bool(given and given.corrected))
-    # A model that cannot be loaded must leave no new folder behind.
-    worker = Worker(job, given) if destination.is_new else None
-    failures = []
-    with destination.claimed():
-        pending = _pending(destination, fingerprint)
-        stale = {destination.name(item) for item in pending if item.target.exists()}
-        if pending:
-            worker = worker or Worker(job, given)
-            if worker.job is not job:
-                # A default model is missing. What was made without it is redone once it loads.
-                job = worker.job
-                fingerprint = settings.fingerprint(job)
-                pending = [item for item in pending if not destination.is_done(item, fingerprint)]
-                stale.intersection_update(map(destination.name, pending))
-            log.info(f"anonymising {counted(len(pending), 'file')}")
-        if stale:
-            log.info(f"replacing {counted(len(stale), 'output')} whose input or settings changed")
+    _Command(settings.with_defaults(job, destination.defaults), destination).run()
+
+
+class _Command:
+    """One command's work on a folder."""
+
+    def __init__(self, job: AnonymizeJob, destination: Destination) -> None:
+        self.job, self.destination = job, destination
+        self.given = _given(job, destination.items)
+        self.new_corrections = _given_corrections(job, destination)
+        self.corrections: dict[str, FileCorrections] = {}
+        self.settings = self._settings()
+        self.outcome = Outcome()
+
+    def run(self) -> None:
+        destination, outcome = self.destination, self.outcome
+        # A model that cannot be loaded must leave no new folder behind.
+        worker = Worker(self.job, self.given) if destination.is_new else None
+        with destination.claimed():
+            self.corrections = corrections.merged(destination.corrections, self.new_corrections)
+            pending = self._pending()
+            if pending:
+                worker = worker or Worker(self.job, self.given)
+                outcome.missing = worker.missing
+                pending = self._without_missing_models(pending, worker.job)
+            if self.new_corrections:
+                corrections.write(destination.corrections, self.corrections)
+            if worker and pending:
+                self._write_outputs(pending, worker)
+            destination.export()
+            page.write(self.job, destination, outcome)
+        summarise(destination, outcome)
+        if outcome.failures:
+            message = f"nothing was written for these inputs:{listing(outcome.failures, None)}"
+            if outcome.stale:
+                message += "\nThese outputs of an earlier command are kept, and are out of date:"
+            raise InputError(message + listing(sorted(outcome.stale)))
+
+    def _settings(self) -> list[str]:
+        """Digests of the settings. They hold `review_originals`, though that changes no output."""
+        jobs = (self.job.model_copy(update={"review_originals": each}) for each in (False, True))
+        corrected = bool(self.given and self.given.corrected)
+        return [settings.fingerprint(each, corrected) for each in jobs]
+
+    def _corrections(self, item: MediaFile) -> FileCorrections:
+        name = self.destination.name(item)
+        return self.corrections.get(name) or FileCorrections(name=name)
+
+    def _fingerprint(self, item: MediaFile) -> Fingerprint:
+        review = self.job.review
+        # Only a second search that the user asks for is a reason to make an output again.
+        is_asked = review.model_fields_set and review.detector
+        second = xxhash.xxh3_64_hexdigest(ascii(dict(review)).encode()) if is_asked else ""
+        return Fingerprint(self.settings, self._corrections(item).digest, second)
+
+    def _is_done(self, item: MediaFile) -> bool:
+        return self.destination.is_done(item, self._fingerprint(item))
+
+    def _pending(self) -> list[MediaFile]:
+        items = self.destination.items
+        with progress("checking earlier outputs", len(items), "files") as advance:
+            pending = [item for item in advancing(items, advance) if not self._is_done(item)]
+        if done := len(items) - len(pending):
+            log.info(f"{done:,} of {len(items):,} files are done already")
+        return pending
+
+    def _without_missing_models(
+        self, pending: list[MediaFile], possible: AnonymizeJob
+    ) -> list[MediaFile]:
+        """What can be done. What is made without a default model is redone once that loads."""
+        if possible is self.job:
+            return pending
+        whole, self.job = self.settings, possible
+        self.settings = self._settings()
+        doable = []
+        for item in pending:
+            if self.destination.was_made_with(item, whole):
+                self.outcome.stale.add(self.destination.name(item))
+                self.outcome.failures.append(
+                    f"{item.source}: its output was made with a model that cannot be loaded now, "
+                    "and a new one might show someone who is hidden."
+                )
+            elif not self._is_done(item):
+                doable.append(item)
+        return doable
+
+    def _write_outputs(self, pending: Sequence[MediaFile], worker: Worker) -> None:
+        destination, outcome = self.destination, self.outcome
+        log.info(f"anonymising {counted(len(pending), 'file')}")
+        if replaced := {destination.name(item) for item in pending if item.target.exists()}:
+            outputs = counted(len(replaced), "output")
+            log.info(f"replacing {outputs} whose input, settings or corrections changed")
             # Mark them stale first, so that none looks current if this command is interrupted.
-            _write_review(job, destination, [], stale)
+            outcome.stale |= replaced
+            page.write(self.job, destination, outcome)
         with progress("anonymize", len(pending), "files") as advance:
             for item in pending:
-                assert worker
+                wanted = self._fingerprint(item)
                 try:
-                    with destination.writing(item, fingerprint, _content(item)) as files:
-                        (worker.video if item.is_video else worker.photo)(item, *files)
-                    stale.discard(destination.name(item))
+                    with destination.writing(item, wanted, _content(item)) as files:
+                        worker(item, self._corrections(item), *files)
+                    outcome.stale.discard(destination.name(item))
                 except InputError as error:
-                    failures.append(str(error))
+                    outcome.failures.append(str(error))
                 advance(1)
-        destination.export()
-        _write_review(job, destination, failures, stale)
-    _summarise(destination, stale)
-    if failures:
-        message = f"nothing was written for these inputs:{listing(failures, None)}"
-        if stale:
-            message += "\nThese outputs of an earlier command are kept, and are out of date:"
-        raise InputError(message + listing(sorted(stale)))
 
 
 def _given(job: AnonymizeJob, items: Sequence[MediaFile]) -> GivenDetections | None:
@@ -75,29 +149,18 @@ def _given(job: AnonymizeJob, items: Sequence[MediaFile]) -> GivenDetections | N
     return None
 
 
-def _pending(destination: Destination, fingerprint: str) -> list[MediaFile]:
-    with progress("checking earlier outputs", len(destination.items), "files") as advance:
-        items = advancing(destination.items, advance)
-        pending = [item for item in items if not destination.is_done(item, fingerprint)]
-    if done := len(destination.items) - len(pending):
-        log.info(f"{done:,} of {len(destination.items):,} files are done already")
-    return pending
-
-
-def _write_review(
-    job: AnonymizeJob, destination: Destination, failures: Sequence[str], stale: Collection[str]
-) -> None:
-    records = (record for record, _ in destination.records())
-    current = {destination.name(item) for item in destination.items}.difference(stale)
-    page = review.render(job, records, failures, destination.left_out, current, stale)
-    write_text(destination.review, page)
+def _given_corrections(job: AnonymizeJob, destination: Destination) -> list[FileCorrections]:
+    if not job.corrections:
+        return []
+    is_video = {destination.name(item): item.is_video for item in destination.items}
+    return corrections.given(Path(job.corrections), is_video)
 
 
 def _destination(job: AnonymizeJob) -> Destination:
     if not job.input or not job.output:
         missing = "output" if job.input else "input"
         raise InputError(f"The {missing} is missing: modelyard anonymize INPUT --to OUT")
-    given = [Path(each) for each in (job.detections, job.coco.images) if each]
+    given = [Path(each) for each in (job.detections, job.coco.images, job.corrections) if each]
     defaults = settings.values_of(type(job)())
     return Destination(Path(job.input), Path(job.output), defaults, given)
 
@@ -109,34 +172,3 @@ def _content(item: MediaFile) -> str:
         return digest(item.source)
     except OSError as error:
         raise SampleError(f"{item.source}: {error.strerror}") from error
-
-
-def _summarise(destination: Destination, stale: Collection[str]) -> None:
-    names = {destination.name(item) for item in destination.items}
-    written, people, too_small, originals = 0, 0, 0, False
-    nobody, others = [], []
-    for record, _ in destination.records():
-        originals |= any(len(c["pictures"]) > 1 or c["score"] is None for c in record.cards)
-        if record.name in stale:
-            continue
-        if record.name not in names:
-            others.append(record.name)
-            continue
-        written, people = written + 1, people + record.people
-        too_small += record.too_small
-        if not record.people:
-            nobody.append(record.name)
-    hidden = counted(people, "face or body", "faces or bodies")
-    log.info(f"Hid {hidden} in {counted(written, 'file')}, written to {destination.folder}.")
-    if too_small:
-        log.info(f"masked {counted(too_small, 'region')} too small for the generator")
-    if nobody:
-        log.warning(f"nobody was found, so nothing is hidden, in:{listing(sorted(nobody), 5)}")
-    if others:
-        log.warning(
-            "these outputs of earlier commands are kept, and may have other settings:"
-            + listing(sorted(others), 5)
-        )
-    if originals:
-        log.warning("the review page and the hidden folder beside it show the originals")
-    log.info(f"A detector can miss people. Review: {destination.review}")

@@ -1,20 +1,23 @@
-"""Detecting and redacting the people in one photo or video, and writing it."""
+"""Detecting, correcting and redacting the subjects in one photo or video, and writing it."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 
-from modelyard.anonymizer import detections_file, review
+from modelyard.anonymizer import detections_file
 from modelyard.anonymizer.config import AnonymizeJob
 from modelyard.anonymizer.destination import MediaFile, OutputRecord
-from modelyard.anonymizer.detect.finder import Finder
+from modelyard.anonymizer.detect.finder import Finder, Findings
 from modelyard.anonymizer.given.detections import GivenDetections
 from modelyard.anonymizer.media.photo import Photo
 from modelyard.anonymizer.redact import Redactor
+from modelyard.anonymizer.review.corrections import FileCorrections
+from modelyard.anonymizer.review.file_review import FileReview
+from modelyard.anonymizer.review.second_detector import open_second_detector
 from modelyard.data.media.regions import Detection
 from modelyard.errors import import_extra
 
@@ -31,39 +34,63 @@ class Worker:
         self.job = self.source.job if isinstance(self.source, Finder) else job
         """The job, without the default models that could not be loaded."""
         self.redact = Redactor(self.job)
+        self.second, missing = open_second_detector(job)
+        self.missing = [*getattr(self.source, "missing", []), *missing]
+        """Warnings about the default models that could not be loaded."""
 
-    def photo(self, item: MediaFile, output: Path, record: OutputRecord, found: TextIO) -> None:
+    def __call__(
+        self,
+        item: MediaFile,
+        corrections: FileCorrections,
+        output: Path,
+        record: OutputRecord,
+        found: TextIO,
+    ) -> None:
+        """Write the output and its COCO images, and fill in its record."""
+        review = FileReview(record, corrections, self.second)
+        (self._video if item.is_video else self._photo)(item, output, review, found)
+        review.finish()
+
+    def _photo(self, item: MediaFile, output: Path, review: FileReview, found: TextIO) -> None:
         still = Photo(item.source)
-        height, width = still.pixels.shape[:2]
+        size = still.pixels.shape[1], still.pixels.shape[0]
         if isinstance(self.source, Finder):
-            people = self.source(still.views, video=False).found
+            findings = self.source(still.views, video=False)
         else:
             entries = self.source.names.photo(item)
-            people = self.source.detections(entries, (width, height), still.turn)
-        people = [replace(person, identity=number) for number, person in enumerate(people, 1)]
+            findings = Findings(self.source.detections(entries, size, still.turn), [])
+        numbered = [replace(each, identity=number) for number, each in enumerate(findings.found, 1)]
+        people = review.correct(numbered, size)
         redaction = self.redact(still.pixels, people, item.name)
         still.save(output, redaction.changed)
-        record.people, record.too_small = len(redaction.regions), redaction.too_small
-        original = still.views[0] if self.job.review_originals else None
-        review.add_preview(record, still.pixels, redaction, original)
-        _note(found, item, (width, height), people)
+        review.record.too_small = redaction.too_small
+        review.look_for_misses(findings.weak, lambda: still.pixels, redaction.changed)
+        _note(found, item, size, people)
 
-    def video(self, item: MediaFile, output: Path, record: OutputRecord, found: TextIO) -> None:
+    def _video(self, item: MediaFile, output: Path, review: FileReview, found: TextIO) -> None:
         import_extra("av", "anonymize", f"Reading {item.source.name}")
         from modelyard.anonymizer.video.clip import Frame, rewrite  # which needs PyAV
 
-        was_empty = False
+        record, was_empty = review.record, False
 
         def edit(frame: Frame) -> tuple[np.ndarray, np.ndarray] | None:
             nonlocal was_empty
-            people, result = frame.people, None
+            people, result = review.correct(frame.people, frame.size, frame.time), None
+            weak = getattr(frame, "weak", [])
             if people:
-                result = self._frame(item, record, frame.pixels(), people, frame.time)
+                pixels = frame.pixels().copy()
+                redaction = self.redact(pixels, people, item.name, record.frames)
+                record.too_small += redaction.too_small
+                review.look_for_misses(weak, lambda: pixels, redaction.changed)
+                result = pixels, redaction.changed
             else:
+                review.look_for_misses(weak, frame.pixels)
                 if not was_empty:
                     record.empty.append([frame.time, frame.time])
                 record.empty[-1][1] = frame.time
             seen = [person for person in people if not person.bridged]
+            if not record.frames:
+                record.review["shift"] = frame.time - frame.output_time
             if seen or not record.frames:
                 _note(found, item, frame.size, seen, frame=frame.number)
             record.frames, was_empty = record.frames + 1, not people
@@ -71,27 +98,9 @@ class Worker:
 
         rewrite(item, output, self.job.video, self.source, edit)
 
-    def _frame(
-        self,
-        item: MediaFile,
-        record: OutputRecord,
-        shown: np.ndarray,
-        people: list[Detection],
-        time: float,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        pixels = shown.copy()
-        redaction = self.redact(pixels, people, item.name, record.frames)
-        record.people = max(record.people, *(person.identity or 0 for person in people))
-        record.too_small += redaction.too_small
-        record.bridged += any(person.bridged for person in people)
-        review.add_preview(
-            record, pixels, redaction, shown if self.job.review_originals else None, time
-        )
-        return pixels, redaction.changed
-
 
 def _note(
-    found: TextIO, item: MediaFile, size: tuple[int, int], people: Sequence[Detection], **more: int
+    found: TextIO, item: MediaFile, size: tuple[int, int], people: Sequence[Detection], **more: Any
 ) -> None:
     image = {"file_name": item.name, "width": size[0], "height": size[1], **more}
     annotations = [detections_file.annotation(person, *size) for person in people]

@@ -35,7 +35,7 @@ _ABANDONED_SECONDS = 3600
 
 # By how a key starts. Kinds only sort what `modelyard cache` shows.
 _KINDS = {
-    "images": ("image ", "crop ", "mask ", "video frames ", "fetched:"),
+    "images": ("image ", "crop ", "mask ", "video frames ", "fetched:", "preview "),
     "features": ("features ",),
     "text": ("vlm tokens ", "parquet rows "),
 }
@@ -88,6 +88,14 @@ class Cache:
             with suppress(OSError):
                 _mark_used(path)
         return value
+
+    def file(self, key: str) -> Path | None:
+        """The stored value's file, for another program to read. A checksum follows the value."""
+        path = Path(self._path(key))
+        with suppress(OSError):
+            _mark_used(path)
+            return path
+        return None
 
     def put(self, key: str, value: bytes | bytearray | memoryview | np.ndarray) -> None:
         """Store a contiguous value if there is room. Never fails."""

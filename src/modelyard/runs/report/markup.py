@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import html
+import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -36,16 +37,34 @@ def _escape(value: object) -> str:
     return html.escape(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(value)))
 
 
-def page(command: str, title: str, *content: Html, badge: Html | None = None) -> str:
-    """A whole offline page. It encodes as UTF-8, whatever text it holds."""
+def script_data(name: str, value: object) -> Html:
+    """JSON for the page's script, in an element with this id."""
+    text = json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
+    return tag("script", Html(text), type="application/json", id=name)
+
+
+def page(
+    command: str,
+    title: str,
+    *content: Html,
+    badge: Html | None = None,
+    css: str = "",
+    js: str = "",
+    shows_files: bool = False,
+) -> str:
+    """A whole offline page. It encodes as UTF-8, whatever text it holds.
+
+    `css` and `js` follow the report's own. With `shows_files` it may show local images and videos.
+    """
     style, script = (
-        Html(files("modelyard.runs.report").joinpath(name).read_text("utf-8"))
-        for name in ("report.css", "report.js")
+        Html(files("modelyard.runs.report").joinpath(name).read_text("utf-8") + more)
+        for name, more in (("report.css", css), ("report.js", js))
     )
     # The run may be someone else's: whatever it holds, the page loads nothing and runs only this.
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    media = "img-src 'self' file:; media-src 'self' file:" if shows_files else "img-src data:"
     policy = (
-        f"default-src 'none'; img-src data:; script-src 'sha256-{digest}'; "
+        f"default-src 'none'; {media}; script-src 'sha256-{digest}'; "
         "style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
     )
     head = tag(

@@ -1,0 +1,1 @@
+"""Checking the outputs on a page, and correcting them from it."""

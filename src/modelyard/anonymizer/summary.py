@@ -1,0 +1,77 @@
+"""What a command leaves to be said, on the review page and in its closing lines."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from modelyard.anonymizer.destination import Destination
+from modelyard.console import log
+from modelyard.errors import counted, listing
+
+_EITHER = ""  # Earlier formats count faces and bodies together.
+_NOUNS = {
+    "bodies": ("body", "bodies"),
+    "faces": ("face", "faces"),
+    _EITHER: ("face or body", "faces or bodies"),
+    "vehicles": ("vehicle", "vehicles"),
+    "plates": ("plate", "plates"),
+}
+
+
+@dataclass
+class Outcome:
+    """What went wrong in a command."""
+
+    stale: set[str] = field(default_factory=set)
+    """The outputs that are due again, and have not been replaced."""
+    failures: list[str] = field(default_factory=list)
+    missing: Sequence[str] = ()
+    """Warnings about default models that could not be loaded."""
+
+
+def summarise(destination: Destination, outcome: Outcome) -> None:
+    names = {destination.name(item) for item in destination.items}
+    written, too_small, hidden = 0, 0, Counter[str]()
+    nobody, others, doubts, with_misses = [], [], [], 0
+    for record, _ in destination.records():
+        if record.name in outcome.stale:
+            continue
+        if record.name not in names:
+            others.append(record.name)
+            continue
+        written, too_small = written + 1, too_small + record.too_small
+        hidden.update(record.subjects or {_EITHER: record.people})
+        with_misses += bool(record.review.get("misses"))
+        doubts += [f"{record.name}: {warning}" for warning in record.warnings]
+        if not record.people and not record.corrections:
+            nobody.append(record.name)
+    log.info(
+        f"Hid {_listed(hidden)} in {counted(written, 'file')}, written to {destination.folder}."
+    )
+    if too_small:
+        log.info(f"masked {counted(too_small, 'region')} too small for the generator")
+    if nobody:
+        log.warning(f"nobody was found, so nothing is hidden, in:{listing(sorted(nobody), 5)}")
+    if others:
+        log.warning(
+            "these outputs of earlier commands are kept, and may have other settings:"
+            + listing(sorted(others), 5)
+        )
+    if doubts:
+        log.warning(f"check the corrections of these files:{listing(sorted(doubts))}")
+    for warning in outcome.missing:
+        log.warning(warning)
+    risk = "A detector can miss people."
+    if with_misses:
+        risk = f"{counted(with_misses, 'file has', 'files have')} likely misses."
+    log.info(f"{risk} Review: {destination.review}")
+
+
+def _listed(hidden: Mapping[str, int]) -> str:
+    """Such as "2 bodies, 1 face and 3 dog regions"."""
+    *first, last = [
+        counted(hidden[subject], *_NOUNS.get(subject, (f"{subject} region",)))
+        for subject in (*_NOUNS, *sorted(hidden.keys() - _NOUNS.keys()))
+        if hidden.get(subject)
+    ] or ["nothing"]
+    return f"{', '.join(first)} and {last}" if first else last
