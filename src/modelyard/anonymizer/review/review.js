@@ -17,7 +17,7 @@ for (const each of files) {
   each.size ??= [1, 1];
 }
 const [undone, done] = [[], []];
-let file, media, selected, draft;
+let file, media, selected, draft, frameTime;
 let [zoom, time] = [1, 0]; // Times are the input's, in seconds.
 
 function make(name, properties, ...children) {
@@ -130,7 +130,11 @@ function load() {
   element.onplay = element.onpause = ifCurrent(() => (ui.play.textContent = element.paused ? "Play" : "Pause"));
   const follow = (_, frame) => {
     if (element !== media) return;
-    if (!element.seeking) time = frame.mediaTime + element.origin;
+    if (!element.seeking) {
+      frameTime = frame.mediaTime + element.origin;
+      // At a variable frame rate one frame may last for several steps, which must still add up.
+      if (!element.paused || Math.abs(time - frameTime) < 0.9 * period()) time = frameTime;
+    }
     renderBoxes();
     element.requestVideoFrameCallback(follow);
   };
@@ -141,6 +145,7 @@ function load() {
 }
 
 function seek(to) {
+  frameTime = undefined;
   if (media.readyState) {
     time = clamp(to, Number(ui.time.min), Number(ui.time.max));
     media.pause();
@@ -164,7 +169,9 @@ function renderBoxes() {
     const box = boxNow(thing);
     if (!box || thing === draft?.moved) return [];
     const { kind, id } = describe(thing);
-    const element = boxElement(box, kind, id);
+    const { start, end } = (isMark(thing) && revealOf(thing)) || {};
+    const isOutOfRange = time + period() / 2 < start || end < time - period() / 2;
+    const element = boxElement(box, isOutOfRange ? "found" : kind, id);
     element.classList.toggle("selected", thing === selected);
     element.classList.toggle("pending", isDrawn(thing) && !file.applied.includes(thing));
     return [element];
@@ -241,7 +248,10 @@ function render() {
     redo: undone.length,
     save: isUnsaved() || files.some((each) => each.corrections.length),
   };
-  for (const [id, isEnabled] of Object.entries(enabled)) ui[id].disabled = !isEnabled;
+  for (const [id, isEnabled] of Object.entries(enabled)) {
+    if (!isEnabled && ui[id] === document.activeElement) ui.stage.focus({ preventScroll: true });
+    ui[id].disabled = !isEnabled;
+  }
   ui.save.classList.toggle("unsaved", isUnsaved());
   file.option.textContent = label(file);
   renderBoxes();
@@ -301,7 +311,7 @@ function travel(from, to, message) {
   say(message);
 }
 
-function drawnBox(subject, box, [first, last] = [time, time]) {
+function drawnBox(subject, box, [first, last] = [frameTime ?? time, time]) {
   const edges = box.map((edge, side) => round(clamp(edge, 0, file.size[side % 2]), 1));
   const range = { start: round(Math.max(first - DRAWN_SECONDS, 0), 3), end: round(last + DRAWN_SECONDS, 3) };
   return { action: "hide", subject, box: edges, ...(file.video && range) };
@@ -334,8 +344,8 @@ function reveal(action) {
   const corrections = added.map(({ subject, id, path }) =>
     ({ action, subject, id, ...(file.video ? { start, end, path } : { box: path[0].slice(2) }) }));
   const names = (action ? added : marks).map((each) => `${noun(each.subject)} ${each.id}`).join(" and ");
-  const message = action ? `The next command will uncover ${names}.` : `The next command will hide ${names}.`;
-  edit([...others, ...corrections], selected, message);
+  const advice = action && file.video ? " Play the track through: it may pass to another person." : "";
+  edit([...others, ...corrections], selected, `The next command will ${action ? "uncover" : "hide"} ${names}.${advice}`);
 }
 
 function change(changes, message) {
@@ -464,7 +474,7 @@ const actions = {
   play: () => (media.paused ? media.play().catch(() => say("The video did not start.")) : media.pause()),
   back: () => seek(time - period()),
   forward: () => seek(time + period()),
-  "start-now": () => setTime("start", time),
+  "start-now": () => setTime("start", frameTime ?? time),
   "end-now": () => setTime("end", time),
 };
 for (const [id, action] of Object.entries(actions)) {
@@ -483,7 +493,7 @@ const ALIASES = { " ": "Space", Backspace: "Delete", "=": "+" };
 document.onkeydown = (event) => {
   const { key, target } = event;
   if (key === "Escape") return (selected = draft = undefined), ui.stage.focus(), render();
-  if (target.matches('input:not([type="range"])') || (key === " " && target.matches("button, select"))) return;
+  if (target.matches('input:not([type="range"])') || (key === " " && target.matches(".tools button, #checked, select"))) return;
   if (key in ARROWS && isDrawn(selected) && !target.matches("select, input")) {
     const step = event.altKey ? 1 : Math.max(1, Math.round(Math.max(...file.size) / 80 / zoom));
     const box = (event.shiftKey ? resized : shifted)(selected.box, ...ARROWS[key].map((each) => each * step));
