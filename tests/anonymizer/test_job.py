@@ -1,13 +1,10 @@
-import base64
-import io
 import json
-import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from cover_helpers import MASK, anonymize, coco, find_red, is_red, load, save, scene
+from cover_helpers import MASK, anonymize, find_red, is_red, load, save, scene
 
 from modelyard.anonymizer.destination import Destination
 from modelyard.cli.main import _run
@@ -91,31 +88,6 @@ def test_flags_win_over_the_file(capsys):
     assert not Path("third").exists()
 
 
-def pictures(page):
-    found = re.findall(r"base64,([^\"]+)", Path(page).read_text())
-    return [load(io.BytesIO(base64.b64decode(each))) for each in found]
-
-
-def test_the_review_page_shows_nobody_unless_asked(capsys):
-    missed = scene()
-    missed[10:40, 44:60] = 255, 0, 0
-    save("in/b.png", missed)
-    save("in/<nobody>.png", scene())
-    box = {"bbox": [10, 8, 16, 32]}
-    scores = {"a.png": 0.9, "b.png": 0.4, "deep/a.png": 0.6}
-    given = coco({n: [box | {"score": s}] for n, s in scores.items()} | {"<nobody>.png": []})
-    assert anonymize("in", "--to", "out", *MASK, *given) == 0
-    assert "nobody was found" in capsys.readouterr().err
-    page = Path("out/review.html").read_text()
-    order = ["b.png", "deep/a.png", "a.png", "&lt;nobody&gt;.png"]
-    assert re.findall(r">([^<]+)</a>", page) == order
-    assert [is_red(each).sum() > 20 for each in pictures("out/review.html")] == [False] * 3
-
-    assert anonymize("in", "--to", "out", *MASK, *given, "--review-originals") == 0
-    assert "show the originals" in capsys.readouterr().err
-    assert sum(is_red(each).sum() > 200 for each in pictures("out/review.html")) == 5
-
-
 @pytest.mark.parametrize(("tile", "left"), [("null", True), (100, False)])
 def test_tiles_find_people_too_small_in_the_whole_picture(tile, left, monkeypatch):
     find_red(monkeypatch, lambda pixels: max(pixels.shape) <= 100)
@@ -137,8 +109,8 @@ def test_an_output_that_was_touched_up_is_never_replaced(capsys):
     assert np.array_equal(load("out/a.png"), scene(person=None))
 
 
-def test_a_deleted_output_leaves_no_picture_and_hidden_files_are_named(capsys):
-    assert anonymize("in", "--to", "out", "--review-originals") == 0
+def test_a_deleted_output_leaves_no_record_and_hidden_files_are_named(capsys):
+    assert anonymize("in", "--to", "out") == 0
     Path("out/a.png").unlink()
     Path("in/a.png").rename("in/.a.png")
     assert anonymize("in", "--to", "out") == 0

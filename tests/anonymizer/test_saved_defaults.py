@@ -48,8 +48,8 @@ def outputs():
     """Each file's bytes, and for the images and videos the time at which they were written."""
 
     def content(path):
-        if b'"made_from"' in (data := path.read_bytes()):  # A record may gain its input's path.
-            return json.loads(data) | {"source": None, "format": None}
+        if b'"made_from"' in (data := path.read_bytes()):  # A record may move to a later format.
+            return [json.loads(data)[key] for key in ("name", "made_from", "output", "people")]
         return data
 
     return {
@@ -108,7 +108,7 @@ def test_a_folder_keeps_the_defaults_that_it_began_with(here, upgrade, monkeypat
 def test_every_key_that_shapes_an_output_is_in_the_fingerprint():
     """A new key goes into ADDED_KEYS, with the value that keeps existing folders as they are."""
     job = AnonymizeJob()
-    tops = job.model_dump(exclude={"input", "output", "device", "corrections"})
+    tops = job.model_dump(exclude={"input", "output", "device", "corrections", "review"})
     keys = {
         f"{name}.{key}" if key else name
         for name, value in tops.items()

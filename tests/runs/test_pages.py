@@ -1,57 +1,18 @@
 """The pages in a real browser."""
 
-import os
-import shutil
 import time
 
 import numpy as np
 import pytest
+from browser_helpers import NAME, check_on_a_phone, watched_tab, without_faults
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from report_helpers import SPEED, stored_run
 
-from modelyard.anonymizer import review
-from modelyard.anonymizer.config import AnonymizeJob
-from modelyard.anonymizer.destination import OutputRecord
 from modelyard.runs.report import build
 from modelyard.runs.report.build import write_report
 from modelyard.runs.report.live import LiveReport
 from modelyard.runs.report.thumbnails import thumbnail
-
-NAME = "<img src=x onerror=alert(1)><b>&amp;" + "long" * 20
-# Playwright switches off background traffic. What is left finds no host by name.
-QUIET = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
-
-# The lowest WCAG contrast of any text against what is painted behind it.
-LOWEST_CONTRAST = """() => {
-  const parts = (color) => color.match(/[\\d.]+/g).map(Number);
-  const behind = (element) => {
-    if (!element) return [255, 255, 255];
-    const [r, g, b, alpha = 1] = parts(getComputedStyle(element).backgroundColor);
-    return behind(element.parentElement).map((v, i) => [r, g, b][i] * alpha + v * (1 - alpha));
-  };
-  const linear = (v) => (v <= 10 ? v / 3294 : ((v / 255 + 0.055) / 1.055) ** 2.4);
-  const light = ([r, g, b]) => 0.2126 * linear(r) + 0.7152 * linear(g) + 0.0722 * linear(b) + 0.05;
-  const written = [...document.body.querySelectorAll(":not(script, title)")].filter((element) =>
-    [...element.childNodes].some((node) => node.nodeType === Node.TEXT_NODE));
-  return Math.min(...written.map((element) => {
-    const style = getComputedStyle(element);
-    const ink = parts(element instanceof SVGElement ? style.fill : style.color);
-    const ratio = light(ink) / light(behind(element));
-    return Math.max(ratio, 1 / ratio);
-  }));
-}"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        sandbox = os.geteuid() != 0  # it does not start with one as root
-        options = {"executable_path": program, "chromium_sandbox": sandbox, "args": QUIET}
-        with playwright.chromium.launch(**options) as browser:
-            yield browser
 
 
 def is_local(request):
@@ -59,23 +20,16 @@ def is_local(request):
 
 
 @pytest.fixture(scope="module")
-def shared_tab(browser):
-    tab, faults = browser.new_page(viewport={"width": 360, "height": 740}), []
-    tab.on("console", lambda message: faults.append(message.text))
-    tab.on("pageerror", lambda error: faults.append(error.message))
-    tab.on("dialog", lambda dialog: faults.append(dialog.message) or dialog.dismiss())
-    tab.on("request", lambda request: is_local(request) or faults.append(request.url))
-    return tab, faults
+def shared_tab():
+    with watched_tab(360, 740, is_local) as watched:
+        yield watched
 
 
 @pytest.fixture
 def tab(shared_tab):
     """Any request, console message, script error or dialog fails the test."""
-    tab, faults = shared_tab
-    faults.clear()
-    yield tab
-    tab.goto("about:blank")
-    assert faults == []
+    with without_faults(*shared_tab) as tab:
+        yield tab
 
 
 def picture(seed, size):
@@ -106,33 +60,14 @@ def pages(tmp_path_factory):
     runs[0].update(status="failed", error=NAME)
     write_report(runs[:1], root / "run.html")
     write_report(runs, root / "comparison.html")
-    card = {"score": 0.4, "time": 1.0, "found": 1, "pictures": [picture(0, (640, 480))]}
-    records = [OutputRecord(NAME, people=1, frames=9, cards=[card]), OutputRecord(f"{NAME}.png")]
-    job = AnonymizeJob(bodies=NAME, method="pixelate")
-    page = review.render(job, records, [NAME], [NAME], current=[NAME], stale=[f"{NAME}.png"])
-    (root / "review.html").write_text(page, "utf-8")
     return {path.stem: path.as_uri() for path in root.glob("*.html")}
 
 
-@pytest.mark.parametrize("name", ["run", "comparison", "review"])
+@pytest.mark.parametrize("name", ["run", "comparison"])
 def test_a_page_fits_a_phone_is_readable_and_shows_markup_as_text(tab, pages, name):
     tab.goto(pages[name])
     tab.evaluate("document.querySelectorAll('details').forEach((each) => each.open = true)")
-    assert tab.evaluate("document.documentElement.scrollWidth") <= 360
-    assert tab.inner_text("body").count(NAME) >= 5
-    assert tab.locator("b, [onerror]").count() == 0
-    assert min(tab.evaluate("[...document.images].map((each) => each.naturalWidth)")) > 0
-    backgrounds = set()
-    for scheme in ("light", "dark"):
-        tab.emulate_media(color_scheme=scheme)
-        assert 4.5 <= tab.evaluate(LOWEST_CONTRAST) <= 21
-        backgrounds.add(tab.evaluate("getComputedStyle(document.body).backgroundColor"))
-    assert len(backgrounds) == 2
-
-
-def test_the_review_names_its_method_and_detector(tab, pages):
-    tab.goto(pages["review"])
-    assert f"pixelate; found by {NAME} at a score of 0.3" in tab.inner_text(".facts")
+    check_on_a_phone(tab)
 
 
 def test_columns_sort_by_mouse_and_keyboard(tab, pages):

@@ -146,6 +146,7 @@ class Destination:
                 f"Left out files that are hidden, or not images or video:{listing(self.left_out)}"
             )
         self._guard([*names.values(), *also_read])
+        self._edited: set[MediaFile] = set()
         self.is_new = not self._state.is_dir()
         # Records without a state file come from a release that saved no defaults.
         unsaved = {} if any(self._state.glob("*.json")) else defaults
@@ -211,19 +212,15 @@ class Destination:
     def _file(self, name: str, suffix: str) -> Path:
         return self._state / (xxhash.xxh3_128_hexdigest(os.fsencode(name)) + suffix)
 
-    def _record(self, item: MediaFile) -> OutputRecord | None:
+    def record(self, item: MediaFile) -> OutputRecord | None:
         path = self._file(self.name(item), ".json")
         return _read(path) if path.is_file() and item.target.is_file() else None
 
     def _source(self, item: MediaFile) -> str:
         return os.path.relpath(_real(item.source.parent) / item.source.name, _real(self.folder))
 
-    def was_made_with(self, item: MediaFile, settings: Sequence[str]) -> bool:
-        record = self._record(item)
-        return record is not None and record.made_from.startswith(tuple(settings))
-
     def is_done(self, item: MediaFile, wanted: Fingerprint) -> bool:
-        if (record := self._record(item)) is None:
+        if (record := self.record(item)) is None:
             return False
         output = digest(item.target)
         readable = item.source.is_file() and os.access(item.source, os.R_OK)
@@ -236,13 +233,17 @@ class Destination:
         if output in (record.output, source):
             whole = output == record.output and self._file(record.name, ".jsonl").is_file()
             return current and whole and wanted.second_search in ("", record.second_search)
-        # Someone may have painted out a person who was missed.
-        if not current:
+        self._edited.add(item)
+        if current:
+            log.warning(f"{item.target} was edited, and is kept. Delete it to have it made again.")
+        return current
+
+    def guard_edited(self, due: Sequence[MediaFile]) -> None:
+        """Call it after `is_done`. Someone may have painted out a person who was missed."""
+        if item := next((each for each in due if each in self._edited), None):
             raise InputError(
                 f"{item.target} was edited, and would be replaced. Move it, or choose another --to."
             )
-        log.warning(f"{item.target} was edited, and is kept. Delete it to have it made again.")
-        return True
 
     @contextmanager
     def writing(
@@ -250,7 +251,7 @@ class Destination:
     ) -> Iterator[tuple[Path, OutputRecord, TextIO]]:
         """A file for the output, its record to fill in, and a file for its COCO images by line."""
         source = self._source(item)
-        old = None if self._one_file else self._record(item)
+        old = None if self._one_file else self.record(item)
         if old and old.source not in ("", source) and not old.made_from.endswith(content):
             raise SampleError(
                 f"{item.source}: {item.target} was made from another file of that name, "

@@ -27,8 +27,7 @@ def check(job: AnonymizeJob) -> None:
         raise InputError(f"{job.input} does not exist. Give an image, a video or a folder.")
     elif job.corrections:
         corrections.read(Path(job.corrections))
-    for warning in Worker(job, _given(job, [])).missing:
-        log.warning(warning)
+    Worker(job, _given(job, []))
 
 
 @large_images()
@@ -54,11 +53,16 @@ class _Command:
         worker = Worker(self.job, self.given) if destination.is_new else None
         with destination.claimed():
             self.corrections = corrections.merged(destination.corrections, self.new_corrections)
-            pending = self._pending()
+            pending = self._pending(destination.items)
             if pending:
                 worker = worker or Worker(self.job, self.given)
                 outcome.missing = worker.missing
-                pending = self._without_missing_models(pending, worker.job)
+                if worker.job is not self.job:
+                    pending = self._go_without_models(pending, worker.job)
+            destination.guard_edited(pending)
+            total = len(destination.items)
+            if done := total - len(pending) - len(outcome.failures):
+                log.info(f"{done:,} of {total:,} files are done already")
             if self.new_corrections:
                 corrections.write(destination.corrections, self.corrections)
             if worker and pending:
@@ -89,34 +93,28 @@ class _Command:
         second = xxhash.xxh3_64_hexdigest(ascii(dict(review)).encode()) if is_asked else ""
         return Fingerprint(self.settings, self._corrections(item).digest, second)
 
-    def _is_done(self, item: MediaFile) -> bool:
-        return self.destination.is_done(item, self._fingerprint(item))
-
-    def _pending(self) -> list[MediaFile]:
-        items = self.destination.items
+    def _pending(self, items: Sequence[MediaFile]) -> list[MediaFile]:
+        is_done = self.destination.is_done
         with progress("checking earlier outputs", len(items), "files") as advance:
-            pending = [item for item in advancing(items, advance) if not self._is_done(item)]
-        if done := len(items) - len(pending):
-            log.info(f"{done:,} of {len(items):,} files are done already")
-        return pending
+            return [e for e in advancing(items, advance) if not is_done(e, self._fingerprint(e))]
 
-    def _without_missing_models(
+    def _go_without_models(
         self, pending: list[MediaFile], possible: AnonymizeJob
     ) -> list[MediaFile]:
-        """What can be done. What is made without a default model is redone once that loads."""
-        if possible is self.job:
-            return pending
-        whole, self.job = self.settings, possible
+        """What is still to do. What is made without a default model is redone once that loads."""
+        lost = self.job.searches.keys() - possible.searches.keys()
+        self.job = possible
         self.settings = self._settings()
         doable = []
-        for item in pending:
-            if self.destination.was_made_with(item, whole):
-                self.outcome.stale.add(self.destination.name(item))
+        for item in self._pending(pending):
+            record = self.destination.record(item)
+            if record and any(mark["subject"] in lost for mark in record.review.get("marks", [])):
+                self.outcome.stale.add(record.name)
                 self.outcome.failures.append(
-                    f"{item.source}: its output was made with a model that cannot be loaded now, "
-                    "and a new one might show someone who is hidden."
+                    f"{item.source}: its output hides faces whose detector cannot be loaded now. "
+                    "To replace it all the same, give --target bodies."
                 )
-            elif not self._is_done(item):
+            else:
                 doable.append(item)
         return doable
 

@@ -31,11 +31,12 @@ class Worker:
 
             choose_device(job.device)
         self.source = given or Finder(job)
-        self.job = self.source.job if isinstance(self.source, Finder) else job
+        finder = self.source if isinstance(self.source, Finder) else None
+        self.job = finder.job if finder else job
         """The job, without the default models that could not be loaded."""
         self.redact = Redactor(self.job)
         self.second, missing = open_second_detector(job)
-        self.missing = [*getattr(self.source, "missing", []), *missing]
+        self.missing = [*(finder.missing if finder else []), *missing]
         """Warnings about the default models that could not be loaded."""
 
     def __call__(

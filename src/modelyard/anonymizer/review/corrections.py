@@ -93,9 +93,8 @@ class FileCorrections(Section):
             log.warning(
                 f"{self.name} has later corrections, so only the drawn boxes of these are used."
             )
-        return latest.replace(
-            saved=latest.saved or self.saved, corrections=(*dict.fromkeys(drawn), *shown)
-        )
+        both = (*dict.fromkeys(drawn), *shown)
+        return latest.model_copy(update={"saved": latest.saved or self.saved, "corrections": both})
 
 
 class _File(Section):

@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-import numpy as np
-
 from modelyard.anonymizer.review.corrections import Correction, FileCorrections, as_json
 from modelyard.anonymizer.review.marks import DRIFT, by_identity, rounded
 from modelyard.data.media.regions import Box, Detection, area, intersection, iou
@@ -15,7 +13,6 @@ from modelyard.errors import counted
 
 # The IoU with the reviewed box at which a detection is the same, nearly so, or could be meant too.
 _SAME, _NEAR, _RIVAL = 0.98, 0.9, 0.5
-_WHOLE_BOX = np.ones((1, 1), bool)  # An outline, so that no ellipse or segmenter makes it smaller.
 
 
 @dataclass
@@ -83,14 +80,14 @@ class Corrector:
             box = cast(Box, each.box)
             is_now = each.start is None or (each.start <= until and time <= cast(float, each.end))
             if is_now and area(intersection(box, (0, 0, *size))):
-                hidden.append(Detection(each.subject, box, mask=_WHOLE_BOX))
+                hidden.append(Detection(each.subject, box))
                 self.used.add(each)
         return hidden, [each for each in detections if each.identity in shown]
 
     def applied(self) -> dict[str, Any]:
         """The corrections for the page to start from, with the ids that they have now."""
         shown = [e.correction.replace(id=e.revealed[0]) for e in self._reveals if e.revealed]
-        entry = as_json(self._entry.replace(corrections=(*self._drawn, *shown)))
+        entry = as_json(self._entry.model_copy(update={"corrections": (*self._drawn, *shown)}))
         return {"saved": entry.get("saved"), "corrections": entry["corrections"]}
 
     def warnings(self) -> list[str]:

@@ -492,8 +492,12 @@ const ALIASES = { " ": "Space", Backspace: "Delete", "=": "+" };
 
 document.onkeydown = (event) => {
   const { key, target } = event;
-  if (key === "Escape") return (selected = draft = undefined), ui.stage.focus(), render();
-  if (target.matches('input:not([type="range"])') || (key === " " && target.matches(".tools button, #checked, select"))) return;
+  const isCommand = event.ctrlKey || event.metaKey;
+  // Leaving a field enters what was typed in it.
+  if (key === "Escape" || (isCommand && key === "s")) ui.stage.focus();
+  else if (target.matches('input:not([type="range"])')) return;
+  if (key === "Escape") return (selected = draft = undefined), render();
+  if (key === " " && target.matches(".tools button, #checked, select")) return;
   if (key in ARROWS && isDrawn(selected) && !target.matches("select, input")) {
     const step = event.altKey ? 1 : Math.max(1, Math.round(Math.max(...file.size) / 80 / zoom));
     const box = (event.shiftKey ? resized : shifted)(selected.box, ...ARROWS[key].map((each) => each * step));
@@ -501,7 +505,7 @@ document.onkeydown = (event) => {
     return change({ box }, `The box is at ${box.map(Math.round).join(", ")}.`);
   }
   let name = ALIASES[key] ?? (key.length === 1 ? key.toUpperCase() : key);
-  if (event.altKey || ((event.ctrlKey || event.metaKey) && !"ZYS".includes(name))) return;
+  if (event.altKey || (isCommand && !"ZYS".includes(name))) return;
   if (name === "Z" && event.shiftKey) name = "Y";
   const button = all("#editor [data-key]").find((each) => each.dataset.key === name);
   if (!button?.offsetParent) return;

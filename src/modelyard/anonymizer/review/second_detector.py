@@ -1,37 +1,39 @@
 """The detector that searches the outputs for what is still visible."""
 
+from typing import Any
+
 import numpy as np
 
-from modelyard.anonymizer.config import AnonymizeJob, SearchConfig
-from modelyard.anonymizer.detect import detectors
-from modelyard.anonymizer.detect.finder import merge, windows
-from modelyard.data.media.regions import Detection, slices
+from modelyard.anonymizer.config import AnonymizeJob, SubjectConfig
+from modelyard.anonymizer.detect.finder import Finder
+from modelyard.console import log
+from modelyard.data.media.regions import Detection
 from modelyard.errors import InputError
 
 
 class SecondDetector:
-    """Searches the outputs for what should have been hidden."""
+    """Searches as the job does, with its tiles and closer looks, for one subject's boxes."""
 
     def __init__(self, job: AnonymizeJob, detector: str) -> None:
-        review = job.review
-        self._tile, self.every = job.tile, review.every
-        search = SearchConfig(detector=detector, threshold=review.threshold, margin=0)
-        self._detect = detectors.open_detector(review.subject, search, job.device)
+        subject, self.every = job.review.subject, job.review.every
+        people = {"bodies": job.bodies, "faces": job.faces}
+        own = {"detector": detector, "threshold": job.review.threshold, "shape": "box"}
+        search = (people | job.subjects).get(subject, SubjectConfig()).model_copy(update=own)
+        only: dict[str, Any] = {"target": subject, "subjects": {}, subject: search}
+        if subject not in people:
+            only = {"target": "none", "subjects": {subject: search}}
+        self._finder = Finder(job.model_copy(update=only))
 
     def __call__(self, pixels: np.ndarray, video: bool) -> list[Detection]:
-        return merge(
-            detection.moved(*window[:2])
-            for window in windows(pixels.shape[1], pixels.shape[0], self._tile)
-            for detection in self._detect(pixels[slices(window)], video)
-        )
+        return self._finder([pixels], video).found
 
 
 def open_second_detector(job: AnonymizeJob) -> tuple[SecondDetector | None, list[str]]:
     """The job's, if it has one, and a warning if the default one cannot be loaded."""
     named = job.review.detector
-    if named not in ("auto", None):
+    if named is not None and named != "auto":
         try:
-            return SecondDetector(job, str(named)), []
+            return SecondDetector(job, named), []
         except InputError as error:
             raise InputError(f"review.detector: {_cause(error)}") from error
     # A detector that has searched the input would find little more in the output.
@@ -41,10 +43,12 @@ def open_second_detector(job: AnonymizeJob) -> tuple[SecondDetector | None, list
     try:
         return SecondDetector(job, job.faces.detector), []
     except InputError as error:
-        return None, [
+        warning = (
             f"The outputs were not searched for faces that are still visible. {_cause(error)}\n"
             "Give a downloaded one as review.detector=FILE.onnx, or set review.detector=null."
-        ]
+        )
+        log.warning(warning)
+        return None, [warning]
 
 
 def _cause(error: InputError) -> str:
