@@ -93,21 +93,20 @@ def test_files_come_in_the_order_of_their_risk(here, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("others", "owner"),
+    ("others", "owners"),
     [
-        ([], 1),
-        ([("faces", (12, 80, 20, 90))], 1),  # a child in front
-        ([("faces", (22, 2, 30, 12))], None),  # someone looking over the shoulder
-        ([("bodies", (8, 0, 50, 100))], None),
+        ([], [1]),
+        ([("faces", (11, 4, 22, 15))], [1, 1]),  # the same face again
+        ([("faces", (12, 80, 20, 90))], [1, None]),  # a child in front
+        ([("faces", (22, 2, 30, 12))], [None, None]),  # someone looking over the shoulder
+        ([("bodies", (8, 0, 50, 100))], [None, None]),
     ],
 )
-def test_a_face_goes_with_a_body_only_beyond_doubt(others, owner):
+def test_a_face_goes_with_a_body_only_beyond_doubt(others, owners):
     people = [("bodies", (0, 0, 30, 100)), ("faces", (10, 2, 20, 14)), *others]
     marks = Marks()
     marks.add([Detection(*each, identity=number) for number, each in enumerate(people, 1)])
-    assert [each.get("body") for each in marks.as_json()["marks"]] == [None, owner] + [None] * len(
-        others
-    )
+    assert [each.get("body") for each in marks.as_json()["marks"]] == [None, *owners]
 
 
 def test_the_folder_holds_no_picture_but_the_outputs(here, monkeypatch):

@@ -76,7 +76,9 @@ def test_two_rounds_by_mouse(tab):
     tab.get_by_label("What the drawn box holds").select_option("plates")
     drag(tab, (64, 48), (50, 42), (30, 6))
     drag(tab, (64, 48), (40, 20), (48, 20))
-    drag(tab, (64, 48), (18, 30))
+    for name in ("face", "body"):
+        drag(tab, (64, 48), (18, 12))
+        expect(tab.get_by_role("status")).to_contain_text(name)
     click("Keep visible")
     expect(tab.get_by_role("status")).to_contain_text("uncover body 1 and face 2")
     apply(lambda: click("Save corrections"))

@@ -16,6 +16,7 @@ DRIFT = 0.6
 _MAX_MISSES = 40  # for each file
 _SAME_PLACE = 0.3  # IoU
 _SAME_MISS_SECONDS = 3
+_RIVAL_SCORE = 0.5  # A weaker second face on a body is rarely one.
 _OWNED_SHARE = 0.8  # of the frames in which a face is seen
 
 
@@ -80,12 +81,21 @@ class Marks:
     def _pair_faces(self, people: Mapping[int, Detection]) -> None:
         """A face belongs to a body if neither could belong to another."""
         faces = {n: each for n, each in people.items() if each.subject == "faces"}
-        bodies = {f: [b for b in people if is_head_of(faces[f], people[b])] for f in faces}
-        claims = Counter(body for each in bodies.values() for body in each)
-        for face, candidates in bodies.items():
-            if not faces[face].bridged:
-                is_clear = len(candidates) == 1 and claims[candidates[0]] == 1
-                self._owners[face][candidates[0] if is_clear else None] += 1
+        heads = {n: [f for f in faces if is_head_of(faces[f], people[n])] for n in people}
+        claims = Counter(face for each in heads.values() for face in each)
+        owners = {}
+        for body, candidates in heads.items():
+            if not candidates:
+                continue
+            best = max((faces[each] for each in candidates), key=lambda each: each.score)
+            # One face may be detected several times.
+            same = [each for each in candidates if iou(faces[each].box, best.box) > _SAME_PLACE]
+            has_rival = any(faces[e].score >= _RIVAL_SCORE for e in candidates if e not in same)
+            if not has_rival and all(claims[each] == 1 for each in same):
+                owners |= dict.fromkeys(same, body)
+        for identity, face in faces.items():
+            if not face.bridged:
+                self._owners[identity][owners.get(identity)] += 1
 
     def add_misses(self, misses: Iterable[Detection], source: str, time: float = 0) -> None:
         """One that stays in place, or that both sources report, is listed once."""

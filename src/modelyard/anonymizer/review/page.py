@@ -130,7 +130,7 @@ def _review_of_earlier_format(record: OutputRecord, detections: Path) -> dict[st
 def _urgency(entry: dict[str, Any]) -> tuple[Any, ...]:
     """Warnings first, then likely misses, files with nobody found, and the lowest scores."""
     lowest = min((mark["score"] for mark in entry["marks"]), default=1)
-    risk = sum(miss["score"] for miss in entry["misses"])
+    risk = max((miss["score"] for miss in entry["misses"]), default=0)
     return not entry["warnings"], -risk, bool(entry["hidden"]), lowest, entry["name"]
 
 

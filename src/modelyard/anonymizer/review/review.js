@@ -33,6 +33,9 @@ function isDrawn(correction) {
 const noun = (subject) => NOUNS.get(subject) ?? subject;
 const round = (value, digits) => Number(value.toFixed(digits));
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
+const area = ([left, top, right, bottom]) => Math.max(right - left, 0) * Math.max(bottom - top, 0);
+const common = (a, b) => a.map((edge, side) => (side < 2 ? Math.max : Math.min)(edge, b[side]));
+const holds = (box, x, y) => box && box[0] <= x && x <= box[2] && box[1] <= y && y <= box[3];
 const isOn = (button) => button.ariaPressed === "true";
 const say = (text) => (ui.status.textContent = text);
 const isUnsaved = () => files.some((each) => each.corrections !== each.lastSaved);
@@ -52,11 +55,9 @@ function boxNow(thing) {
 }
 
 function hides(drawn, miss) {
-  const [start, end, left, top, right, bottom] = pathOf(drawn)[0];
-  const [first, last, ...box] = miss.path[0];
-  const [x, y] = [(box[0] + box[2]) / 2, (box[1] + box[3]) / 2];
-  const isWide = right - left >= 0.8 * (box[2] - box[0]) && bottom - top >= 0.8 * (box[3] - box[1]);
-  return isWide && left <= x && x <= right && top <= y && y <= bottom && start <= first && last <= end;
+  const [[start, end, ...cover], [first, last, ...box]] = [pathOf(drawn)[0], miss.path[0]];
+  const inPicture = common(box, [0, 0, ...file.size]);
+  return area(common(cover, box)) >= 0.8 * area(inPicture) && start <= first && last <= end;
 }
 
 function openMisses(of = file) {
@@ -198,7 +199,7 @@ function renderList() {
   const row = (thing) => {
     const { kind, id, text } = describe(thing);
     const picture = isMiss(thing) && !file.video && file.output ? closeUp(thing) : "";
-    const properties = { className: kind, ariaPressed: thing === selected, onclick: () => select(thing) };
+    const properties = { className: kind, ariaPressed: thing === selected, onclick: () => goTo(thing) };
     return make("button", properties, picture, make("span", {}, make("span", { className: "id" }, id), ` ${text}`));
   };
   const groups = {
@@ -278,11 +279,15 @@ function pointAt({ clientX, clientY }) {
 
 function select(thing) {
   selected = thing;
-  if (!boxNow(thing)) seek(spanOf(thing)[0]);
   render();
+  const { id, text } = thing ? describe(thing) : {};
+  say(thing ? `Selected ${id}: ${text}.` : "Nothing is selected.");
+}
+
+function goTo(thing) {
+  if (!boxNow(thing)) seek(spanOf(thing)[0]);
+  select(thing);
   centreOn(...centre(boxNow(thing)));
-  const { id, text } = describe(thing);
-  say(`Selected ${id}: ${text}.`);
 }
 
 function magnify(factor) {
@@ -344,8 +349,14 @@ function reveal(action) {
   const corrections = added.map(({ subject, id, path }) =>
     ({ action, subject, id, ...(file.video ? { start, end, path } : { box: path[0].slice(2) }) }));
   const names = (action ? added : marks).map((each) => `${noun(each.subject)} ${each.id}`).join(" and ");
-  const advice = action && file.video ? " Play the track through: it may pass to another person." : "";
-  edit([...others, ...corrections], selected, `The next command will ${action ? "uncover" : "hide"} ${names}.${advice}`);
+  const box = boxNow(selected);
+  const over = file.marks.filter((each) => box && boxNow(each) && !added.includes(each) && !revealOf(each)
+    && area(common(boxNow(each), box)) > 0.5 * Math.min(area(box), area(boxNow(each))));
+  const advice = [
+    action === "keep" && over.length && `The covers of ${over.map((each) => each.id).join(", ")} stay on top.`,
+    action && file.video && "Play the track through: it may pass to another person.",
+  ].filter(Boolean).join(" ");
+  edit([...others, ...corrections], selected, `The next command will ${action ? "uncover" : "hide"} ${names}. ${advice}`);
 }
 
 function change(changes, message) {
@@ -395,13 +406,12 @@ function save() {
 
 // Mouse and keyboard
 
-function thingAt(x, y) {
-  const area = (box) => (box[2] - box[0]) * (box[3] - box[1]);
+// The smallest thing at a point, or on a further click the next larger.
+function selectAt(x, y) {
   const under = things().filter((thing) => holds(boxNow(thing), x, y));
-  return under.sort((a, b) => area(boxNow(a)) - area(boxNow(b)))[0];
+  under.sort((a, b) => area(boxNow(a)) - area(boxNow(b)));
+  select(under[(under.indexOf(selected) + 1) % under.length]);
 }
-
-const holds = (box, x, y) => box && box[0] <= x && x <= box[2] && box[1] <= y && y <= box[3];
 
 ui.sheet.onpointerdown = (event) => {
   if (event.button || media.hasFailed) return;
@@ -427,7 +437,7 @@ ui.sheet.onpointerup = () => {
   draft = undefined;
   if (box && moved) change({ box }, "Moved the box.");
   else if (box && box[2] - box[0] >= 1 && box[3] - box[1] >= 1) draw(box);
-  else (selected = thingAt(...from)), render();
+  else selectAt(...from);
 };
 
 ui.sheet.onpointercancel = () => ((draft = undefined), renderBoxes());
@@ -449,7 +459,7 @@ const actions = {
   step: (event) => {
     const [choices, by] = [things(), event.shiftKey ? -1 : 1];
     const index = choices.includes(selected) ? choices.indexOf(selected) + by : Math.min(by, 0);
-    if (choices.length) select(choices.at(index % choices.length));
+    if (choices.length) goTo(choices.at(index % choices.length));
   },
   draw: () => {
     const [[x, y], reach] = [centre(), Math.max(Math.min(...file.size) / 12 / zoom, 1)];
@@ -496,7 +506,7 @@ document.onkeydown = (event) => {
   // Leaving a field enters what was typed in it.
   if (key === "Escape" || (isCommand && key === "s")) ui.stage.focus();
   else if (target.matches('input:not([type="range"])')) return;
-  if (key === "Escape") return (selected = draft = undefined), render();
+  if (key === "Escape") return select((draft = undefined));
   if (key === " " && target.matches(".tools button, #checked, select")) return;
   if (key in ARROWS && isDrawn(selected) && !target.matches("select, input")) {
     const step = event.altKey ? 1 : Math.max(1, Math.round(Math.max(...file.size) / 80 / zoom));
