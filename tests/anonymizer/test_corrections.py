@@ -114,6 +114,20 @@ def test_in_another_input_nobody_is_uncovered_and_the_boxes_stay(shown, capsys):
     assert "has changed" not in capsys.readouterr().err
 
 
+def test_drawn_boxes_follow_a_renamed_input(shown):
+    assert run(*corrected(KEEP_LEFT, hide(CORNER))) == 0
+    Path("in/a.png").rename("in/e\u0301.png")
+    Path("out/a.png").unlink()
+    assert run() == 0
+    shown.clear()
+    assert (run(), shown) == (0, [])
+    Path("c.json").write_text(json.dumps(entry(hide(MIDDLE), name="\xe9.png")))
+    assert run("--corrections", "c.json") == 0
+    Path("out/e\u0301.png").rename("out/a.png")
+    assert is_masked(CORNER) and is_masked(MIDDLE)
+    assert visible("out/a.png") == [0, 0]
+
+
 def test_a_box_that_hides_nothing_is_reported(shown, capsys):
     assert run(*corrected(hide([100, 100, 120, 120]))) == 0
     assert "1 drawn box lies outside the picture" in capsys.readouterr().err
@@ -169,6 +183,7 @@ def entry(*corrections, **more):
         ({"images": []}, "A COCO file goes to --detections"),
         ({"format": 2, "files": []}, "Upgrade modelyard"),
         (entry(hide([30, 20, 10, 10])), "corrections.0: box is [left, top, right, bottom]"),
+        (entry(hide([0.1, 0.2, 0.5, 0.6])), "not in fractions"),
         (entry(hide([1, 2, 3])), "corrections.0.box: List should have at least 4"),
         (entry(hide(CORNER, action="blur")), "action: Input should be 'hide'"),
         (entry(hide(CORNER, stop=3)), "corrections.0.stop: unknown key"),

@@ -129,14 +129,23 @@ class _Command:
             page.write(self.job, destination, outcome)
         with progress("anonymize", len(pending), "files") as advance:
             for item in pending:
-                wanted = self._fingerprint(item)
                 try:
-                    with destination.writing(item, wanted, _content(item)) as files:
-                        worker(item, self._corrections(item), *files)
-                    outcome.stale.discard(destination.name(item))
+                    self._write_output(item, worker)
                 except InputError as error:
                     outcome.failures.append(str(error))
                 advance(1)
+
+    def _write_output(self, item: MediaFile, worker: Worker) -> None:
+        destination, name, content = self.destination, self.destination.name(item), _content(item)
+        if name not in self.corrections and (
+            inherited := corrections.of_same_input(self.corrections.values(), name, content)
+        ):
+            log.info(f"{name} gets the boxes that were drawn on the same file under another name")
+            self.corrections[name] = inherited
+            corrections.write(destination.corrections, self.corrections)
+        with destination.writing(item, self._fingerprint(item), content) as files:
+            worker(item, self._corrections(item), *files)
+        self.outcome.stale.discard(name)
 
 
 def _given(job: AnonymizeJob, items: Sequence[MediaFile]) -> GivenDetections | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from unicodedata import normalize
 
 import xxhash
 from pydantic import AwareDatetime, Field, ValidationError, model_validator
@@ -50,6 +51,8 @@ class Correction(Section):
             raise ValueError("give a box or, to keep or remove a track, its path")
         if self.box and not area(self.box):  # type: ignore[arg-type]
             raise ValueError("box is [left, top, right, bottom], and this one has no area")
+        if self.box and max(self.box) <= 1 and not self.reveals:
+            raise ValueError("box is in pixels, not in fractions of the image")
         if any(before[0] >= after[0] for before, after in pairwise(self.path)):
             raise ValueError("the times of path must rise")
         if (self.start is None) != (self.end is None) or (self.start or 0) > (self.end or 0):
@@ -156,9 +159,22 @@ def merged(kept: Path, new: Iterable[FileCorrections]) -> dict[str, FileCorrecti
     return files
 
 
+def of_same_input(
+    files: Iterable[FileCorrections], name: str, content: str
+) -> FileCorrections | None:
+    """The boxes that were drawn on this input under other names, for a renamed or copied file."""
+    same = (each for entry in files if entry.input == content for each in entry.corrections)
+    drawn = tuple(dict.fromkeys(each for each in same if not each.reveals))
+    return FileCorrections(name=name, input=content, corrections=drawn) if drawn else None
+
+
 def given(path: Path, is_video: Mapping[str, bool]) -> list[FileCorrections]:
     """A user's file, checked against the command's outputs, whose names `is_video` holds."""
-    files = read(path)
+    names = {normalize("NFC", name): name for name in is_video}  # macOS spells accents otherwise
+    files = {}
+    for name, entry in read(path).items():
+        name = name if name in is_video else names.get(normalize("NFC", name), name)
+        files[name] = entry.model_copy(update={"name": name})
     unknown = sorted(files.keys() - is_video.keys())
     if unknown and len(unknown) == len(files):
         raise InputError(

@@ -1,4 +1,4 @@
-"""The review page: the command's warnings, and the editor that review.js runs."""
+"""The review page: the command's warnings, and the data for the scripts in editor/."""
 
 import json
 import os
@@ -63,10 +63,6 @@ def write(job: AnonymizeJob, destination: Destination, outcome: Outcome) -> None
         "files": sorted(entries, key=_urgency),
     }
     failures, left_out = outcome.failures, destination.left_out
-    css, js, editor = (
-        files(__package__).joinpath(name).read_text("utf-8")
-        for name in ("review.css", "review.js", "editor.html")
-    )
     text = page(
         "anonymize",
         "Review",
@@ -75,7 +71,7 @@ def write(job: AnonymizeJob, destination: Destination, outcome: Outcome) -> None
             "div", pairs(counts, "facts results"), pairs(_settings(job), "facts"), class_="summary"
         ),
         _section("Not written", failures, table(["error"], zip(failures))),
-        Html(editor if entries else ""),
+        Html(_editor("editor.html") if entries else ""),
         _section("Kept from earlier commands", earlier, table(["file", "state"], sorted(earlier))),
         _section(
             "Videos",
@@ -86,11 +82,15 @@ def write(job: AnonymizeJob, destination: Destination, outcome: Outcome) -> None
             "Left out", left_out, table(["hidden, or not an image or a video"], zip(left_out))
         ),
         script_data("review", data),
-        css=css,
-        js=js if entries else "",
+        css=_editor("editor.css"),
+        js=_editor("state.js", "view.js", "edit.js", "controls.js") if entries else "",
         shows_files=True,
     )
     write_text(destination.review, text)
+
+
+def _editor(*names: str) -> str:
+    return "\n".join(files(__package__).joinpath("editor", n).read_text("utf-8") for n in names)
 
 
 def _entry(
