@@ -72,6 +72,8 @@ class Redactor:
             elif method != "generate":
                 self._obscure(pixels, changed, each, blur if method == "blur" else pixelate)
         self.painter.paint(pixels, plan, seed)
+        for hole in plan.holes:
+            changed[hole.slices] |= hole.mask
         return Redaction(regions, changed, len(plan.too_small))
 
     def _region(self, found: Detection, width: int, height: int) -> Region | None:

@@ -35,7 +35,8 @@ T = TypeVar("T")
 _TRIES = 20
 _HINTS = {
     "vertices.npy": "task.generator.embedding and task.discriminator.embedding need vertices",
-    "keypoints.npy": "task.generator.keypoints needs them",
+    "keypoints.npy": "task.generator.keypoints and task.generator.limbs need them",
+    "maskrcnn_mask.png": "task.generator.outline needs it",
     "condition.png": "task.data.stored_condition needs it",
 }
 
@@ -126,7 +127,7 @@ class CropDataset:
                     "Crops are not mirrored: that swaps each vertex for its twin, and there is no "
                     f"{path}. Name that file in task.data.symmetry, or set task.data.hflip=0."
                 )
-        group = self.task.discriminator.group
+        group = 1 if self.task.discriminator.projected else self.task.discriminator.group
         return replace(stream, group=group, hflip=hflip, twins=twins, boxes=data.boxes)
 
     def fingerprint(self) -> dict[str, Any]:
@@ -149,7 +150,8 @@ def _first(read: Callable[[int], T], count: int) -> T:
             return read(index)
         except SampleError as error:
             faults.append(str(error))
-    hints = [f" {hint}." for name, hint in _HINTS.items() if f"has no {name}" in faults[0]]
+    missing = faults[0].partition(" has no ")[2]
+    hints = [f" {hint}." for name, hint in _HINTS.items() if name in missing]
     raise InputError(f"{faults[0]}.\nNone of the first samples can be used.{''.join(hints)}")
 
 
