@@ -23,6 +23,8 @@ MAX_CLASSES = 1_000_000
 SYNTHETIC = "synthetic"
 
 Subject = Literal["bodies", "faces"]
+CropRule = Literal["fdh", "fdf256", "fdf128"]
+"""The data sets of DeepPrivacy2, each of which frames people in its own way."""
 
 LABELS: dict[str, tuple[str, ...]] = {
     "bodies": (
@@ -37,7 +39,6 @@ LABELS: dict[str, tuple[str, ...]] = {
     ),
 }  # fmt: skip
 """What models and COCO files call each subject."""
-"""What a detection shows."""
 _PATTERN = re.compile(r"[*?\d]")
 _location = TypeAdapter(Location).validate_python
 

@@ -23,7 +23,7 @@ from modelyard.runs.export.model_card import ModelInfo, Quantized
 from modelyard.runs.folder import WEIGHTS
 from modelyard.runs.schema import GalleryItem, Panel, Results
 from modelyard.runs.trials import Trials
-from modelyard.runs.weights import Weights
+from modelyard.runs.weights import Weights, read_weights
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -271,9 +271,19 @@ class Task(ABC, Generic[CardT]):
         """The model has its final weights. Returns those that this changes or adds to them."""
         return {}
 
+    def _initial_weights(self, path: Path) -> Weights:
+        """Read `init_from`. A task may know other trainers' files."""
+        return read_weights(path)
+
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """The part of `init_from`'s weights that applies here."""
         return tensors
+
+    def _starting_tensors(
+        self, own: dict[str, Tensor], adopted: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """For a model that may differ from `init_from`'s: its tensors, with those that it takes."""
+        return adopted
 
     def borrowed(self, model: nn.Module) -> Collection[str]:
         """Frozen tensors that `build` always loads from their source, and that are never saved."""
