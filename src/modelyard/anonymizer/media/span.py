@@ -1,6 +1,7 @@
 """Reading a part of a video as if it were the whole."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -23,8 +24,8 @@ class SpanReader(VideoReader):
         super().__init__(path)
         self._start, self._end = start, math.inf if end is None else end
         self._origin = Fraction(max(self.container.start_time or 0, 0), self.av.time_base)
-        self._shift: Fraction | None = None if start else Fraction(0)
-        self._early: list[Any] = []
+        self._shift = Fraction(0)
+        self._sound = deque[Any]()
         self.skipped = 0
         """How many frames come before the span. Known once its first frame is read."""
 
@@ -40,71 +41,63 @@ class SpanReader(VideoReader):
         return float(frame.pts * frame.time_base - self._origin)
 
     def input_time(self, frame: Any) -> float:
-        return float(frame.pts * frame.time_base - self._origin + (self._shift or 0))
+        return float(frame.pts * frame.time_base - self._origin + self._shift)
 
     def frames(self, other: Callable[[Any], None] | None = None) -> Iterator[Any]:
         """The frames, moved to the start of the file, as is the sound that goes to `other`."""
+        if not self._start and self._end == math.inf:
+            yield from super().frames(other or (lambda packet: None))
+            return
 
         def pass_on(packet: Any) -> None:
-            if other and packet.stream.type == "audio":
-                self._early.append(packet)
-                self._pass_sound(other)
+            if other and packet.stream.type == "audio" and self._holds(packet):
+                self._sound.append(packet)
 
         frames = super().frames(pass_on)
         frame = self._first(frames)
-        if other:
-            self._pass_sound(other)
-        shift = round((self._shift or 0) / self.stream.time_base)
         while frame is not None and not self._is_late(frame):
-            frame.pts -= shift
+            self._hand_over(other)
+            frame.pts -= round(self._shift / self.stream.time_base)
             yield frame
             frame = next(frames, None)
-        if frame is not None and other:
-            # Sound may be stored well after the frames that it belongs to.
-            waiting = {each.index for each in self.container.streams.audio}
-            packets = self.packets()
-            while waiting and (packet := next(packets, None)) is not None:
-                if packet.pts is not None and self._is_late(packet):
-                    waiting.discard(packet.stream.index)
-                pass_on(packet)
+        # Sound may be stored well after the frames that it belongs to.
+        waiting = {each.index for each in self.container.streams.audio if other and frame}
+        packets = self.packets()
+        while waiting and (packet := next(packets, None)) is not None:
+            if packet.pts is not None and self._is_late(packet):
+                waiting.discard(packet.stream.index)
+            pass_on(packet)
+        self._hand_over(other)
 
     def _first(self, frames: Iterator[Any]) -> Any:
-        time = 0.0
-        with progress(
-            f"{self.path.name}, up to video.start", round(self._start * self.rate), "frames"
-        ) as advance:
+        time, title = 0.0, f"{self.path.name}, up to the span"
+        with progress(title, round(self._start * self.rate), "frames") as advance:
             for frame in frames:
                 if self._is_late(frame):
                     raise SampleError(f"{self.path}: has no frame from video.start to video.end")
                 if not self._start:
                     return frame
                 if (time := self._time(frame)) >= self._start - _ROUNDING:
-                    self._shift = frame.pts * frame.time_base - self._origin
+                    self._shift, self._start = frame.pts * frame.time_base - self._origin, time
                     return frame
                 self.skipped += 1
                 advance(1)
-        raise SampleError(
-            f"{self.path}: its last frame is at {time:g} s, before video.start ({self._start:g} s)"
-        )
+        raise SampleError(f"{self.path}: its last frame, at {time:g} s, is before video.start")
 
-    def _pass_sound(self, other: Callable[[Any], None]) -> None:
-        """Hand over the packets that lie wholly in the span, once its first frame is known."""
-        if not self._start and self._end == math.inf:
-            other(self._early.pop()) if self._early else None
-            return
-        first = (self._shift or self._start) - _ROUNDING if self._start else -math.inf
-        self._early = [
-            packet
-            for packet in self._early
-            if packet.pts is not None
-            and first <= self._time(packet) <= self._end - (packet.duration or 0) * packet.time_base
-        ]
-        while self._shift is not None and self._early:
-            packet = self._early.pop(0)
-            shift = round(self._shift / packet.time_base)
-            packet.pts -= shift
-            packet.dts = None if packet.dts is None else packet.dts - shift
-            other(packet)
+    def _holds(self, packet: Any) -> bool:
+        """Sound is not encoded again, so a packet is kept only if all of it is in the span."""
+        if packet.pts is None:
+            return False
+        start, length = self._time(packet), (packet.duration or 0) * packet.time_base
+        return (not self._start or start >= self._start) and start + length <= self._end
+
+    def _hand_over(self, other: Callable[[Any], None] | None) -> None:
+        while other and self._sound:
+            if self._holds(packet := self._sound.popleft()):
+                shift = round(self._shift / packet.time_base)
+                packet.pts -= shift
+                packet.dts = None if packet.dts is None else packet.dts - shift
+                other(packet)
 
     def _time(self, stored: Any) -> float:
         """Of a frame or a packet that has not been moved."""

@@ -73,7 +73,9 @@ class Thumbnail:
         down, across = row - height * (2 * row > height), column - width * (2 * column > width)
         # On a plain background, the peak follows a person and not the camera.
         moved = np.roll(other._colours, (down, across), (1, 2))
-        changed = [(abs(self._colours - each) > _CONTRAST).sum() for each in (moved, other._colours)]
+        changed = [
+            (abs(self._colours - each) > _CONTRAST).sum() for each in (moved, other._colours)
+        ]
         return (down, across) if changed[0] < changed[1] else (0, 0)
 
 

@@ -1,6 +1,7 @@
 """Searches a video, tracks what is found, and writes each frame with its edit."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -9,15 +10,19 @@ from pathlib import Path
 import numpy as np
 
 from modelyard.anonymizer.destination import MediaFile
-from modelyard.anonymizer.detect.finder import Finder
+from modelyard.anonymizer.detect.finder import Finder, Findings
 from modelyard.anonymizer.given.detections import GivenDetections
+from modelyard.anonymizer.given.names import Frames
+from modelyard.anonymizer.media.span import SpanReader
 from modelyard.anonymizer.media.video_writer import VideoWriter
 from modelyard.anonymizer.video.config import VideoConfig
-from modelyard.anonymizer.video.tracks import follow
-from modelyard.console import advancing, log, progress
+from modelyard.anonymizer.video.covers import reach
+from modelyard.anonymizer.video.pace import Pace
+from modelyard.anonymizer.video.search import Search, Shot, shots
+from modelyard.console import log, progress
 from modelyard.data.media.regions import Detection
 from modelyard.data.media.video import VideoReader
-from modelyard.errors import listing
+from modelyard.errors import SampleError, listing
 
 
 @dataclass(frozen=True)
@@ -34,42 +39,94 @@ class Frame:
     people: list[Detection]
     pixels: Callable[[], np.ndarray]
     """Decodes it, as it is shown."""
+    weak: list[Detection]
+    """What a search of this frame found just under the threshold."""
 
 
 Edit = Callable[[Frame], tuple[np.ndarray, np.ndarray] | None]
 """Gives a frame's new pixels and the mask of those that changed, or None to keep it."""
 
+Tracked = Generator[tuple[int, Findings], None, None]
+"""The covers of each frame, with its number."""
+
 
 def rewrite(
     item: MediaFile, output: Path, config: VideoConfig, source: Finder | GivenDetections, edit: Edit
 ) -> None:
+    """Write the span of a video that `config` names."""
     # The search decodes ahead on its own, so that only detections wait in memory, not frames.
     with (
-        closing(VideoReader(item.source)) as scout,
-        closing(VideoReader(item.source)) as reader,
+        closing(SpanReader(item.source, config.start, config.end)) as reader,
         VideoWriter(output, reader, config.sound) as writer,
         progress(item.name, reader.length, "frames") as advance,
     ):
-        # Detection takes the time, and runs ahead of the frames that are written.
-        tracked = follow(advancing(_sightings(item, scout, source), advance), config.bridge)
-        frames = zip(reader.frames(writer.pass_on), tracked, strict=True)
-        for number, (frame, people) in enumerate(frames):
-            size, pixels = reader.shown_size(frame), partial(reader.pixels, frame)
-            writer.write(frame, edit(Frame(number, frame.time, frame.time, size, people, pixels)))
+        pace = Pace(reader.length, advance)
+        if isinstance(source, Finder):
+            tracked = _found(item, config, source, pace)
+        else:
+            tracked = _given(item, config, source, pace)
+        with closing(tracked):
+            for index, frame in enumerate(reader.frames(writer.pass_on)):
+                number = reader.skipped + index
+                found = next(each for other, each in tracked if other == number)
+                times = reader.input_time(frame), reader.output_time(frame)
+                size, pixels = reader.shown_size(frame), partial(reader.pixels, frame)
+                with pace.writing():
+                    shown = Frame(number, *times, size, found.found, pixels, found.weak)
+                    writer.write(frame, edit(shown))
+            for _ in tracked:  # Given detections are checked at their end.
+                pass
     if changes := writer.changes():
         log.warning(f"{item.name}: besides the covers, the output differs:{listing(changes, None)}")
 
 
-def _sightings(
-    item: MediaFile, reader: VideoReader, source: Finder | GivenDetections
-) -> Iterator[tuple[float, list[Detection]]]:
-    if isinstance(source, Finder):
-        for frame in reader.frames():
-            yield frame.time, source([reader.pixels(frame)], video=True).found
-        return
-    listed, count = source.names.video(item), 0
-    for frame in reader.frames():
-        entries, size = listed.frames.get(count, []), reader.shown_size(frame)
-        yield frame.time, source.detections(entries, size, reader.turn)
-        count += 1
+def _found(item: MediaFile, config: VideoConfig, finder: Finder, pace: Pace) -> Tracked:
+    def search(subjects: list[str], shot: Shot) -> Findings:
+        findings = finder([shot.pixels()], True, subjects)
+        pace.show()
+        return findings
+
+    # Face detectors are quick, and often miss a face in one frame that they find in the next.
+    dense = [each for each in finder.detectors if each == "faces" and config.every == "auto"]
+    sparse = [each for each in finder.detectors if each not in dense]
+    searches = (partial(search, each) if each else None for each in (sparse, dense))
+    with closing(SpanReader(item.source, config.start, config.end)) as scout:
+        yield from Search(config, *searches, pace.searched)(_shots(scout))
+
+
+def _given(item: MediaFile, config: VideoConfig, given: GivenDetections, pace: Pace) -> Tracked:
+    listed, count = given.names.video(item), 0
+    _check_span(item, config, listed)
+
+    def look_up(shot: Shot) -> Findings:
+        nonlocal count
+        count, entries = shot.number + 1, listed.frames.get(shot.number, [])
+        return Findings(given.detections(entries, shot.size, scout.turn), [])
+
+    # Someone who is listed just outside the span may be bridged into it.
+    start, end = max(config.start - reach(config), 0), config.end and config.end + reach(config)
+    with closing(SpanReader(item.source, start, end)) as scout:
+        yield from Search(config, None, look_up, pace.searched)(_shots(scout))
+    if end and count <= max(listed.frames) + (listed.step or 0):
+        with closing(VideoReader(item.source)) as whole:
+            count = sum(1 for _ in whole.frames())
     listed.check(item, count)
+
+
+def _check_span(item: MediaFile, config: VideoConfig, listed: Frames) -> None:
+    """Frames that are not listed count as empty, which holds only where they were searched."""
+    spans = [e.searched_seconds for each in listed.frames.values() for e in each]
+    for start, end in filter(None, spans):
+        if config.start < start or (end and (config.end or math.inf) > end):
+            span = f"video.start={start}" + (f" and video.end={end}" if end else "")
+            raise SampleError(
+                f"{item.source}: the given detections are those of a part of it. Set {span}, or "
+                "a span within that."
+            )
+
+
+def _shots(reader: SpanReader) -> Iterator[Shot]:
+    return shots(
+        (reader.skipped + index, reader.input_time(frame), partial(reader.pixels, frame))
+        for index, frame in enumerate(reader.frames())
+    )

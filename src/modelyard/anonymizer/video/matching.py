@@ -1,8 +1,8 @@
 """Telling which detection is which person, by motion and colours."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -15,13 +15,12 @@ _SPEED = 1.5  # of someone who has been seen once
 _ACCELERATION = 0.6
 _FORESIGHT = 1.0  # a motion is continued for no longer
 _FACES_IN_A_BODY = 5
+_SIZE = 0.2  # the usual change in the logarithm of a box's height
+_EDGE = 0.01  # of the frame
 _STRIPES, _ROWS, _COLUMNS, _LEVELS = 4, 32, 12, 6
 _COLOUR_WEIGHT = 20
-_MEMORY = 0.7  # the share of a person's colours that a new sighting leaves
-_SIZE = 0.2
-_EDGE = 0.01  # of the frame
-_YOUNG = 2
-_DRIFT = 0.25
+_MEMORY = 0.7  # the share of a person's size and colours that a new sighting leaves
+_YOUNG = 2  # the cost of a track that may be just a second box around someone
 
 
 def _colours(pixels: np.ndarray, box: Box) -> np.ndarray:
@@ -52,8 +51,9 @@ class Estimate:
     """A body's height, in pixels."""
     colours: np.ndarray
     at_edge: bool
-    sure: int
-    """How many sightings were not doubtful."""
+    sure: bool
+    clear: int = 0
+    """How many sightings were sure, and held nobody else."""
     velocity: complex = 0
     covariance: tuple[float, float, float] = (_JITTER**2, 0, _SPEED**2)
     """The centre's variance, its covariance with the velocity, and the velocity's variance."""
@@ -65,14 +65,24 @@ class Estimate:
         unit = max(size.real, size.imag) * (_FACES_IN_A_BODY if detection.subject == "faces" else 1)
         height, width = pixels.shape[:2]
         at_edge = min(left / width, top / height, 1 - right / width, 1 - bottom / height) < _EDGE
-        centre, sure = complex(left, top) + size / 2, int(detection.score >= DOUBTFUL)
-        return cls(detection.subject, time, centre, size, unit, _colours(pixels, detection.box), at_edge, sure)
+        centre, sure = complex(left, top) + size / 2, detection.score >= DOUBTFUL
+        return cls(
+            detection.subject,
+            time,
+            centre,
+            size,
+            unit,
+            _colours(pixels, detection.box),
+            at_edge,
+            sure,
+        )
 
     @property
-    def _is_entering(self) -> bool:
-        return self.at_edge and self.sure < 2
+    def is_entering(self) -> bool:
+        """Whether only a sliver of them may have been seen."""
+        return self.at_edge and self.clear < 2
 
-    @property
+    @cached_property
     def box(self) -> Box:
         low, high = self.centre - self.size / 2, self.centre + self.size / 2
         return low.real, low.imag, high.real, high.imag
@@ -96,18 +106,17 @@ class Estimate:
         motion = 3 * math.log1p(distance / 4) + math.log(variance / _JITTER**2)
         size = 2 * math.log1p((math.log(seen.unit / self.unit) / _SIZE) ** 2)
         looks = size + _COLOUR_WEIGHT * self.contrast(seen)
-        # A track that has only just begun may be a second box around someone.
-        return motion + looks / (2 if self._is_entering else 1) + _YOUNG / (1 + self.sure)
+        return motion + looks / (2 if self.is_entering else 1) + _YOUNG / (1 + self.clear)
 
     def contrast(self, seen: "Estimate") -> float:
         """From 0 for the same colours to 1 for none in common."""
         return 1 - float(np.sqrt(self.colours * seen.colours).sum())
 
-    def updated(self, seen: "Estimate", alone: bool) -> "Estimate":
+    def updated(self, seen: "Estimate") -> "Estimate":
         """After a sighting at the same time. A box that holds others too tells only the place."""
         place, both, speed = self.covariance
         variance, error = self._variance(seen), seen.centre - self.centre
-        kept = 0 if self._is_entering else _MEMORY if alone and self.contrast(seen) < _DRIFT else 1
+        kept = 0 if self.is_entering else _MEMORY if seen.clear or not self.clear else 1
         rest = 1 - place / variance
         return Estimate(
             self.subject,
@@ -117,7 +126,8 @@ class Estimate:
             kept * self.unit + (1 - kept) * seen.unit,
             kept * self.colours + (1 - kept) * seen.colours,
             seen.at_edge,
-            self.sure + seen.sure,
+            self.sure or seen.sure,
+            self.clear + seen.clear,
             self.velocity + error * both / variance,
             (place * rest, both * rest, speed - both**2 / variance),
         )
@@ -127,7 +137,7 @@ class Estimate:
         return self.covariance[0] + _JITTER**2 + abs((seen.size - self.size) / self.unit / 4) ** 2
 
 
-def assign(costs: np.ndarray, limit: float) -> Sequence[tuple[int, int]]:
-    """The pairs of rows and columns that cost least in all. None costs `limit` or more."""
+def assign(costs: np.ndarray, limit: float) -> dict[int, int]:
+    """Each row's column, at the least cost in all. No pair costs `limit` or more."""
     rows, columns = linear_sum_assignment(np.minimum(costs, limit))
-    return [(int(i), int(j)) for i, j in zip(rows, columns, strict=True) if costs[i, j] < limit]
+    return {int(i): int(j) for i, j in zip(rows, columns, strict=True) if costs[i, j] < limit}

@@ -1,7 +1,7 @@
 """Choosing the frames to search, and following the people found through those between."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
 
@@ -27,6 +27,7 @@ class Shot:
     number: int
     time: float
     pixels: Callable[[], np.ndarray]
+    size: tuple[int, int]
     thumbnail: Thumbnail
     scene: int
     findings: Findings | None = None
@@ -36,11 +37,11 @@ def shots(frames: Iterable[tuple[int, float, Callable[[], np.ndarray]]]) -> Iter
     """Frames with their scenes. A cut is a large change that comes all at once."""
     previous, scene, usual = None, 0, 0.0
     for number, time, pixels in frames:
-        thumbnail = Thumbnail(pixels())
+        thumbnail = Thumbnail(shown := pixels())
         change = 1 - thumbnail.seen_in(previous).mean() if previous else 0
         scene += bool(change > _CUT + usual)
         previous, usual = thumbnail, min(change, _CUT + usual / 2)
-        yield Shot(number, time, pixels, thumbnail, scene)
+        yield Shot(number, time, pixels, (shown.shape[1], shown.shape[0]), thumbnail, scene)
 
 
 class Search:
@@ -51,8 +52,10 @@ class Search:
         config: VideoConfig,
         sparse: Callable[[Shot], Findings] | None,
         dense: Callable[[Shot], Findings] | None,
+        advance: Callable[[], None] = lambda: None,
     ) -> None:
-        """`sparse` is asked about some frames, and `dense` about all."""
+        """`sparse` is asked about some frames, and `dense` about all. `advance` counts them."""
+        self._advance = advance
         self._config, self._sparse, self._dense = config, sparse, dense
         self._tracks = Tracks(config)
 
@@ -71,6 +74,7 @@ class Search:
                 self._tracks = self._tracks.extended(shot.time, shot.scene, found, shot.pixels())
             weak = [each for part in parts for each in part.weak]
             waiting.append((shot.number, shot.time, Findings([], weak)))
+            self._advance()
             while shot.time - waiting[0][1] > reach(self._config):
                 yield release()
         while waiting:

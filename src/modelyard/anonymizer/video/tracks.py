@@ -13,22 +13,16 @@ import numpy as np
 from modelyard.anonymizer.video.config import VideoConfig
 from modelyard.anonymizer.video.covers import EPSILON, Sighting, centre, covers, grown, hold, reach
 from modelyard.anonymizer.video.matching import Estimate, assign
-from modelyard.data.media.regions import DOUBTFUL, Box, Detection, area, hull, intersection, iou
+from modelyard.data.media.regions import DOUBTFUL, Detection, area, intersection, iou
 
 _LIMIT = 14  # the highest cost of a match
 _CLEAR = 0.5  # how much more it must cost to exchange two people
-_ESTABLISHED = 2
-_SMALL = 1.5
-_REPEAT = 0.3
-_OTHER = 0.35
-_NEAR = 1
-_YOUNG = 1
-_CLEAN = 0.25
-_LOST = 1.0  # seconds unseen, after which the colours must agree well
-_SAME_COLOURS = 0.2
-_ALONE = 0.25  # the share of a box that another may overlap
-_PART = 0.7  # the share of a box that lies in the person whom it is a part of
-_AROUND = 0.1  # or within this share of their height
+_LOST = 1.0  # seconds unseen, after which only colours tell who someone is
+_SAME_COLOURS, _LIKE_COLOURS = 0.18, 0.3  # contrasts
+_BETTER_COLOURS = 0.1  # a difference in contrast
+_SHARED = 0.3  # of the smaller of two boxes, from which each holds some of both people
+_STILL = 0.5  # the IoU of two boxes in the same place
+_PART = 0.7  # of a box, which lies on the person of whom it holds a part
 
 
 @dataclass(frozen=True)
@@ -44,6 +38,29 @@ class _Track:
     @property
     def last(self) -> Detection:
         return self.sightings[-1][1]
+
+    @property
+    def is_known(self) -> bool:
+        """Whether they have been seen apart from others, so that their colours are their own."""
+        return self.identity is not None and self.estimate.clear > 1
+
+    def is_lost(self, time: float) -> bool:
+        return time - self.estimate.time > _LOST + EPSILON
+
+    def cost(self, expected: Estimate, seen: Estimate, missed: bool) -> float:
+        if seen.subject != expected.subject:
+            return math.inf
+        if missed and not self.is_known and iou(self.last.box, seen.box) < _STILL:
+            return math.inf  # It may have been a box around two people, and would take either.
+        if self.is_lost(seen.time):
+            if abs(seen.centre - expected.centre) > expected.unit:
+                return math.inf
+            most = _SAME_COLOURS
+        elif expected.is_entering or (self.is_known and not seen.clear):
+            most = 1
+        else:
+            most = _LIKE_COLOURS
+        return expected.cost(seen) if expected.contrast(seen) <= most else math.inf
 
 
 @dataclass(frozen=True)
@@ -74,42 +91,33 @@ class Tracks:
         """With a later frame's detections. No track goes on into another scene."""
         # Whole people come before their parts.
         detections = sorted(detections, key=lambda each: (each.score < DOUBTFUL, -each.scale))
-        seen = [Estimate.of(time, each, pixels) for each in detections]
+        tracks, identities = dict(enumerate(self.tracks)), self.identities
         expected = {
-            position: track.estimate.at(time)
-            for position, track in enumerate(self.tracks)
+            key: track.estimate.at(time)
+            for key, track in tracks.items()
             if track.scene == scene and self._is_awaited(track, time)
         }
-        known = [each for p, each in expected.items() if each.sure > _YOUNG and time - self.tracks[p].estimate.time <= _LOST]
-        alone = [bool(each.sure) and _crowd(each, seen) <= 1 and _crowd(each, known) <= 1 for each in seen]
-        matches, unclear = self._match(detections, seen, alone, expected)
-        lost = [self.tracks[each] for each in expected if each not in matches.values()]
-        people = {p: expected[p] for p in expected if self.tracks[p].identity}
-        people |= {p: seen[index] for index, p in matches.items() if p in people}
-        tracks, identities = dict(enumerate(self.tracks)), self.identities
-        for index, (detection, estimate) in enumerate(zip(detections, seen, strict=True)):
-            position = matches.get(index, len(tracks))
-            others = {p: each for p, each in people.items() if p != position}
-            if track := tracks.get(position):
+        present = [key for key in expected if not tracks[key].is_lost(time)]
+        known = [expected[key] for key in present if tracks[key].is_known]
+        seen = _with_clear([Estimate.of(time, each, pixels) for each in detections], known)
+        matches, unclear = self._match(seen, expected)
+        lost = [tracks[key] for key in expected if key not in matches.values()]
+        people = {key: each for key, each in expected.items() if tracks[key].identity}
+        people |= {key: seen[index] for index, key in matches.items() if key in people}
+        for index, (detection, sighted) in enumerate(zip(detections, seen, strict=True)):
+            if track := tracks.get(key := matches.get(index, len(tracks))):
                 earlier, own = track.sightings, track.identity
-                estimate = expected[position].updated(estimate, alone[index])
+                estimate = expected[key].updated(sighted)
             else:
-                earlier, own = _predecessor(lost, detection), None
-            identity = own
-            if own is None:
-                hosts = [
-                    (iou(detection.box, each.box), tracks[p].identity)
-                    for p, each in others.items()
-                    if _is_part(seen[index], each)
-                    or (tracks[p].estimate.time == time and estimate.sure <= _ESTABLISHED and _repeats(seen[index], each))
-                ]
-                identity = max(hosts)[1] if hosts else None
+                earlier, own, estimate = _predecessor(lost, detection), None, sighted
+            around = [(tracks[other], each) for other, each in people.items()]
+            identity = own or _host(sighted, around, is_new=track is None)
             if identity is None or index in unclear:
                 identities += 1
                 identity = own = identities
-                people[position] = seen[index]
+                people[key] = sighted
             sightings = (*earlier, (time, replace(detection, identity=identity)))
-            tracks[position] = _Track(sightings, estimate, own, scene)
+            tracks[key] = _Track(sightings, estimate, own, scene)
         return Tracks(self.config, tuple(tracks.values()), identities)
 
     def _is_awaited(self, track: _Track, time: float) -> bool:
@@ -118,37 +126,38 @@ class Tracks:
         return time - track.estimate.time <= max(2 * self.config.bridge, _LOST, held) + EPSILON
 
     def _match(
-        self,
-        detections: Sequence[Detection],
-        seen: Sequence[Estimate],
-        alone: Sequence[bool],
-        expected: dict[int, Estimate],
+        self, seen: Sequence[Estimate], expected: dict[int, Estimate]
     ) -> tuple[dict[int, int], set[int]]:
         """Each detection's track, and the detections that could as well be each other's."""
-        costs = np.full((len(detections), len(self.tracks)), np.inf)
-        for position, estimate in expected.items():
-            unseen = estimate.time - self.tracks[position].estimate.time
-            for index, each in enumerate(seen):
-                if each.subject != estimate.subject:
-                    continue
-                if unseen > _LOST + EPSILON:
-                    near = abs(each.centre - estimate.centre) < _NEAR * estimate.unit
-                    most = _SAME_COLOURS if near and estimate.sure > _YOUNG else -1
-                else:
-                    most = 1 if estimate._is_entering else _CLEAN if alone[index] else _OTHER
-                if estimate.contrast(each) <= most:
-                    costs[index, position] = estimate.cost(each)
-        # As in ByteTrack, doubtful detections get only the tracks that the sure ones leave.
-        sure = [each.score >= DOUBTFUL for each in detections]
-        whole = [bool(each.identity and each.estimate.sure) for each in self.tracks]
-        first = dict(assign(np.where(np.outer(sure, whole), costs, np.inf), _LIMIT))
+        costs = np.full((len(seen), len(self.tracks)), np.inf)
+        latest = {t.last.subject: t.estimate.time for t in sorted(self.tracks, key=_last_seen)}
+        for key, estimate in expected.items():
+            track = self.tracks[key]
+            missed = _last_seen(track) < latest[estimate.subject]
+            costs[:, key] = [track.cost(estimate, each, missed) for each in seen]
+        for index, each in enumerate(seen):
+            contrasts = {
+                key: estimate.contrast(each)
+                for key, estimate in expected.items()
+                if each.clear and self.tracks[key].is_known and np.isfinite(costs[index, key])
+            }
+            # Where the view is clear, colours overrule a motion that may have followed another.
+            most = min(contrasts.values(), default=0) + _BETTER_COLOURS
+            costs[index, [key for key in contrasts if contrasts[key] > most]] = np.inf
+        # Known people choose among the sure detections first, much as in ByteTrack.
+        chosen = np.outer([each.sure for each in seen], [each.is_known for each in self.tracks])
+        first = assign(np.where(chosen, costs, np.inf), _LIMIT)
         unclear = {
             a
             for (a, p), (b, q) in permutations(first.items(), 2)
             if costs[a, q] + costs[b, p] < costs[a, p] + costs[b, q] + _CLEAR
         }
         costs[list(first)] = costs[:, list(first.values())] = np.inf
-        return first | dict(assign(costs, _LIMIT)), unclear
+        return first | assign(costs, _LIMIT), unclear
+
+
+def _last_seen(track: _Track) -> float:
+    return track.estimate.time
 
 
 def _predecessor(lost: Sequence[_Track], new: Detection) -> tuple[Sighting, ...]:
@@ -165,28 +174,35 @@ def _predecessor(lost: Sequence[_Track], new: Detection) -> tuple[Sighting, ...]
     return ((nearest.estimate.time, replace(nearest.last, mask=None, bridged=True)),)
 
 
-def _is_part(part: Estimate, person: Estimate) -> bool:
-    """Whether a box lies on someone, and is too doubtful or too small to be another."""
-    box = grown(person.box, _AROUND * person.size.imag)
-    return (
-        part.subject == person.subject
-        and (not part.sure or _SMALL * part.size.imag < person.size.imag)
-        and area(intersection(part.box, box)) >= _PART * area(part.box)
-    )
+def _host(seen: Estimate, people: Iterable[tuple[_Track, Estimate]], is_new: bool) -> int | None:
+    """The id of the person of whom this box holds a part, or whom it holds a second time."""
+    hosts = []
+    for track, person in people:
+        if person.subject != seen.subject:
+            continue
+        overlap = iou(seen.box, person.box)
+        inside = area(intersection(seen.box, grown(person.box, person.size.imag / 10)))
+        is_slight = not seen.sure or seen.size.imag < person.size.imag / 1.5
+        is_part = is_slight and inside >= _PART * area(seen.box)
+        # A second box that is there again in the next search may be a second person.
+        is_repeat = is_new and track.estimate.time == seen.time and overlap >= _SHARED
+        if is_part or (is_repeat and seen.contrast(person) <= _LIKE_COLOURS):
+            hosts.append((overlap, track.identity))
+    return max(hosts)[1] if hosts else None
 
 
-def _repeats(second: Estimate, person: Estimate) -> bool:
-    return (
-        second.subject == person.subject
-        and iou(second.box, person.box) >= _REPEAT
-        and second.contrast(person) <= _SAME_COLOURS
-    )
+def _with_clear(seen: Sequence[Estimate], known: Sequence[Estimate]) -> list[Estimate]:
+    """Mark the sure boxes that hold a fair share of just one person, found or expected."""
 
+    def crowd(place: Estimate, people: Iterable[Estimate]) -> int:
+        box = place.box
+        return sum(
+            area(intersection(box, each.box)) > _SHARED * min(area(box), area(each.box))
+            for each in people
+            if each.subject == place.subject and each.sure
+        )
 
-def _crowd(place: Estimate, people: Iterable[Estimate]) -> int:
-    """How many people fill a fair share of a box."""
-    return sum(
-        area(intersection(place.box, each.box)) > _ALONE * area(place.box)
-        for each in people
-        if each.subject == place.subject and each.sure
-    )
+    return [
+        replace(each, clear=int(each.sure and crowd(each, seen) < 2 and crowd(each, known) < 2))
+        for each in seen
+    ]
