@@ -1,147 +1,208 @@
-"""Tracking people through a video, to hide them in frames where the detector misses them."""
+"""Joining a video's detections into tracks, each of one person.
+
+A user may keep a track visible, so where it is unclear who someone is, they get a new id.
+"""
 
 import math
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import permutations
 
-from modelyard.data.media.regions import DOUBTFUL, Box, Detection, hull, iou
+import numpy as np
 
-_PACE_SECONDS = 0.5  # a person's speed is measured over this long
-_MIN_AFFINITY = 0.05
-_EPSILON = 1e-6
+from modelyard.anonymizer.video.config import VideoConfig
+from modelyard.anonymizer.video.covers import EPSILON, Sighting, centre, covers, grown, hold, reach
+from modelyard.anonymizer.video.matching import Estimate, assign
+from modelyard.data.media.regions import DOUBTFUL, Detection, area, intersection, iou
 
-Sighting = tuple[float, Detection]
+_LIMIT = 14  # the highest cost of a match
+_CLEAR = 0.5  # how much more it must cost to exchange two people
+_LOST = 1.0  # seconds unseen, after which only colours tell who someone is
+_SAME_COLOURS, _LIKE_COLOURS = 0.18, 0.3  # contrasts
+_BETTER_COLOURS = 0.1  # a difference in contrast
+_SHARED = 0.3  # of the smaller of two boxes, from which each holds some of both people
+_STILL = 0.5  # the IoU of two boxes in the same place
+_PART = 0.7  # of a box, which lies on the person of whom it holds a part
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Track:
-    """One person's recent detections, with their times."""
+    """One person's recent detections."""
 
-    identity: int
-    sightings: deque[Sighting]
+    sightings: tuple[Sighting, ...]
+    estimate: Estimate
+    identity: int | None
+    """None for boxes around a part of someone, which take that person's id."""
+    scene: int
 
-    def affinity(self, time: float, expected: Box, detection: Detection) -> float:
-        """Above 0 if this could be the same person: by overlap, or else by nearness."""
-        seen, last = self.sightings[-1]
-        if last.subject != detection.subject:
-            return 0
-        overlap = max(iou(last.box, detection.box), iou(expected, detection.box))
-        # A small face can move by more than its size from one frame to the next.
-        small, large = sorted([last.scale, detection.scale])
-        distance = math.dist(_centre(expected), _centre(detection.box)) / large
-        nearness = 0.2 * (1 - distance / 2) if large < 2 * small else 0
-        score = max(overlap, nearness)
-        # Prefer a recently seen track to a stale one from a low-scoring detection.
-        return score / (1 + time - seen) if score >= _MIN_AFFINITY else 0
+    @property
+    def last(self) -> Detection:
+        return self.sightings[-1][1]
 
-    def at(self, time: float, bridge: float) -> list[Detection]:
-        if (person := _locate(self.sightings, time, bridge)) is None:
-            return []
-        if person.score >= DOUBTFUL:
-            return [person]
-        # A doubtful box often holds just a part of someone, so the frame also counts as missed.
-        sure = _locate([each for each in self.sightings if each[1].score >= DOUBTFUL], time, bridge)
-        return [person, sure] if sure else [person]
+    @property
+    def is_known(self) -> bool:
+        """Whether they have been seen apart from others, so that their colours are their own."""
+        return self.identity is not None and self.estimate.clear > 1
 
+    def is_lost(self, time: float) -> bool:
+        return time - self.estimate.time > _LOST + EPSILON
 
-def _locate(sightings: Sequence[Sighting], time: float, bridge: float) -> Detection | None:
-    """The sighting at `time`, or else what those within `bridge` seconds imply."""
-    before = [each for each in reversed(sightings) if each[0] <= time]
-    after = [each for each in sightings if each[0] > time]
-    side = min(filter(None, [before, after]), key=lambda each: abs(each[0][0] - time), default=[])
-    if not side or abs(side[0][0] - time) > bridge + _EPSILON:
-        return None
-    seen, nearest = side[0]
-    if seen == time:
-        return nearest
-    if before and after and after[0][0] - before[0][0] <= 2 * bridge + _EPSILON:
-        (start, first), (end, second) = before[0], after[0]
-        box = _between(first.box, second.box, (time - start) / (end - start))
-    else:
-        box = _continued(side, time)
-    # The person may have stood still or moved on, and an outline would be out of date.
-    return replace(nearest, box=hull(nearest.box, box), mask=None, bridged=True)
+    def cost(self, expected: Estimate, seen: Estimate, missed: bool) -> float:
+        if seen.subject != expected.subject:
+            return math.inf
+        if missed and not self.is_known and iou(self.last.box, seen.box) < _STILL:
+            return math.inf  # It may have been a box around two people, and would take either.
+        if self.is_lost(seen.time):
+            if abs(seen.centre - expected.centre) > expected.unit:
+                return math.inf
+            most = _SAME_COLOURS
+        elif expected.is_entering or (self.is_known and not seen.clear):
+            most = 1
+        else:
+            most = _LIKE_COLOURS
+        return expected.cost(seen) if expected.contrast(seen) <= most else math.inf
 
 
-def follow(
-    frames: Iterable[tuple[float, Sequence[Detection]]], bridge: float
-) -> Iterator[list[Detection]]:
-    """For each frame, yield its detections with track ids, and boxes inferred from nearby frames.
+@dataclass(frozen=True)
+class Tracks:
+    """The people of the last few seconds. Immutable, so that a search can be tried out."""
 
-    Times must rise. A person is hidden for `bridge` seconds on both sides of each sighting, so
-    `frames` is read little more than twice that far ahead.
-    """
-    tracks: list[_Track] = []
-    waiting: deque[float] = deque()
-    identities, reach = count(1), 2 * bridge + _PACE_SECONDS
+    config: VideoConfig
+    tracks: tuple[_Track, ...] = ()
+    identities: int = 0
 
-    def release() -> list[Detection]:
-        time = waiting.popleft()
-        people = [person for track in tracks for person in track.at(time, bridge)]
-        for track in tracks:
-            while len(track.sightings) > 1 and track.sightings[1][0] < time - reach:
-                track.sightings.popleft()
-        tracks[:] = [each for each in tracks if each.sightings[-1][0] >= time - bridge]
-        return people
+    def at(self, time: float) -> list[Detection]:
+        """The detections at this time with their ids, and boxes inferred from other frames."""
+        return [each for t in self.tracks for each in covers(t.sightings, time, self.config)]
 
-    previous = -math.inf
-    for time, detections in frames:
-        since = min(previous, time - 2 * bridge - _EPSILON)
-        live = [track for track in tracks if track.sightings[-1][0] >= since]
-        matches = _match(live, time, detections)
-        for index, detection in enumerate(detections):
-            if (track := matches.get(index)) is None:
-                track = _Track(next(identities), deque())
-                tracks.append(track)
-            track.sightings.append((time, replace(detection, identity=track.identity)))
-        waiting.append(time)
-        previous = time
-        while time - waiting[0] > reach:
-            yield release()
-    while waiting:
-        yield release()
+    def since(self, time: float) -> "Tracks":
+        """Without what no frame from this time on needs."""
+        oldest = time - reach(self.config)
+        tracks = (
+            replace(t, sightings=t.sightings[1:]) if t.sightings[0][0] < oldest else t
+            for t in self.tracks
+            if t.sightings[-1][0] >= oldest
+        )
+        return replace(self, tracks=tuple(tracks))
+
+    def extended(
+        self, time: float, scene: int, detections: Sequence[Detection], pixels: np.ndarray
+    ) -> "Tracks":
+        """With a later frame's detections. No track goes on into another scene."""
+        # Whole people come before their parts.
+        detections = sorted(detections, key=lambda each: (each.score < DOUBTFUL, -each.scale))
+        tracks, identities = dict(enumerate(self.tracks)), self.identities
+        expected = {
+            key: track.estimate.at(time)
+            for key, track in tracks.items()
+            if track.scene == scene and self._is_awaited(track, time)
+        }
+        present = [key for key in expected if not tracks[key].is_lost(time)]
+        known = [expected[key] for key in present if tracks[key].is_known]
+        seen = _with_clear([Estimate.of(time, each, pixels) for each in detections], known)
+        matches, unclear = self._match(seen, expected)
+        lost = [tracks[key] for key in expected if key not in matches.values()]
+        people = {key: each for key, each in expected.items() if tracks[key].identity}
+        people |= {key: seen[index] for index, key in matches.items() if key in people}
+        for index, (detection, sighted) in enumerate(zip(detections, seen, strict=True)):
+            if track := tracks.get(key := matches.get(index, len(tracks))):
+                earlier, own = track.sightings, track.identity
+                estimate = expected[key].updated(sighted)
+            else:
+                earlier, own, estimate = _predecessor(lost, detection), None, sighted
+            around = [(tracks[other], each) for other, each in people.items()]
+            identity = own or _host(sighted, around, is_new=track is None)
+            if identity is None or index in unclear:
+                identities += 1
+                identity = own = identities
+                people[key] = sighted
+            sightings = (*earlier, (time, replace(detection, identity=identity)))
+            tracks[key] = _Track(sightings, estimate, own, scene)
+        return Tracks(self.config, tuple(tracks.values()), identities)
+
+    def _is_awaited(self, track: _Track, time: float) -> bool:
+        """Whoever comes in where someone went out is likely to be another."""
+        held = 0 if track.estimate.at_edge else hold(self.config)
+        return time - track.estimate.time <= max(2 * self.config.bridge, _LOST, held) + EPSILON
+
+    def _match(
+        self, seen: Sequence[Estimate], expected: dict[int, Estimate]
+    ) -> tuple[dict[int, int], set[int]]:
+        """Each detection's track, and the detections that could as well be each other's."""
+        costs = np.full((len(seen), len(self.tracks)), np.inf)
+        latest = {t.last.subject: t.estimate.time for t in sorted(self.tracks, key=_last_seen)}
+        for key, estimate in expected.items():
+            track = self.tracks[key]
+            missed = _last_seen(track) < latest[estimate.subject]
+            costs[:, key] = [track.cost(estimate, each, missed) for each in seen]
+        for index, each in enumerate(seen):
+            contrasts = {
+                key: estimate.contrast(each)
+                for key, estimate in expected.items()
+                if each.clear and self.tracks[key].is_known and np.isfinite(costs[index, key])
+            }
+            # Where the view is clear, colours overrule a motion that may have followed another.
+            most = min(contrasts.values(), default=0) + _BETTER_COLOURS
+            costs[index, [key for key in contrasts if contrasts[key] > most]] = np.inf
+        # Known people choose among the sure detections first, much as in ByteTrack.
+        chosen = np.outer([each.sure for each in seen], [each.is_known for each in self.tracks])
+        first = assign(np.where(chosen, costs, np.inf), _LIMIT)
+        unclear = {
+            a
+            for (a, p), (b, q) in permutations(first.items(), 2)
+            if costs[a, q] + costs[b, p] < costs[a, p] + costs[b, q] + _CLEAR
+        }
+        costs[list(first)] = costs[:, list(first.values())] = np.inf
+        return first | assign(costs, _LIMIT), unclear
 
 
-def _match(
-    tracks: Sequence[_Track], time: float, detections: Sequence[Detection]
-) -> dict[int, _Track]:
-    """Each detection's track, by its index. The likeliest pairs are made first."""
-    expected = [_continued(list(reversed(track.sightings)), time) for track in tracks]
-    pairs = [
-        (affinity, index, position)
-        for index, detection in enumerate(detections)
-        for position, track in enumerate(tracks)
-        if (affinity := track.affinity(time, expected[position], detection))
+def _last_seen(track: _Track) -> float:
+    return track.estimate.time
+
+
+def _predecessor(lost: Sequence[_Track], new: Detection) -> tuple[Sighting, ...]:
+    """The last sighting of someone lost nearby, so that the way from there is covered too."""
+
+    def distance(track: _Track) -> float:
+        small, large = sorted([track.last.scale, new.scale])
+        alike = track.last.subject == new.subject and large < 2 * small
+        return math.dist(centre(track.last.box), centre(new.box)) / large if alike else math.inf
+
+    nearest = min(lost, key=distance, default=None)
+    if nearest is None or distance(nearest) > 1.5:
+        return ()
+    return ((nearest.estimate.time, replace(nearest.last, mask=None, bridged=True)),)
+
+
+def _host(seen: Estimate, people: Iterable[tuple[_Track, Estimate]], is_new: bool) -> int | None:
+    """The id of the person of whom this box holds a part, or whom it holds a second time."""
+    hosts = []
+    for track, person in people:
+        if person.subject != seen.subject:
+            continue
+        overlap = iou(seen.box, person.box)
+        inside = area(intersection(seen.box, grown(person.box, person.size.imag / 10)))
+        is_slight = not seen.sure or seen.size.imag < person.size.imag / 1.5
+        is_part = is_slight and inside >= _PART * area(seen.box)
+        # A second box that is there again in the next search may be a second person.
+        is_repeat = is_new and track.estimate.time == seen.time and overlap >= _SHARED
+        if is_part or (is_repeat and seen.contrast(person) <= _LIKE_COLOURS):
+            hosts.append((overlap, track.identity))
+    return max(hosts)[1] if hosts else None
+
+
+def _with_clear(seen: Sequence[Estimate], known: Sequence[Estimate]) -> list[Estimate]:
+    """Mark the sure boxes that hold a fair share of just one person, found or expected."""
+
+    def crowd(place: Estimate, people: Iterable[Estimate]) -> int:
+        box = place.box
+        return sum(
+            area(intersection(box, each.box)) > _SHARED * min(area(box), area(each.box))
+            for each in people
+            if each.subject == place.subject and each.sure
+        )
+
+    return [
+        replace(each, clear=int(each.sure and crowd(each, seen) < 2 and crowd(each, known) < 2))
+        for each in seen
     ]
-    matches: dict[int, _Track] = {}
-    taken = set()
-    for _, index, position in sorted(pairs, reverse=True):
-        if index not in matches and position not in taken:
-            matches[index] = tracks[position]
-            taken.add(position)
-    return matches
-
-
-def _continued(sightings: Sequence[Sighting], time: float) -> Box:
-    """The box of the first sighting, moved on to `time` at the pace that the others show."""
-    seen, nearest = sightings[0]
-    then, other = [each for each in sightings if abs(each[0] - seen) <= _PACE_SECONDS][-1]
-    if then == seen:
-        return nearest.box
-    # Box jitter looks like speed over a few frames, so limit the extrapolation.
-    share = min((time - seen) / (seen - then), 4)
-    (x, y), (old_x, old_y) = _centre(nearest.box), _centre(other.box)
-    return nearest.moved((x - old_x) * share, (y - old_y) * share).box
-
-
-def _between(a: Box, b: Box, share: float) -> Box:
-    left, top, right, bottom = (
-        start + (end - start) * share for start, end in zip(a, b, strict=True)
-    )
-    return left, top, right, bottom
-
-
-def _centre(box: Box) -> tuple[float, float]:
-    return (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
