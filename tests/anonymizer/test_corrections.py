@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import children
 import pytest
 from cover_helpers import MASK, anonymize, coco, find_red, load, save, scene
 from hypothesis import given
@@ -134,14 +135,8 @@ def test_a_box_that_hides_nothing_is_reported(shown, capsys):
 
 
 def no_face_detector(monkeypatch):
-    opened = detectors.open_detector
-
-    def open_detector(subject, *rest):
-        if subject == "faces":
-            raise InputError("offline")
-        return opened(subject, *rest)
-
-    monkeypatch.setattr(detectors, "open_detector", open_detector)
+    openers = {"bodies": detectors.open_detector, "faces": children.fail(InputError("offline"))}
+    monkeypatch.setattr(detectors, "open_detector", lambda *given: openers[given[0]](*given))
 
 
 def test_a_correction_does_not_cost_the_faces_of_a_model_that_is_gone(shown, monkeypatch, capsys):

@@ -126,24 +126,26 @@ def test_leaving_with_unsaved_work_asks_first(tab, shared_tab):
     assert shared_tab[1].pop() == "beforeunload"
 
 
-@pytest.mark.parametrize(("name", "start"), [("v.mp4", 0), ("v.ts", 5)])
-def test_a_video_by_track_and_time_range(tab, name, start):
+@pytest.mark.parametrize(("name", "clock", "cut"), [("v.mp4", 0, 0), ("v.ts", 5, 2)])
+def test_a_video_by_track_and_time_range(tab, name, clock, cut):
+    """The second is converted for the browser, has a late clock, and loses its first frames."""
     Path("in").mkdir()
-    walkers(f"in/{name}", start)
-    apply = review(tab, "--target", "faces", "--review-originals", "video.bridge=0")
+    walkers(f"in/{name}", clock)
+    options = "--review-originals", "video.bridge=0", f"video.start={cut / 10}"
+    apply = review(tab, "--target", "faces", *options)
     tab.wait_for_function("() => document.querySelector('video').readyState > 1")
-    first = float(tab.inner_text("#clock").split()[0])
-    press(tab, ". . . . .")
+    press(tab, ". " * (5 - cut))
     drag(tab, (128, 96), (22, 20))
     press(tab, "k i . . . . .")
     drag(tab, (128, 96), (2, 2), (100, 44))
     press(tab, "i")
-    tab.get_by_label("to", exact=True).fill(f"{first + 1.3}")
+    tab.get_by_label("to", exact=True).fill("1.3")
     press(tab, "Escape v")
     tab.wait_for_function("() => document.querySelector('video').readyState > 1")
-    expect(tab.locator("#clock")).to_have_text(f"{first + 1:.2f} s")
+    expect(tab.locator("#clock")).to_have_text("1.00 s")
     apply()
-    assert frames_showing(f"out/{name}") == [[*range(5, 10), *range(14, 30)], []]
+    upper, lower = frames_showing(f"out/{name}")
+    assert ([cut + number for number in upper], lower) == ([*range(5, 10), *range(14, 30)], [])
 
 
 def test_names_stay_text_and_every_file_is_shown(tab):

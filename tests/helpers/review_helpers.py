@@ -24,7 +24,7 @@ def visible(path):
     return [red[top:bottom, left:right].mean() for left, top, right, bottom in (LEFT, RIGHT)]
 
 
-def walkers(path, start=0):
+def walkers(path, clock=0):
     """Three seconds at 10 frames a second, of two people in the upper and in the lower half."""
     with av.open(path, "w") as file:
         stream = file.add_stream("libx264", 10, {"crf": "10"})
@@ -34,7 +34,7 @@ def walkers(path, start=0):
             pixels[8:32, 4 + 2 * index : 20 + 2 * index] = RED
             pixels[64:88, 108 - 2 * index : 124 - 2 * index] = RED
             frame = av.VideoFrame.from_ndarray(pixels)
-            frame.pts = 10 * start + index
+            frame.pts = 10 * clock + index
             file.mux(stream.encode(frame))
         file.mux(stream.encode(None))
 

@@ -72,32 +72,33 @@ class Worker:
         import_extra("av", "anonymize", f"Reading {item.source.name}")
         from modelyard.anonymizer.video.clip import Frame, rewrite  # which needs PyAV
 
-        record, was_empty = review.record, False
+        record, config, was_empty = review.record, self.job.video, False
+        span = {"searched_seconds": [config.start, config.end]} if config.is_cut else {}
 
         def edit(frame: Frame) -> tuple[np.ndarray, np.ndarray] | None:
             nonlocal was_empty
             people, result = review.correct(frame.people, frame.size, frame.time), None
-            weak = getattr(frame, "weak", [])
             if people:
                 pixels = frame.pixels().copy()
                 redaction = self.redact(pixels, people, item.name, record.frames)
                 record.too_small += redaction.too_small
-                review.look_for_misses(weak, lambda: pixels, redaction.changed)
+                review.look_for_misses(frame.weak, lambda: pixels, redaction.changed)
                 result = pixels, redaction.changed
             else:
-                review.look_for_misses(weak, frame.pixels)
+                review.look_for_misses(frame.weak, frame.pixels)
                 if not was_empty:
                     record.empty.append([frame.time, frame.time])
                 record.empty[-1][1] = frame.time
             seen = [person for person in people if not person.bridged]
             if not record.frames:
-                record.review["shift"] = frame.time - frame.output_time
-            if seen or not record.frames:
+                record.review["start"] = frame.time
+                _note(found, item, frame.size, seen, frame=frame.number, **span)
+            elif seen:
                 _note(found, item, frame.size, seen, frame=frame.number)
             record.frames, was_empty = record.frames + 1, not people
             return result
 
-        rewrite(item, output, self.job.video, self.source, edit)
+        rewrite(item, output, config, self.source, edit)
 
 
 def _note(

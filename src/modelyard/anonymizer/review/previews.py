@@ -31,7 +31,8 @@ _LONGEST = 1920  # pixels, of a converted video
 def preview(path: Path, url: str) -> dict[str, Any] | None:
     """The `url` to show, which is the given one if that will do. None if there is none.
 
-    For a video, `period` is the length of a frame, and `offset` the file's time at the player's 0.
+    For a video, `period` is the length of a frame. The first frame comes `start` seconds into the
+    file, and at the player's time `lead`.
     """
     try:
         if path.suffix.lower() in CONTAINERS:
@@ -61,21 +62,22 @@ def _jpeg(path: Path) -> bytes:
 def _video(path: Path, url: str) -> dict[str, Any]:
     with closing(VideoReader(path)) as reader:
         stream = reader.stream
-        start = float((stream.start_time or 0) * stream.time_base)
+        lead = float((stream.start_time or 0) * stream.time_base)
         is_played = (
             path.suffix.lower() in _PLAYED_CONTAINERS
             and stream.codec_context.codec.canonical_name in _PLAYED_CODECS
             and stream.codec_context.pix_fmt in _PLAYED_PIXELS
-            and start < _LATE_START
+            and lead < _LATE_START
         )
-        period = float(1 / reader.rate)
+        start = lead - max(reader.container.start_time or 0, 0) / reader.av.time_base
+        times = {"period": float(1 / reader.rate), "start": start}
         if is_played:
-            return {"url": url, "offset": 0, "period": period}
+            return {"url": url, "lead": lead, **times}
         try:
             url = _converted(path, lambda: _h264(reader))
         except reader.av.FFmpegError as error:
             raise OSError(error) from error
-        return {"url": url, "offset": start, "period": period}
+        return {"url": url, "lead": 0, **times}
 
 
 def _h264(reader: VideoReader) -> np.ndarray:

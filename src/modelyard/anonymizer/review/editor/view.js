@@ -22,7 +22,7 @@ function listFiles() {
 
 function open(next) {
   [file, selected, zoom] = [next, undefined, 1];
-  time = (file.shift ?? 0) + (file.output?.offset ?? 0);
+  time = file.start ?? file.output?.start ?? 0;
   ui.files.value = files.indexOf(file);
   Object.assign(ui.name, { textContent: file.name, href: file.output?.url ?? "#" });
   ui.original.ariaPressed = "false";
@@ -35,15 +35,16 @@ function open(next) {
 function load() {
   const source = isOn(ui.original) ? file.original : file.output;
   const element = (media = make(file.video ? "video" : "img", { alt: "", muted: true }));
-  // The input's time at the player's zero.
-  element.origin = (source?.offset ?? 0) + (isOn(ui.original) ? 0 : (file.shift ?? 0));
+  // The input's time at the first frame, and at the player's zero. An output may be only a part.
+  const first = isOn(ui.original) ? source.start : (file.start ?? source?.start);
+  element.origin = first - source?.lead;
   element.hasFailed = !source;
   const ifCurrent = (act) => () => element === media && act();
   element.onerror = ifCurrent(() => ((element.hasFailed = true), render()));
   element.onloadedmetadata = ifCurrent(() => {
     if (!isOn(ui.original)) {
       const last = element.origin + element.duration - period();
-      Object.assign(ui.time, { min: element.origin, max: last });
+      Object.assign(ui.time, { min: first, max: last });
     }
     seek(time);
   });
