@@ -1,5 +1,6 @@
 """Tiny data in FDH's format, and a tiny GAN for it."""
 
+import copy
 import io
 import pickle
 import re
@@ -11,6 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
+from modelyard.engine.learner import Learner
 from modelyard.tasks.inpaint.model.networks import Gan
 
 REFERENCE = Path(__file__).parents[3] / "shared/reference/deepprivacy2"
@@ -69,6 +71,19 @@ def fdh(folder, size=(16, 8), symmetry=True):
         pickled = pickle.dumps({"vertex_transforms": TWINS})
         (folder / "symmetry_smpl_27554.pkl").write_bytes(pickled)
     return folder
+
+
+def watch_steps(monkeypatch):
+    """Two lists, which each step adds to: the model before it, and its batch."""
+    models, batches, step = [], [], Learner.step
+
+    def watched(self, number, plan, taken, share):
+        models.append(copy.deepcopy(self.model))
+        batches.append(taken["train"][0].batch)
+        return step(self, number, plan, taken, share)
+
+    monkeypatch.setattr(Learner, "step", watched)
+    return models, batches
 
 
 def tiny(data, **task):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from children import STEP, before, run, send
-from gan_helpers import body, fdh, tiny, write_tar
+from gan_helpers import body, fdh, tiny, watch_steps, write_tar
 from PIL import Image
 from runs_helpers import assert_close, assert_identical, info, series, weights
 from safetensors.torch import load_file
@@ -17,7 +17,6 @@ from torch.nn.functional import softplus
 
 import modelyard
 from modelyard.config.dump import to_yaml
-from modelyard.engine.learner import Learner
 from modelyard.errors import InputError
 from modelyard.runs.weights import Weights, read_weights
 from modelyard.tasks.inpaint.inpainter import Inpainter
@@ -86,14 +85,7 @@ def test_given_rates_keep_the_other_defaults(overrides, rates):
     ("every", "in_hole", "extra"), [(2, False, 0), (1, True, 0.7)], ids=["lazy", "options"]
 )
 def test_training_equals_a_plain_loop(data, monkeypatch, every, in_hole, extra):
-    batches, start, step = [], [], Learner.step
-
-    def watched(self, number, plan, taken, share):
-        start.append(copy.deepcopy(self.model))
-        batches.append(taken["train"][0].batch)
-        return step(self, number, plan, taken, share)
-
-    monkeypatch.setattr(Learner, "step", watched)
+    start, batches = watch_steps(monkeypatch)
     r1 = {"weight": 3, "every": every, "hole_only": in_hole, "per_pixel": in_hole}
     loss = {"r1": r1, "drift": 0.1, "reconstruction": extra, "feature_matching": 2 * extra}
     modelyard.train(tiny(data, generator=POSED, loss=loss), "run", [SGD, "train.ema.ramp=0.5"])

@@ -7,9 +7,9 @@ import torch
 from torch.nn import functional
 
 from modelyard.errors import InputError
-from modelyard.tasks.inpaint.config import DiscriminatorConfig
 from modelyard.tasks.inpaint.model.conditioning import Conditioning
 from modelyard.tasks.inpaint.model.discriminator import Discriminator
+from modelyard.tasks.inpaint.model.discriminator_config import DiscriminatorConfig
 from modelyard.tasks.inpaint.model.generator_config import GeneratorConfig
 from modelyard.tasks.inpaint.model.layers import Dense, Residual
 from modelyard.tasks.inpaint.model.pose import keypoint_maps

@@ -9,15 +9,14 @@ import pytest
 import timm
 import torch
 from children import STEP, before, run, send
-from gan_helpers import body, fdh, tiny, write_tar
+from gan_helpers import body, fdh, tiny, watch_steps, write_tar
 from runs_helpers import assert_close, assert_identical, info, weights
 from torch.nn.functional import relu
 
 import modelyard
-from modelyard.engine.learner import Learner
 from modelyard.errors import InputError
-from modelyard.tasks.inpaint.config import ProjectedConfig
 from modelyard.tasks.inpaint.model.augment import blur, diff_augment
+from modelyard.tasks.inpaint.model.discriminator_config import ProjectedConfig
 from modelyard.tasks.inpaint.model.projected import ProjectedDiscriminator
 from modelyard.tasks.inpaint.task import InpaintTask
 
@@ -86,14 +85,7 @@ def test_each_kind_of_backbone_gives_patch_scores_and_stays_frozen(name, stages,
 
 
 def test_training_equals_a_plain_loop(data, cnn, monkeypatch):
-    batches, start, step = [], [], Learner.step
-
-    def watched(self, number, plan, taken, share):
-        start.append(copy.deepcopy(self.model))
-        batches.append(taken["train"][0].batch)
-        return step(self, number, plan, taken, share)
-
-    monkeypatch.setattr(Learner, "step", watched)
+    start, batches = watch_steps(monkeypatch)
     fading, loss = {"images": 8, "sigma": 1}, {"feature_matching": 3}
     config = projected(data, cnn, VIT, loss=loss, augment=[], blur=fading)
     modelyard.train(config, "run", [SGD, "train.ema=null", "train.steps=3"])
@@ -135,7 +127,7 @@ def test_a_stopped_run_resumes_bit_for_bit(trained):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp", "fsdp, meta_init: true"])
 def test_two_ranks_with_shared_statistics_equal_one(data, cnn, parallel):
     config = projected(data, cnn, loss={"adversarial": "masked_hinge"}, augment=[])
     Path("gan.yaml").write_text(json.dumps(config))

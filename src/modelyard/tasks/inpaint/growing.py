@@ -20,6 +20,8 @@ def starting_tensors(own: Tensors, offered: Tensors) -> dict[str, Tensor]:
     theirs, ours = (
         {name for name in tensors if name.startswith("generator.")} for tensors in (offered, own)
     )
+    if not theirs:
+        raise InputError("init_from holds no generator. Give a run of task.type: anonymize.")
     copied = theirs & fitting
     if 2 * len(copied) <= len(theirs):
         raise InputError(

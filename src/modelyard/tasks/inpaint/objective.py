@@ -61,10 +61,11 @@ class Objective:
         if self.loss.adversarial == "masked_hinge":
             holes = network.hole_cells(inputs.mask)
             means = [batch[f"hole_cells_{number}"] for number in range(len(holes))]
-            loss = sum(map(masked_hinge, real, fake, holes, means))
+            losses = list(map(masked_hinge, real, fake, holes, means))
         else:
             cost = logistic if self.loss.adversarial == "logistic" else hinge
-            loss = sum(map(cost, real, fake))
+            losses = list(map(cost, real, fake))
+        loss = torch.stack(losses).sum(0)
         real_cells, fake_cells = torch.cat(real, 1), torch.cat(fake, 1)
         scores = {"real_score": real_cells.mean(1), "fake_score": fake_cells.mean(1)}
         return summed(batch, d_loss=loss, drift=real_cells.square().mean(1), **scores)
@@ -98,7 +99,7 @@ class Objective:
             scores, features = network(inputs, painted)
             logits = [scores.T]
         costs = [softplus(-x) if config.adversarial == "logistic" else -x for x in logits]
-        losses = {"g_loss": sum(each.mean(1) for each in costs)}
+        losses = {"g_loss": torch.stack([each.mean(1) for each in costs]).sum(0)}
         if config.reconstruction:
             losses["reconstruction"] = hole_error(inputs, painted, real)
         if config.feature_matching:

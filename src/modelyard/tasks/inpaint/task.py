@@ -34,6 +34,10 @@ def _backbones(model: nn.Module) -> dict[str, FrozenBackbone]:
     return {name: each for name, each in model.named_modules() if isinstance(each, FrozenBackbone)}
 
 
+def _pretrained(model: nn.Module) -> dict[str, FrozenBackbone]:
+    return {name: each for name, each in _backbones(model).items() if each.pretrained}
+
+
 class InpaintTask(Task[InpaintCard]):
     """Trains a generator to fill the holes of crops, against a discriminator."""
 
@@ -63,14 +67,14 @@ class InpaintTask(Task[InpaintCard]):
         model = Gan(self.data.card)
         if self.data.embed_map is not None and load:
             model.embed_map = self.data.embed_map.clone()
-        for backbone in _backbones(model).values():
+        for backbone in _pretrained(model).values():
             backbone.store_in(DTYPES[self.runtime.precision])
         return model
 
     def borrowed(self, model: nn.Module) -> Collection[str]:
         """Pretrained backbones are not saved. Random ones are, since they have no source."""
-        pretrained = {name: each for name, each in _backbones(model).items() if each.pretrained}
-        return [f"{name}.{key}" for name, each in pretrained.items() for key in each.state_dict()]
+        backbones = _pretrained(model).items()
+        return [f"{name}.{key}" for name, each in backbones for key in each.state_dict()]
 
     def unsharded(self) -> Collection[str]:
         return list(_backbones(self.model))

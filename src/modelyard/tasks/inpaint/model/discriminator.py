@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from modelyard.errors import InputError
-from modelyard.tasks.inpaint.config import DiscriminatorConfig
 from modelyard.tasks.inpaint.model.conditioning import Conditioning, stack
+from modelyard.tasks.inpaint.model.discriminator_config import DiscriminatorConfig
 from modelyard.tasks.inpaint.model.layers import Conv, Dense, encoder, widths
 
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from modelyard.data.config import CropRule, Subject
 from modelyard.runs.weights import BaseCard
-from modelyard.tasks.inpaint.config import DiscriminatorConfig
 from modelyard.tasks.inpaint.model.conditioning import Conditioning
 from modelyard.tasks.inpaint.model.discriminator import Discriminator
+from modelyard.tasks.inpaint.model.discriminator_config import DiscriminatorConfig
 from modelyard.tasks.inpaint.model.generator_config import GeneratorConfig
 from modelyard.tasks.inpaint.model.projected import ProjectedDiscriminator
 from modelyard.tasks.inpaint.model.triagan import TriaGenerator

@@ -9,8 +9,8 @@ from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm
 
 from modelyard.errors import InputError
-from modelyard.tasks.inpaint.config import BackboneConfig, ProjectedConfig
 from modelyard.tasks.inpaint.model.augment import diff_augment
+from modelyard.tasks.inpaint.model.discriminator_config import BackboneConfig, ProjectedConfig
 from modelyard.tasks.inpaint.model.layers import SLOPE
 from modelyard.vision.config import ModelConfig
 
@@ -108,7 +108,7 @@ class Projection(nn.Module):
         )
         self.requires_grad_(False)
 
-    def forward(self, features: list[Tensor]) -> list[Tensor]:
+    def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
         maps: list[Tensor] = []
         for level in reversed(range(len(features))):
             x = self.channel_mixers[level](features[level])
@@ -149,6 +149,7 @@ class Branch(nn.Module):
         self, backbone: BackboneConfig, config: ProjectedConfig, size: tuple[int, int]
     ) -> None:
         super().__init__()
+        self.augment = config.augment
         self.backbone = FrozenBackbone(backbone, size)
         try:
             features = self.backbone(torch.zeros(1, 3, *size))
@@ -158,7 +159,7 @@ class Branch(nn.Module):
                 _patch_head(inputs, config.head_width) for inputs in self.projection.widths
             )
             with torch.no_grad():
-                logits = self.eval().score(features)
+                logits = self.eval()._score(features)
         except (RuntimeError, AssertionError) as error:
             height, width = self.backbone.size
             raise InputError(
@@ -168,7 +169,13 @@ class Branch(nn.Module):
         self.grids = [(each.shape[2], each.shape[3]) for each in logits]
         self.train()
 
-    def score(self, features: list[Tensor]) -> list[Tensor]:
+    def forward(self, images: Sequence[Tensor]) -> list[Tensor]:
+        features = self.backbone(torch.cat(list(images)), self.augment)
+        # The heads take one batch at a time, so real and painted images share no statistics.
+        batches = zip(*(each.chunk(len(images)) for each in features), strict=True)
+        return [torch.cat([x.flatten(1) for x in self._score(each)], 1).float() for each in batches]
+
+    def _score(self, features: Sequence[Tensor]) -> list[Tensor]:
         return [head(x) for head, x in zip(self.heads, self.projection(features), strict=True)]
 
 
@@ -177,19 +184,12 @@ class ProjectedDiscriminator(nn.Module):
 
     def __init__(self, config: ProjectedConfig, size: tuple[int, int]) -> None:
         super().__init__()
-        self.augment = config.augment
         self.branches: Any = nn.ModuleList(Branch(each, config, size) for each in config.backbones)
 
     def forward(self, *images: Tensor) -> list[list[Tensor]]:
         """For each batch in `images` and each backbone, N x cells logits: all its heads' cells."""
-        logits: list[list[Tensor]] = [[] for _ in images]
-        for branch in self.branches:
-            features = branch.backbone(torch.cat(images), self.augment)
-            # The heads take one batch at a time, so real and painted images share no statistics.
-            parts = zip(*(each.chunk(len(images)) for each in features), strict=True)
-            for found, part in zip(logits, parts, strict=True):
-                found.append(torch.cat([x.flatten(1) for x in branch.score(part)], 1).float())
-        return logits
+        by_backbone = (branch(images) for branch in self.branches)
+        return [list(logits) for logits in zip(*by_backbone, strict=True)]
 
     def features(self, images: Tensor) -> list[Tensor]:
         """The backbones' own feature maps, without augmentation."""
