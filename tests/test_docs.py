@@ -34,7 +34,7 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 RECIPES = sorted(ROOT.glob("recipes/*.yaml"))
-TASK_PAGES = ["classify", "multitask", "vlm", "anonymize", "operators"]
+TASK_PAGES = ["classify", "multitask", "vlm", "generators", "operators"]
 
 _SIMCLR = {"train_data": {"input_path": "train*", "global_batch_size": 4}}
 _OPTIMIZER = {"optimizer": {"type": "sgd"}, "learning_rate": {"type": "constant"}}
@@ -240,7 +240,7 @@ def test_the_vlm_page(here, monkeypatch):
     assert Path("model/config.json").exists()
 
 
-def test_the_anonymize_page(here, monkeypatch):
+def test_the_anonymize_and_generators_pages(here, monkeypatch):
     cover_helpers.find_red(monkeypatch)
     for split, number in [*(("train", n) for n in range(4)), ("val", 4), ("val", 5)]:
         pixels = cover_helpers.scene(80, 96, (20, 10, 56, 86), number)
@@ -248,7 +248,8 @@ def test_the_anonymize_page(here, monkeypatch):
         cover_helpers.save(f"people/{split}/masks/{number}.png", cover_helpers.is_red(pixels))
     cover_helpers.save("photos/a.png", pixels)
     thin = ["task.generator={width: 2, z_size: 6, w_size: 5}", "task.discriminator.width=2"]
-    follow("anonymize", train=[*thin, "task.image_size=[16, 8]", "task.metrics.during=[]", *BRIEF])
+    follow("anonymize")
+    follow("generators", train=[*thin, "task.image_size=[16, 8]", "task.metrics.during=[]", *BRIEF])
     for folder in ("blurred", "repainted"):
         assert (cover_helpers.load(f"{folder}/a.png") != pixels)[10:86, 20:56].any(2).mean() > 0.9
 

@@ -13,10 +13,11 @@ from cover_helpers import anonymize, is_red, load, save, scene
 from detector_helpers import tiny_detr
 from onnx import helper, numpy_helper
 
-from modelyard.anonymizer.config import BodiesConfig, FacesConfig
+from modelyard.anonymizer.config import BodiesConfig, FacesConfig, SubjectConfig
 from modelyard.anonymizer.detect import faces, pretrained
 from modelyard.anonymizer.detect.base import Saturated
 from modelyard.anonymizer.detect.detectors import open_detector
+from modelyard.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -298,3 +299,12 @@ def test_queries_that_other_objects_use_up_saturate_the_detector(dog, saturated)
     model.save_pretrained("model")
     found = open_detector("bodies", BodiesConfig(detector="model"))(scene(), False)
     assert not found and isinstance(found, Saturated) == saturated
+
+
+def test_a_dinner_plate_is_not_a_number_plate():
+    search = SubjectConfig(detector="model")
+    tiny_detr(transformers.DetrForObjectDetection, labels=["car", "plate"])
+    assert open_detector("plates", search).labels == [1]
+    tiny_detr(transformers.DetrForObjectDetection, labels=["car", "plate", "bowl"])
+    with pytest.raises(InputError, match=r"cannot find plates(.|\n)*subjects.plates.detector"):
+        open_detector("plates", search)

@@ -1,11 +1,12 @@
 """What `modelyard anonymize` is asked to do."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, ValidationInfo, model_validator
 
-from modelyard.anonymizer.generate.config import GenerateConfig
-from modelyard.anonymizer.video.config import VideoConfig
+from modelyard.anonymizer.generator_config import GenerateConfig
+from modelyard.anonymizer.video_config import VideoConfig
 from modelyard.config.job import JobConfig
 from modelyard.config.paths import Location, NameOrPath
 from modelyard.config.section import Section
@@ -51,10 +52,13 @@ class SearchConfig(Section):
     method: Method | None = None
     """Takes the place of the job's `method` for this subject."""
 
-    def labels_of(self, subject: str) -> set[str]:
-        """What a detector or a COCO file may call the subject, as `plain_label` writes it."""
-        given = self.labels if isinstance(self, SubjectConfig) else ()
-        return set(map(plain_label, given or (subject, *LABELS.get(subject, ()))))
+    def labels_of(self, subject: str, known: Collection[str]) -> set[str]:
+        """The subject's labels, for a detector or file with those `known`. All are plain labels."""
+        if isinstance(self, SubjectConfig) and self.labels:
+            return set(map(plain_label, self.labels))
+        labels = set(map(plain_label, (subject, *LABELS.get(subject, ()))))
+        # Beside cups and bowls, as in COCO, a plate is a dish.
+        return labels - {"plate"} if subject == "plates" and "bowl" in known else labels
 
 
 class BodiesConfig(SearchConfig):

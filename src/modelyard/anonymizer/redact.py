@@ -24,7 +24,7 @@ from modelyard.data.media.regions import (
 )
 
 _CELLS = 6  # across the root of a region's area; blur has one cell as its sigma
-_MIN_CELL = 3  # pixels
+_MIN_CELL = _MIN_FEATHER = 3  # pixels
 _BILINEAR = Image.Resampling.BILINEAR
 
 
@@ -90,7 +90,8 @@ class Redactor:
     ) -> None:
         cell = max(hidden.detection.scale, math.sqrt(area(hidden.window))) / _CELLS
         image = (0, 0, pixels.shape[1], pixels.shape[0])
-        window, opacity = _feathered(hidden, self.job.feather * hidden.detection.scale, image)
+        fade = self.job.feather and max(self.job.feather * hidden.detection.scale, _MIN_FEATHER)
+        window, opacity = _feathered(hidden, fade, image)
         part = pixels[slices(window)]
         cover = Image.fromarray(obscure(part, max(cell, _MIN_CELL)))
         part[:] = Image.composite(cover, Image.fromarray(part), Image.fromarray(opacity))

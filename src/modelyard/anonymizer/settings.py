@@ -9,10 +9,9 @@ from typing import Any, TypeVar, cast
 
 import xxhash
 
+from modelyard.anonymizer import generator_config, video_config
 from modelyard.anonymizer.config import AnonymizeJob
 from modelyard.anonymizer.destination import digest
-from modelyard.anonymizer.generate import config as generate_config
-from modelyard.anonymizer.video import config as video_config
 from modelyard.config.dump import differences
 from modelyard.config.section import Section
 from modelyard.console import log
@@ -68,7 +67,7 @@ ADDED_KEYS: dict[str, Any] = {
     "segmenter": "facebook/sam2.1-hiera-tiny",
     "feather": 0.0,
     **video_config.ADDED_KEYS,
-    **generate_config.ADDED_KEYS,
+    **generator_config.ADDED_KEYS,
 }
 """Every later key that shapes an output, with the value that gives the behaviour before it."""
 

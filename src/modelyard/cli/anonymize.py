@@ -1,5 +1,6 @@
 """The anonymize command."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,8 @@ from modelyard.tasks import registry
 @click.option(
     "--multi-modal", is_flag=True, default=None, help="Truncate to one of 512 typical looks."
 )
+@click.option("--start", metavar="TIME", help="Write videos from this time on, such as 90 or 1:30.")
+@click.option("--end", metavar="TIME", help="Write videos up to this time.")
 @click.option("--no-sound", is_flag=True, help="Drop the sound of videos.")
 @click.option("--review-originals", is_flag=True, help="Show the originals on the review page.")
 @device_option
@@ -82,7 +85,7 @@ def anonymize(
     Other settings are keys, such as bodies.threshold=0.1 or faces.detector=centerface.onnx.
     """
     from modelyard import api
-    from modelyard.anonymizer.config import AnonymizeJob
+    from modelyard.anonymizer.config import AnonymizeJob, key_of
 
     overrides = list(arguments)
     named = overrides and ("=" not in overrides[0] or Path(overrides[0]).exists())
@@ -90,25 +93,32 @@ def anonymize(
     if extra := [each for each in overrides if "=" not in each]:
         raise click.UsageError(f"give one INPUT, such as the folder that holds {extra[0]}")
     looks = given({name: flags.pop(name) for name in ("seed", "truncation", "multi_modal")})
+    span = given({name: flags.pop(name) for name in ("start", "end")})
+    overrides += [f"video.{name}={json.dumps(time)}" for name, time in span.items()]
+    if {"bodies", "faces"} & set(also):
+        raise click.UsageError("--target chooses bodies and faces, and --also adds other subjects")
     flags |= {"input": source, "output": to}
     job, _ = api.open_config([config or {"job": "anonymize"}], overrides, dialect)
     if not isinstance(job, AnonymizeJob):
         raise InputError(f"{config} is not an anonymiser's config, which has `job: anonymize`.")
     if also:
-        flags["subjects"] = dict.fromkeys(also) | job.subjects
+        job = job.replace(subjects=dict.fromkeys(also) | job.subjects)
     if no_sound:
         flags["video"] = job.video.replace(sound=False)
     keys = {each.partition("=")[0] for each in overrides}
-    for subject in ("bodies", "faces"):  # --method wins over the file's per-subject methods
-        if (flags["method"] or "method" in keys) and not keys & {subject, f"{subject}.method"}:
-            flags[subject] = getattr(job, subject).replace(method=None)
+    searches = {}
+    for name, search in ({"bodies": job.bodies, "faces": job.faces} | job.subjects).items():
+        changes: dict[str, Any] = {"shape": "box"} if boxes else {}
+        key = key_of(name)
+        if (flags["method"] or "method" in keys) and not keys & {key, f"{key}.method"}:
+            changes["method"] = None  # --method wins over the file's per-subject methods
+        searches[name] = search.replace(**changes)
+    flags |= {
+        "bodies": searches.pop("bodies"),
+        "faces": searches.pop("faces"),
+        "subjects": searches,
+    }
     job = job.replace(**{key: value for key, value in flags.items() if value}, **looks)
-    if boxes:
-        job = job.replace(
-            bodies=job.bodies.replace(shape="box"),
-            faces=job.faces.replace(shape="box"),
-            subjects={name: each.replace(shape="box") for name, each in job.subjects.items()},
-        )
     if looks.keys() - {"seed"} and "generate" not in map(job.method_for, job.searches):
         raise click.UsageError("--truncation and --multi-modal belong to --method generate")
     registry.job_runner(job).run(job)

@@ -28,14 +28,15 @@ class TransformerDetector:
     def __init__(self, subject: str, search: SearchConfig, device: str) -> None:
         self.subject, self.search = subject, search
         self.processor, model, self.segments = _load(search.detector)
-        names, wanted = model.config.id2label, search.labels_of(subject)
-        self.labels = [int(i) for i, name in names.items() if plain_label(name) in wanted]
+        names = {int(index): plain_label(name) for index, name in model.config.id2label.items()}
+        wanted = search.labels_of(subject, names.values())
+        self.labels = [index for index, name in names.items() if name in wanted]
         if not self.labels:
             raise InputError(
                 f"The detector {search.detector} cannot find {subject}: it has none of the labels "
                 f"{', '.join(sorted(wanted))}.\nName one that can as {key_of(subject)}.detector, "
                 "draw the boxes on the review page, or bring them with --detections COCO.json. "
-                f"Its labels are: {', '.join(sorted(set(names.values()) - {'N/A'})[:100])}"
+                f"Its labels are: {', '.join(sorted(set(names.values()) - {'n/a'})[:100])}"
             )
         self._canvas = _canvas(self.processor, model.config.model_type)
         self.processor.do_pad = False  # Boxes and masks must span the image, and no more.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from modelyard.anonymizer.generate.config import GenerateConfig
+from modelyard.anonymizer.generator_config import GenerateConfig
 from modelyard.console import log
 from modelyard.data.media.regions import Box, Detection
 from modelyard.errors import InputError

@@ -95,7 +95,7 @@ class GivenDetections:
                     f"coco.{subject}: {self._path} has no category {unknown[0]!r}. It has:"
                     + listing(sorted(known))
                 )
-            own = known & (search.labels_of(subject) | added)
+            own = known & (search.labels_of(subject, known) | added)
             # Roboflow puts a category without annotations above the real ones.
             below = {
                 names[c.id] for c in file.categories if plain_label(str(c.supercategory)) in own

@@ -15,10 +15,10 @@ from modelyard.anonymizer.given.detections import GivenDetections
 from modelyard.anonymizer.given.names import Frames
 from modelyard.anonymizer.media.span import SpanReader
 from modelyard.anonymizer.media.video_writer import VideoWriter
-from modelyard.anonymizer.video.config import VideoConfig
 from modelyard.anonymizer.video.covers import reach
 from modelyard.anonymizer.video.pace import Pace
 from modelyard.anonymizer.video.search import Search, Shot, shots
+from modelyard.anonymizer.video_config import VideoConfig
 from modelyard.console import log, progress
 from modelyard.data.media.regions import Detection
 from modelyard.data.media.video import VideoReader

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from operator import itemgetter
 
-from modelyard.anonymizer.video.config import VideoConfig
+from modelyard.anonymizer.video_config import VideoConfig
 from modelyard.data.media.regions import DOUBTFUL, Box, Detection, hull, iou
 
 EPSILON = 1e-6

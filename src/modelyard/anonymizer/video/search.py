@@ -10,9 +10,9 @@ from scipy import ndimage
 
 from modelyard.anonymizer.detect.finder import Findings
 from modelyard.anonymizer.video.changes import Thumbnail
-from modelyard.anonymizer.video.config import VideoConfig
 from modelyard.anonymizer.video.covers import EPSILON, reach
 from modelyard.anonymizer.video.tracks import Tracks
+from modelyard.anonymizer.video_config import VideoConfig
 
 _INTERVAL = 0.5  # seconds between the searches of `auto`, while the tracks explain the picture
 _MOST_FRAMES = 30  # or this many, since they wait in memory

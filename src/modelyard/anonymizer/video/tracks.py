@@ -10,9 +10,9 @@ from itertools import permutations
 
 import numpy as np
 
-from modelyard.anonymizer.video.config import VideoConfig
 from modelyard.anonymizer.video.covers import EPSILON, Sighting, centre, covers, grown, hold, reach
 from modelyard.anonymizer.video.matching import Estimate, assign
+from modelyard.anonymizer.video_config import VideoConfig
 from modelyard.data.media.regions import DOUBTFUL, Detection, area, intersection, iou
 
 _LIMIT = 14  # the highest cost of a match
