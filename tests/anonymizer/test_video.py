@@ -2,11 +2,15 @@ import json
 import tracemalloc
 from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
 
 import av
 import numpy as np
 import pytest
 from cover_helpers import MASK, RED, anonymize, coco, find_red, is_red
+
+from modelyard.anonymizer.video import pace
+from modelyard.anonymizer.video.config import VideoConfig
 
 GREEN = (40, 160, 90)
 
@@ -106,7 +110,7 @@ def test_lossless_video_changes_inside_the_regions_only(pix_fmt):
 def test_missed_frames_are_bridged_and_the_export_repeats_the_result(monkeypatch):
     film("a.mp4", sound="aac", times=range(0, 2000, 100))
     shown = find_red(monkeypatch, lambda pixels: len(shown) in (4, 5, 6, 7, 15, 16, 17))
-    assert anonymize("a.mp4", "--to", "out", *MASK, "--no-sound") == 0
+    assert anonymize("a.mp4", "--to", "out", *MASK, "--no-sound", "video.every=1") == 0
     assert not is_red(rgb("out/a.mp4")).any()
     assert facts("out/a.mp4")[1] == []
     exported = json.loads(Path("out/detections.json").read_text())
@@ -114,7 +118,7 @@ def test_missed_frames_are_bridged_and_the_export_repeats_the_result(monkeypatch
     assert [each["track_id"] for each in exported["annotations"]] == [1] * 7
 
     given = "--detections", "out/detections.json"
-    assert anonymize("a.mp4", "--to", "again", *MASK, *given) == 0
+    assert anonymize("a.mp4", "--to", "again", *MASK, *given, "video.every=1") == 0
     assert np.array_equal(rgb("again/a.mp4"), rgb("out/a.mp4"))
     assert anonymize("a.mp4", "--to", "again", *MASK, *given, "video.bridge=0") == 0
     assert is_red(rgb("again/a.mp4")).any((1, 2)).sum() == 13
@@ -137,7 +141,7 @@ def test_a_playlist_is_not_followed():
 
 def test_frames_are_not_kept(shown):
     peaks = []
-    for length in (30, 30, 150):
+    for length in (90, 90, 250):
         film("a.mp4", times=range(0, 100 * length, 100), size=(192, 128))
         tracemalloc.start()
         assert anonymize("a.mp4", "--to", f"out{len(peaks)}", *MASK) == 0
@@ -162,3 +166,107 @@ def test_detections_are_in_the_frame_as_it_is_shown(rotation, mirror):
     given = coco({"a.mp4": [{"bbox": box}]}, frame=0, height=shown.shape[0], width=shown.shape[1])
     assert anonymize("a.mp4", "--to", "out", *MASK, *given) == 0
     assert not is_red(rgb("out/a.mp4")).any()
+
+
+@pytest.mark.parametrize("bridge", [0, 0.2, 1])
+def test_the_export_of_a_sparse_search_repeats_the_result(bridge, shown):
+    film("a.mp4", times=range(0, 3000, 100))
+    assert anonymize("a.mp4", "--to", "out", *MASK, f"video.bridge={bridge}") == 0
+    assert (len(shown) < 20) == (bridge > 0) and not is_red(rgb("out/a.mp4")).any()
+    given = "--detections", "out/detections.json", f"video.bridge={bridge}"
+    assert anonymize("a.mp4", "--to", "again", *MASK, *given) == 0
+    assert np.array_equal(rgb("again/a.mp4"), rgb("out/a.mp4"))
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "sound"),
+    [
+        ("a.mp4", "libx264", "aac"),
+        ("a.mov", "libx265", "pcm_s16le"),
+        ("a.webm", "libvpx-vp9", "libopus"),
+        ("a.avi", "mpeg4", "pcm_s16le"),
+        ("a.ts", "libx264", "aac"),
+    ],
+)
+def test_the_output_holds_only_the_span_and_its_sound(name, codec, sound):
+    def packets(path):
+        """Each packet of sound, by its time from the first frame."""
+        with av.open(path) as file:
+            first = frames(path)[0].time
+            return [(bytes(p), p.pts * p.time_base - first) for p in file.demux(audio=0) if p.size]
+
+    film(name, codec, sound, times=range(0, 2000, 100))
+    span = "video.start=0:00.55", "video.end=1.45s"
+    assert anonymize(name, "--to", "out", "--method", "pixelate", *span) == 0
+    assert anonymize(name, "--to", "whole", "--method", "pixelate") == 0
+    cut, whole = rgb(f"out/{name}").astype(int), rgb(f"whole/{name}")
+    places = [is_red(each).any(0).argmax() for each in (*cut, *whole[6:15])]
+    assert len(cut) == 9 and np.allclose(places[:9], places[9:], atol=1.5)
+    assert json.loads(Path("out/detections.json").read_text())["images"][0]["frame"] == 6
+    with av.open(f"out/{name}") as file:
+        assert 0.85e6 < file.duration < 0.95e6
+    before, after = packets(name), packets(f"out/{name}")
+    assert 0.7 < after[-1][1] < 0.85
+    for data, time in after:
+        assert any(data == old and abs(then - 0.6 - time) < 0.025 for old, then in before)
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+def test_a_span_may_be_one_frame(codec):
+    film("a.mp4", codec, "aac")
+    assert anonymize("a.mp4", "--to", "out", "video.start=0.5", "video.end=0.6") == 0
+    assert [frame.time for frame in frames("out/a.mp4")] == [0]
+
+
+@pytest.mark.parametrize("span", [["video.start=5"], ["video.start=0.51", "video.end=0.59"]])
+def test_a_span_without_frames_has_no_output(span, capsys):
+    film("a.mp4")
+    assert anonymize("a.mp4", "--to", "out", *span) == 2
+    assert "video.start" in capsys.readouterr().err and not Path("out/a.mp4").exists()
+
+
+def test_given_detections_keep_the_inputs_frame_numbers(capsys):
+    film("a.mp4", times=range(0, 2000, 100))
+    assert anonymize("a.mp4", "--to", "all", *MASK, "video.bridge=0") == 0
+    given = *MASK, "--detections", "all/detections.json", "video.bridge=0"
+    assert anonymize("a.mp4", "--to", "out", *given, "video.start=0.7", "video.end=1") == 0
+    assert len(part := rgb("out/a.mp4")) == 3 and not is_red(part).any()
+
+    # Someone who is listed just before the span is bridged into it.
+    given = coco({"a.mp4": [{"bbox": [5, 9, 50, 34]}]}, frame=5, searched_seconds=[0.5, 1])
+    assert anonymize("a.mp4", "--to", "near", *MASK, *given, "video.start=.7", "video.end=1") == 0
+    assert not is_red(rgb("near/a.mp4")).any()
+    for wider in (["video.start=0.7"], ["video.end=1"]):
+        assert anonymize("a.mp4", "--to", "wider", *given, *wider) == 2
+        assert "video.start=0.5 and video.end=1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text",
+    [90, "90", "1:30", "01:30", "0:01:30", "00:01:30,000", "90s", "1m30s", "1.5 min", "1m 30s"],
+)
+def test_times_are_read_as_people_type_them(text):
+    assert VideoConfig(start=text).start == 90
+
+
+@pytest.mark.parametrize("text", ["", "1:75", "1:3", "1h30", "0:01:30:12", "-5", "1,500", "soon"])
+def test_an_unclear_time_is_refused(text):
+    with pytest.raises(ValueError, match="1:30"):
+        VideoConfig(start=text)
+
+
+@pytest.mark.parametrize(("search", "write"), [(1, 0.01), (1, 1), (0.01, 1)])
+def test_progress_follows_the_time_spent_whichever_pass_is_slow(search, write, monkeypatch):
+    now, shown = 0, []
+    monkeypatch.setattr(pace, "time", SimpleNamespace(monotonic=lambda: now))
+    bar = pace.Pace(200, lambda step: shown.append((now, step)))
+    for frame in range(250):
+        if frame < 200:
+            now += search
+            bar.searched()
+        if frame >= 50:
+            with bar.writing():
+                now += write
+    times, steps = np.transpose(shown)
+    assert steps.sum() == 200 and steps.min() == 0
+    assert np.abs(steps.cumsum() / 200 - times / now).max() < 0.05

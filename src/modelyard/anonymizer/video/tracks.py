@@ -19,10 +19,9 @@ _LIMIT = 14  # the highest cost of a match
 _CLEAR = 0.5  # how much more it must cost to exchange two people
 _LOST = 1.0  # seconds unseen, after which only colours tell who someone is
 _SAME_COLOURS, _LIKE_COLOURS = 0.18, 0.3  # contrasts
-_BETTER_COLOURS = 0.1  # a difference in contrast
 _SHARED = 0.3  # of the smaller of two boxes, from which each holds some of both people
 _STILL = 0.5  # the IoU of two boxes in the same place
-_PART = 0.7  # of a box, which lies on the person of whom it holds a part
+_PART = 0.6  # of a box, which lies on the person of whom it holds a part
 
 
 @dataclass(frozen=True)
@@ -135,15 +134,6 @@ class Tracks:
             track = self.tracks[key]
             missed = _last_seen(track) < latest[estimate.subject]
             costs[:, key] = [track.cost(estimate, each, missed) for each in seen]
-        for index, each in enumerate(seen):
-            contrasts = {
-                key: estimate.contrast(each)
-                for key, estimate in expected.items()
-                if each.clear and self.tracks[key].is_known and np.isfinite(costs[index, key])
-            }
-            # Where the view is clear, colours overrule a motion that may have followed another.
-            most = min(contrasts.values(), default=0) + _BETTER_COLOURS
-            costs[index, [key for key in contrasts if contrasts[key] > most]] = np.inf
         # Known people choose among the sure detections first, much as in ByteTrack.
         chosen = np.outer([each.sure for each in seen], [each.is_known for each in self.tracks])
         first = assign(np.where(chosen, costs, np.inf), _LIMIT)
