@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from modelyard.anonymizer.detect.finder import Findings
-from modelyard.anonymizer.video.config import VideoConfig
 from modelyard.anonymizer.video.search import Search, shots
+from modelyard.anonymizer.video_config import VideoConfig
 from modelyard.data.media.regions import Detection, intersection, outward, slices
 
 RED, BLUE = (220, 30, 30), (30, 30, 220)

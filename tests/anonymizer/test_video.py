@@ -10,7 +10,7 @@ import pytest
 from cover_helpers import MASK, RED, anonymize, coco, find_red, is_red
 
 from modelyard.anonymizer.video import pace
-from modelyard.anonymizer.video.config import VideoConfig
+from modelyard.anonymizer.video_config import VideoConfig
 
 GREEN = (40, 160, 90)
 
