@@ -100,8 +100,9 @@ def anonymize():
     cli("predict", "run", "crops/val", "--to", "painted")
     detector = "bodies={detector: detector, threshold: 1e-6}"
     detr().save_pretrained("detector")
-    cli("anonymize", film("walk.mp4"), "--to", "covered", detector)
-    cli("anonymize", PHOTO, "--to", "repainted", "--run", "run", detector)
+    local = detector, "--target", "bodies", "--boxes", "review.detector=null"
+    cli("anonymize", film("walk.mp4"), "--to", "covered", *local)
+    cli("anonymize", PHOTO, "--to", "repainted", "--run", "run", *local)
 
 
 def detr():

@@ -115,3 +115,14 @@ def test_every_key_that_shapes_an_output_is_in_the_fingerprint():
         for key in (value if isinstance(getattr(job, name), Section) else [""])
     }
     assert keys == {".".join(key.split(".")[:2]) for key in settings.values_of(job)}
+
+
+@pytest.mark.parametrize("typed", [{}, {"margin": 0}, {"margin": 0.1}])
+def test_a_deepprivacy2_config_changes_no_folder_of_the_first_release(typed):
+    first = {"target": "faces", "runs": ["run"], "faces": typed}
+    described = {"generator": {"faces": {"size": (256, 256), "crop": "fdf256", "clamp": 256}}}
+    before, now = (AnonymizeJob(**each) for each in (first, first | described))
+    old = [settings.fingerprint(settings.with_defaults(job, {})) for job in (before, now)]
+    assert old[0] == old[1]
+    new = settings.with_defaults(now, settings.values_of(AnonymizeJob()))
+    assert (new.generator.faces.crop, new.faces.margin) == ("fdf256", typed.get("margin", 0))

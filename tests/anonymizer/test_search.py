@@ -146,3 +146,10 @@ def test_vehicles_can_be_hidden_without_people(monkeypatch, capsys):
     assert "--also" in capsys.readouterr().err
     assert anonymize("a.png", "--to", "out", "--target", "none", "--also", "vehicles", *MASK) == 0
     assert not is_red(load("out/a.png")).any()
+
+
+def test_a_subject_that_is_found_nowhere_is_named(monkeypatch, capsys):
+    save("a.png", scene())
+    find_red(monkeypatch, subjects=["vehicles"])
+    assert anonymize("a.png", "--to", "out", "--also", "vehicles", "--also", "window") == 0
+    assert "found in no file: window\n" in capsys.readouterr().err

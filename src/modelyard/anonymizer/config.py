@@ -81,7 +81,8 @@ class FacesConfig(SearchConfig):
     threshold: Score = 0.3
     """The lowest detection score that is redacted."""
     margin: Margin = 0.25
-    """The padding around a box or mask, as a fraction of the square root of the box's area."""
+    """The padding around a box or mask, as a fraction of the square root of the box's area. With
+    a `generator.faces.crop`, the default is 0."""
     sideways: bool | Literal["auto"] = "auto"
     """Also search the image turned by one, two and three quarters. `auto` is for photos only."""
 

@@ -69,7 +69,7 @@ class _Command:
                 self._write_outputs(pending, worker)
             destination.export()
             page.write(self.job, destination, outcome)
-        summarise(destination, outcome)
+        summarise(destination, outcome, self.job.subjects)
         if outcome.failures:
             message = f"nothing was written for these inputs:{listing(outcome.failures, None)}"
             if outcome.stale:

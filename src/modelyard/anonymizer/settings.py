@@ -16,6 +16,7 @@ from modelyard.config.dump import differences
 from modelyard.config.section import Section
 from modelyard.console import log
 from modelyard.errors import listing
+from modelyard.tasks.inpaint.checkpoint.config import is_checkpoint
 
 _S = TypeVar("_S", bound=Section)
 _MODEL_FILES = (".safetensors", ".onnx", ".bin", "config.json")
@@ -80,11 +81,19 @@ def values_of(job: AnonymizeJob) -> dict[str, Any]:
 
 def with_defaults(job: AnonymizeJob, saved: Mapping[str, Any]) -> AnonymizeJob:
     """The job with a folder's saved defaults for the keys that the user did not set."""
-    defaults = _nested(_FIRST_DEFAULTS | ADDED_KEYS | dict(saved))
-    filled = _fill(job, job.model_dump(exclude_unset=True), defaults)
+    given = job.model_dump(exclude_unset=True)
+    if not saved and not any(is_checkpoint(Path(run)) for run in job.runs):
+        # A DeepPrivacy2 config describes its generators in full, which release 0.2.0 ignored.
+        for subject in ("bodies", "faces"):
+            if getattr(job.generator, subject).size:
+                del given["generator"][subject]
+    filled = _fill(job, given, _nested(_FIRST_DEFAULTS | ADDED_KEYS | dict(saved)))
     if kept := differences(values_of(job), values_of(filled)):
         lines = [f"{key}: {old} (now {new})" for key, (new, old) in kept.items()]
         log.info(f"The folder keeps the defaults that it began with:{listing(lines)}")
+    if filled.generator.faces.crop and "margin" not in job.faces.model_fields_set:
+        # In DeepPrivacy2's crops, the hole is the detector's box.
+        return filled.model_copy(update={"faces": filled.faces.model_copy(update={"margin": 0.0})})
     return filled
 
 

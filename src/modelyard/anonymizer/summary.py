@@ -1,7 +1,7 @@
 """What a command leaves to be said, on the review page and in its closing lines."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from modelyard.anonymizer.destination import Destination
@@ -29,7 +29,8 @@ class Outcome:
     """Warnings about default models that could not be loaded."""
 
 
-def summarise(destination: Destination, outcome: Outcome) -> None:
+def summarise(destination: Destination, outcome: Outcome, asked: Iterable[str]) -> None:
+    """`asked` names the subjects that are hidden besides people."""
     names = {destination.name(item) for item in destination.items}
     written, too_small, hidden = 0, 0, Counter[str]()
     nobody, others, doubts, with_misses = [], [], [], 0
@@ -52,6 +53,8 @@ def summarise(destination: Destination, outcome: Outcome) -> None:
         log.info(f"masked {counted(too_small, 'region')} too small for the generator")
     if nobody:
         log.warning(f"nobody was found, so nothing is hidden, in:{listing(sorted(nobody), 5)}")
+    if written and (unseen := [subject for subject in asked if not hidden[subject]]):
+        log.warning(f"these subjects were found in no file: {', '.join(unseen)}")
     if others:
         log.warning(
             "these outputs of earlier commands are kept, and may have other settings:"
@@ -59,8 +62,8 @@ def summarise(destination: Destination, outcome: Outcome) -> None:
         )
     if doubts:
         log.warning(f"check the corrections of these files:{listing(sorted(doubts))}")
-    for warning in outcome.missing:
-        log.warning(warning)
+    for warning in outcome.missing:  # The cause and the advice were given when it failed to load.
+        log.warning(warning.partition("\n")[0])
     risk = "A detector can miss people."
     if with_misses:
         risk = f"{counted(with_misses, 'file has', 'files have')} likely misses."

@@ -119,7 +119,6 @@ def _hide(file: SourceConfig, subject: str, crop: dict[str, Any], job: Job) -> N
         if not is_dummy:
             job["generator"][subject] = _network(named) | crop
             job["runs"].append(_weights(named, file.get("common.output_dir", str, "outputs")))
-            job[subject] |= {"margin": 0} if subject == "faces" else {}  # The hole is the box.
         _finish(named, file)
 
 
