@@ -95,7 +95,7 @@ def write_files(text):
     for name, content in (FILES | dict(shown)).items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(content if isinstance(content, str) else json.dumps(content))
-    shutil.copytree(ROOT / "recipes", "recipes")
+    shutil.copytree(ROOT / "recipes", "recipes", dirs_exist_ok=True)
 
 
 def parsed(words):
@@ -185,13 +185,13 @@ def test_a_recipe_opens_with_its_command_and_result(recipe, here):
         load(words)
 
 
-def follow(page, **smaller):
+def follow(page, expected=("train", "eval", "predict"), **smaller):
     """Run a page's commands up to its first heading, with further arguments for some."""
     write_files(text := (DOCS / f"{page}.md").read_text())
     found = commands("".join(blocks(text.partition("\n## ")[0], "sh")))
     for words in found:
         assert _run([*words, *smaller.get(words[0], ())]) == 0, words
-    assert {"train", "eval", "predict"} <= {words[0] for words in found}
+    assert set(expected) <= {words[0] for words in found}
 
 
 BRIEF = ["train.epochs=null", "train.steps=2", "train.batch_size=4", "runtime.threads=1"]
@@ -248,7 +248,7 @@ def test_the_anonymize_and_generators_pages(here, monkeypatch):
         cover_helpers.save(f"people/{split}/masks/{number}.png", cover_helpers.is_red(pixels))
     cover_helpers.save("photos/a.png", pixels)
     thin = ["task.generator={width: 2, z_size: 6, w_size: 5}", "task.discriminator.width=2"]
-    follow("anonymize")
+    follow("anonymize", expected={"anonymize"})
     follow("generators", train=[*thin, "task.image_size=[16, 8]", "task.metrics.during=[]", *BRIEF])
     for folder in ("blurred", "repainted"):
         assert (cover_helpers.load(f"{folder}/a.png") != pixels)[10:86, 20:56].any(2).mean() > 0.9

@@ -4,9 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
-import children
 import pytest
-from cover_helpers import MASK, anonymize, coco, find_red, load, save, scene
+from cover_helpers import MASK, anonymize, coco, find_red, load, refuse_faces, save, scene
 from hypothesis import given
 from hypothesis import strategies as st
 from review_helpers import LEFT, RIGHT, frames_showing, on_page, pair, visible, walkers
@@ -16,7 +15,6 @@ from modelyard.anonymizer.review.corrections import FileCorrections
 from modelyard.anonymizer.review.corrector import Corrector
 from modelyard.anonymizer.review.marks import Marks
 from modelyard.data.media.regions import Detection
-from modelyard.errors import InputError
 
 CORNER, MIDDLE = [0, 42, 8, 48], [30, 42, 38, 48]
 KEEP_LEFT = {"action": "keep", "subject": "bodies", "id": 1, "box": LEFT}
@@ -134,16 +132,11 @@ def test_a_box_that_hides_nothing_is_reported(shown, capsys):
     assert "1 drawn box lies outside the picture" in capsys.readouterr().err
 
 
-def no_face_detector(monkeypatch):
-    openers = {"bodies": detectors.open_detector, "faces": children.fail(InputError("offline"))}
-    monkeypatch.setattr(detectors, "open_detector", lambda *given: openers[given[0]](*given))
-
-
 def test_a_correction_does_not_cost_the_faces_of_a_model_that_is_gone(shown, monkeypatch, capsys):
     shutil.rmtree("out")
     find_red(monkeypatch, subjects=("faces",))
     assert run() == 0
-    no_face_detector(monkeypatch)
+    refuse_faces(monkeypatch)
     assert run(*corrected(hide(CORNER))) == 2
     assert "hides faces whose detector cannot be loaded" in capsys.readouterr().err
     assert visible("out/a.png") == [0, 0]
@@ -154,7 +147,7 @@ def test_a_correction_does_not_cost_the_faces_of_a_model_that_is_gone(shown, mon
 
 def test_without_a_default_model_corrections_and_edits_work_as_ever(shown, monkeypatch, capsys):
     shutil.rmtree("out")
-    no_face_detector(monkeypatch)
+    refuse_faces(monkeypatch)
     assert run() == 0
     save("out/b.png", scene(person=None))
     for day, box in enumerate([CORNER, MIDDLE], 1):

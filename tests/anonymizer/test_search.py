@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cover_helpers import MASK, RED, anonymize, find_red, is_red, load, save, scene
+from cover_helpers import MASK, RED, anonymize, find_red, is_red, load, refuse_faces, save, scene
 from scipy import ndimage
 
 from modelyard.anonymizer.config import AnonymizeJob
@@ -11,7 +11,6 @@ from modelyard.anonymizer.detect import detectors
 from modelyard.anonymizer.detect.base import Saturated
 from modelyard.anonymizer.detect.finder import Finder
 from modelyard.data.media.regions import Detection, iou
-from modelyard.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("here")
 SHARED = Path(__file__).parents[3] / "shared"
@@ -105,14 +104,7 @@ def test_faces_are_searched_for_by_default_and_their_absence_is_said(monkeypatch
     assert not is_red(load("both/a.png")).any() and is_red(load("bodies/a.png")).any()
 
     find_red(monkeypatch)
-    opened = detectors.open_detector
-
-    def without_faces(subject, *more):
-        if subject == "faces":
-            raise InputError("no network")
-        return opened(subject, *more)
-
-    monkeypatch.setattr(detectors, "open_detector", without_faces)
+    refuse_faces(monkeypatch)
     capsys.readouterr()
     assert anonymize("a.png", "--to", "out", *MASK) == 0
     assert "FACES ARE NOT SEARCHED FOR" in capsys.readouterr().err

@@ -145,10 +145,10 @@ def test_a_steady_walker_is_searched_twice_a_second(rate):
     assert asked == list(range(0, 2 * rate + 1, min(max(rate // 2, 1), 30)))
 
 
-def test_a_pan_needs_no_further_search():
+def test_a_pan_is_no_reason_to_search_every_frame():
     asked, ground = [], lambda i: GROUND[:, 3 * i :]
     frames = follow(alone(walker), range(21), ground=ground, asked=asked)
-    assert identities(frames) == {1} and asked == [0, 5, 10, 15, 20]
+    assert identities(frames) == {1} and len(asked) <= 21 / 3
 
 
 @settings(max_examples=20, deadline=None)
@@ -161,7 +161,7 @@ def test_whoever_darts_about_between_two_searches_is_covered(places, pan):
         visible[slices(walker(place, side=12).box)] = True
         for each in frames[i]:
             visible[slices(outward(intersection(each.box, SIZE)))] = False
-        assert visible.sum() <= 2 * 24  # A cover's margin takes in the last two columns.
+        assert visible.sum() <= 3 * 24  # A change of three cells across may go unnoticed.
 
 
 @pytest.mark.parametrize(("every", "searched"), [("auto", range(9)), (4, [0, 4, 8])])

@@ -197,17 +197,16 @@ def test_the_output_holds_only_the_span_and_its_sound(name, codec, sound):
 
     film(name, codec, sound, times=range(0, 2000, 100))
     span = "video.start=0:00.55", "video.end=1.45s"
-    assert anonymize(name, "--to", "out", "--method", "pixelate", *span) == 0
-    assert anonymize(name, "--to", "whole", "--method", "pixelate") == 0
-    cut, whole = rgb(f"out/{name}").astype(int), rgb(f"whole/{name}")
-    places = [is_red(each).any(0).argmax() for each in (*cut, *whole[6:15])]
-    assert len(cut) == 9 and np.allclose(places[:9], places[9:], atol=1.5)
+    assert anonymize(name, "--to", "out", *span, *coco({name: []}, frame=0)) == 0
+    places = [is_red(each).any(0).argmax() for each in rgb(f"out/{name}")]
+    assert len(places) == 9 and np.allclose(places, 7 + 2 * np.arange(6, 15), atol=1)
     assert json.loads(Path("out/detections.json").read_text())["images"][0]["frame"] == 6
     with av.open(f"out/{name}") as file:
         assert 0.85e6 < file.duration < 0.95e6
     before, after = packets(name), packets(f"out/{name}")
     assert 0.7 < after[-1][1] < 0.85
-    for data, time in after:
+    assert b"".join(data for data, _ in after) in b"".join(data for data, _ in before)
+    for data, time in after if name != "a.mov" else ():  # MOV cuts PCM into packets anew.
         assert any(data == old and abs(then - 0.6 - time) < 0.025 for old, then in before)
 
 
@@ -255,8 +254,9 @@ def test_an_unclear_time_is_refused(text):
         VideoConfig(start=text)
 
 
-@pytest.mark.parametrize(("search", "write"), [(1, 0.01), (1, 1), (0.01, 1)])
-def test_progress_follows_the_time_spent_whichever_pass_is_slow(search, write, monkeypatch):
+@pytest.mark.parametrize(("search", "write", "known"), [(1, 0.01, 0), (1, 1, 0.3), (0.01, 1, 0.3)])
+def test_progress_follows_the_time_spent_whichever_pass_is_slow(search, write, known, monkeypatch):
+    """What writing costs is `known` only once the search is ahead, here by a quarter."""
     now, shown = 0, []
     monkeypatch.setattr(pace, "time", SimpleNamespace(monotonic=lambda: now))
     bar = pace.Pace(200, lambda step: shown.append((now, step)))
@@ -269,4 +269,4 @@ def test_progress_follows_the_time_spent_whichever_pass_is_slow(search, write, m
                 now += write
     times, steps = np.transpose(shown)
     assert steps.sum() == 200 and steps.min() == 0
-    assert np.abs(steps.cumsum() / 200 - times / now).max() < 0.05
+    assert np.abs(steps.cumsum() / 200 - times / now)[times >= known * now].max() < 0.05

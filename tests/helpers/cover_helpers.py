@@ -11,6 +11,7 @@ from scipy import ndimage
 from modelyard.anonymizer.detect import detectors
 from modelyard.cli.main import _run
 from modelyard.data.media.regions import Detection
+from modelyard.errors import InputError
 
 RED = (255, 0, 0)
 MASK = ("--method", "mask")
@@ -41,6 +42,18 @@ def find_red(monkeypatch, finds=lambda pixels: True, subjects=("bodies",)):
     monkeypatch.setattr(detectors, "open_detector", open_detector)
     monkeypatch.setattr(detectors, "open_segmenter", lambda *_: lambda pixels, found: list(found))
     return shown
+
+
+def refuse_faces(monkeypatch):
+    """Make the face detector fail to load."""
+    opened = detectors.open_detector
+
+    def open_detector(subject, *more):
+        if subject == "faces":
+            raise InputError("no network")
+        return opened(subject, *more)
+
+    monkeypatch.setattr(detectors, "open_detector", open_detector)
 
 
 def scene(width=64, height=48, person=(10, 8, 26, 40), seed=0):
