@@ -97,6 +97,13 @@ def test_a_doubtful_box_around_a_leg_does_not_uncover_the_rest():
     assert identities(frames) == {1}
 
 
+def test_a_second_box_around_someone_is_no_second_person():
+    def found(i):
+        return [walker(i), Detection("bodies", walker(i, start=11).box, 0.9)][: 1 + (i > 3)]
+
+    assert identities(follow(alone(walker), range(20), found, every=1)) == {1}
+
+
 def meeting(turn, colour):
     """Two people who meet at frame 30, where one hides the other, and then walk on or turn back."""
 

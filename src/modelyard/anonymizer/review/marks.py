@@ -83,7 +83,7 @@ class Marks:
         faces = {n: each for n, each in people.items() if each.subject == "faces"}
         heads = {n: [f for f in faces if is_head_of(faces[f], people[n])] for n in people}
         claims = Counter(face for each in heads.values() for face in each)
-        owners = {}
+        owners: dict[int, int] = {}
         for body, candidates in heads.items():
             if not candidates:
                 continue

@@ -46,7 +46,7 @@ class Thumbnail:
         self, here: tuple[slice, slice], other: "Thumbnail", there: tuple[slice, slice]
     ) -> np.ndarray:
         colours, (low, high) = self._colours[:, *here], other._range
-        return ((low[:, *there] <= colours) & (colours <= high[:, *there])).all(0)
+        return np.logical_and.reduce((low[:, *there] <= colours) & (colours <= high[:, *there]))
 
     @cached_property
     def _range(self) -> tuple[np.ndarray, np.ndarray]:

@@ -89,9 +89,9 @@ def _found(item: MediaFile, config: VideoConfig, finder: Finder, pace: Pace) -> 
     # Face detectors are quick, and often miss a face in one frame that they find in the next.
     dense = [each for each in finder.detectors if each == "faces" and config.every == "auto"]
     sparse = [each for each in finder.detectors if each not in dense]
-    searches = (partial(search, each) if each else None for each in (sparse, dense))
+    some, every = (partial(search, each) if each else None for each in (sparse, dense))
     with closing(SpanReader(item.source, config.start, config.end)) as scout:
-        yield from Search(config, *searches, pace.searched)(_shots(scout))
+        yield from Search(config, some, every, pace.searched)(_shots(scout))
 
 
 def _given(item: MediaFile, config: VideoConfig, given: GivenDetections, pace: Pace) -> Tracked:

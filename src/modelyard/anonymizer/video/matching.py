@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from modelyard.data.media.regions import DOUBTFUL, Box, Detection
+from modelyard.data.media.regions import Box, Detection
 
 # Lengths are in body heights, and times in seconds.
 _JITTER = 0.05  # of a box's centre
@@ -59,13 +59,13 @@ class Estimate:
     """The centre's variance, its covariance with the velocity, and the velocity's variance."""
 
     @classmethod
-    def of(cls, time: float, detection: Detection, pixels: np.ndarray) -> "Estimate":
+    def of(cls, time: float, detection: Detection, pixels: np.ndarray, sure: bool) -> "Estimate":
         left, top, right, bottom = detection.box
         size = complex(max(right - left, 1), max(bottom - top, 1))
         unit = max(size.real, size.imag) * (_FACES_IN_A_BODY if detection.subject == "faces" else 1)
         height, width = pixels.shape[:2]
         at_edge = min(left / width, top / height, 1 - right / width, 1 - bottom / height) < _EDGE
-        centre, sure = complex(left, top) + size / 2, detection.score >= DOUBTFUL
+        centre = complex(left, top) + size / 2
         return cls(
             detection.subject,
             time,

@@ -21,7 +21,8 @@ _LOST = 1.0  # seconds unseen, after which only colours tell who someone is
 _SAME_COLOURS, _LIKE_COLOURS = 0.18, 0.3  # contrasts
 _SHARED = 0.3  # of the smaller of two boxes, from which each holds some of both people
 _STILL = 0.5  # the IoU of two boxes in the same place
-_PART = 0.6  # of a box, which lies on the person of whom it holds a part
+_REPEAT = 0.4  # the IoU from which a weaker box may be around the same person
+_PART = 0.5  # of a box, which lies on the person of whom it holds a part
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,8 @@ class Tracks:
         }
         present = [key for key in expected if not tracks[key].is_lost(time)]
         known = [expected[key] for key in present if tracks[key].is_known]
-        seen = _with_clear([Estimate.of(time, each, pixels) for each in detections], known)
+        seen = [Estimate.of(time, each, pixels, _is_sure(each, detections)) for each in detections]
+        seen = _with_clear(seen, known)
         matches, unclear = self._match(seen, expected)
         lost = [tracks[key] for key in expected if key not in matches.values()]
         people = {key: each for key, each in expected.items() if tracks[key].identity}
@@ -144,6 +146,15 @@ class Tracks:
         }
         costs[list(first)] = costs[:, list(first.values())] = np.inf
         return first | assign(costs, _LIMIT), unclear
+
+
+def _is_sure(detection: Detection, others: Sequence[Detection]) -> bool:
+    """Whether it is likely to be a whole person, and not a second box around one."""
+    return detection.score >= DOUBTFUL and not any(
+        other.score > detection.score and iou(other.box, detection.box) >= _REPEAT
+        for other in others
+        if other.subject == detection.subject
+    )
 
 
 def _last_seen(track: _Track) -> float:
