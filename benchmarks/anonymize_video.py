@@ -38,7 +38,7 @@ def decoded(path):
         return [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]
 
 
-def covered(source, folder, *command):
+def covered(source, folder, *options):
     """The frames, the mask of each one's covers, and the detections by frame."""
     frames = decoded(source)[: 3 if SMOKE else None]
     # Lossless and free of pure black, so that black is what was covered.
@@ -49,7 +49,8 @@ def covered(source, folder, *command):
         for pixels in frames:
             file.mux(stream.encode(av.VideoFrame.from_ndarray(np.maximum(pixels, 1))))
         file.mux(stream.encode(None))
-    measure(*command, copy, "--to", folder / "out", *BODIES, *BLACK)
+    run = measure(*MODELYARD, "anonymize", copy, "--to", folder / "out", *BODIES, *BLACK, *options)
+    record(f"{' '.join(options) or 'defaults'}: time", "s", run.seconds)
     masks = [~each.any(-1) for each in decoded(folder / "out" / copy.name)]
     listed = json.loads((folder / "out/detections.json").read_text())
     numbers = {image["id"]: image["frame"] for image in listed["images"]}
@@ -70,15 +71,19 @@ def labelled(frame, width=0.4, height=1.0):
     return boxes
 
 
-def score_covers(frames, masks):
-    """A person's pixels are those around their label that differ from the empty scene."""
+def empty_scene(frames):
+    """The median of each pixel over the frames in which no one is labelled there."""
     samples = np.stack(frames[::3]).astype(np.float32)
     for index, sample in enumerate(samples):
         for box in labelled(3 * index, 0.6, 1.1).values():
             sample[slices(outward(box))] = np.nan
     samples.sort(0)  # The median, where someone never leaves, is the pavement's grey.
     middle = np.isfinite(samples).sum(0, keepdims=True) // 2
-    scene = np.nan_to_num(np.take_along_axis(samples, middle, 0)[0], nan=190)
+    return np.nan_to_num(np.take_along_axis(samples, middle, 0)[0], nan=190)
+
+
+def score_covers(frames, masks, scene, title=""):
+    """A person's pixels are those around their label that differ from the empty scene."""
     people, background = [], []
     for number, (pixels, mask) in enumerate(zip(frames, masks, strict=True)):
         differs = ndimage.binary_opening(abs(pixels - scene).max(-1) > 50, np.ones((2, 2)))
@@ -89,10 +94,11 @@ def score_covers(frames, masks):
             if differs[window].sum() > 20:
                 people.append(mask[window][differs[window]])
         background.append(mask[empty].mean())
-    record("pixels of people", "%", 100 * np.concatenate(people).mean())
-    record("pixels of background", "%", 100 * np.mean(background))
+    record(f"{title}pixels of people", "%", 100 * np.concatenate(people).mean())
+    record(f"{title}pixels of background", "%", 100 * np.mean(background))
     exposed = sum(each.mean() < 0.9 for each in people)
-    record("people under 90% covered", f"of {len(people)} in all frames", int(exposed), target="0")
+    unit = f"of {len(people)} in all frames"
+    record(f"{title}people under 90% covered", unit, int(exposed), target="0")
 
 
 def score_tracks(detections):
@@ -132,17 +138,28 @@ def pedestrians(data):
     """Covers and tracks of the bodies in pedestrians.mp4, with the defaults."""
     with tempfile.TemporaryDirectory() as scratch:
         source = data / "people_video/pedestrians.mp4"
-        frames, masks, detections = covered(source, Path(scratch), *MODELYARD, "anonymize")
-    score_covers(frames, masks)
+        frames, masks, detections = covered(source, Path(scratch))
+    score_covers(frames, masks, empty_scene(frames))
     score_tracks(detections)
     contact_sheets("pedestrians", frames, masks)
+
+
+def shapes(data):
+    """Boxes against outlines, on the first 40 frames of pedestrians.mp4."""
+    source = data / "people_video/pedestrians.mp4"
+    scene = empty_scene(decoded(source))
+    for shape in ("box", "outline"):
+        with tempfile.TemporaryDirectory() as scratch:
+            part = clip(source, Path(scratch), 40)
+            frames, masks, _ = covered(part, Path(scratch), f"bodies.shape={shape}")
+        score_covers(frames, masks, scene, f"bodies.shape={shape}: ")
 
 
 def person(data):
     """Frames of one_by_one.mp4 with a person and no cover."""
     with tempfile.TemporaryDirectory() as scratch:
         source = data / "people_video/one_by_one.mp4"
-        frames, masks, detections = covered(source, Path(scratch), *MODELYARD, "anonymize")
+        frames, masks, detections = covered(source, Path(scratch))
     present = {i for first, last in PRESENT for i in range(first, last + 1) if i < len(masks)}
     empty = set(range(len(masks))) - present
     record("uncovered", f"of {len(present)} frames", sum(not masks[i].any() for i in present))
@@ -240,4 +257,4 @@ def memory(data):
 
 
 if __name__ == "__main__":
-    main(pedestrians, person, bodies, faces, memory)
+    main(pedestrians, shapes, person, bodies, faces, memory)

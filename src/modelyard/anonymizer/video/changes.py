@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 from PIL import Image
-from scipy import fft, ndimage
+from scipy import fft
 
 from modelyard.data.media.regions import Box
 
@@ -53,8 +53,8 @@ class Thumbnail:
         """The colours that each cell could have after a move by half a cell."""
         low = high = self._colours
         for axis in (1, 2):
-            low = (low + ndimage.minimum_filter1d(low, 3, axis)) // 2
-            high = (high + ndimage.maximum_filter1d(high, 3, axis)) // 2
+            low = (low + _with_neighbours(np.minimum, low, axis)) // 2
+            high = (high + _with_neighbours(np.maximum, high, axis)) // 2
         return low - _CONTRAST, high + _CONTRAST
 
     @cached_property
@@ -77,6 +77,15 @@ class Thumbnail:
             (abs(self._colours - each) > _CONTRAST).sum() for each in (moved, other._colours)
         ]
         return (down, across) if changed[0] < changed[1] else (0, 0)
+
+
+def _with_neighbours(extreme: np.ufunc, values: np.ndarray, axis: int) -> np.ndarray:
+    """A minimum or maximum filter of three cells. SciPy's would take a fifth of a face search."""
+    result = values.copy()
+    source, target = values.swapaxes(0, axis), result.swapaxes(0, axis)
+    extreme(target[1:], source[:-1], out=target[1:])
+    extreme(target[:-1], source[1:], out=target[:-1])
+    return result
 
 
 def _overlap(shift: int, length: int) -> slice:
