@@ -80,7 +80,7 @@ class Thumbnail:
 
 
 def _with_neighbours(extreme: np.ufunc, values: np.ndarray, axis: int) -> np.ndarray:
-    """A minimum or maximum filter of three cells. SciPy's would take a fifth of a face search."""
+    """A minimum or maximum filter of three cells. SciPy's is over ten times as slow."""
     result = values.copy()
     source, target = values.swapaxes(0, axis), result.swapaxes(0, axis)
     extreme(target[1:], source[:-1], out=target[1:])
