@@ -84,12 +84,24 @@ def test_a_later_round_loses_no_box_and_an_earlier_one_uncovers_nobody(shown, ca
     assert (is_masked(CORNER), is_masked(MIDDLE)) == (False, True)
 
 
+def test_a_forgotten_option_does_not_quietly_uncover_what_was_reviewed(shown, capsys):
+    option, before = corrected(KEEP_LEFT), Path("out/a.png").read_bytes()
+    assert run(*option, "--target", "faces") == 2
+    assert "a.png was reviewed with other settings" in capsys.readouterr().err
+    assert Path("out/a.png").read_bytes() == before
+    assert run(*option) == 0
+    assert "keep these visible:\n  a.png: 1 body" in capsys.readouterr().err
+    assert run(*option, "--target", "faces") == 0
+    assert "the outputs hid bodies, and their new versions will not" in capsys.readouterr().err
+
+
 def test_a_person_is_known_by_place_and_not_by_id(shown, capsys):
     def listing(*boxes):
         found = [{"bbox": [box[0], box[1], box[2] - box[0], box[3] - box[1]]} for box in boxes]
         return *coco({"a.png": found, "b.png": []}), "--target", "bodies"
 
-    assert run(*corrected(KEEP_LEFT), *listing(RIGHT, LEFT)) == 0
+    option = corrected(KEEP_LEFT)
+    assert run(*listing(RIGHT, LEFT)) == run(*option, *listing(RIGHT, LEFT)) == 0
     assert visible("out/a.png") == [1, 0]
     assert on_page()["a.png"]["corrections"][0]["id"] == 2
     assert "check the corrections" not in capsys.readouterr().err

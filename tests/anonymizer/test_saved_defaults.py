@@ -126,3 +126,7 @@ def test_a_deepprivacy2_config_changes_no_folder_of_the_first_release(typed):
     assert old[0] == old[1]
     new = settings.with_defaults(now, settings.values_of(AnonymizeJob()))
     assert (new.generator.faces.crop, new.faces.margin) == ("fdf256", typed.get("margin", 0))
+    masked = settings.with_defaults(
+        AnonymizeJob(**described, faces=typed), settings.values_of(AnonymizeJob())
+    )
+    assert masked.faces.margin == typed.get("margin", AnonymizeJob().faces.margin)

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import count, islice
 
 import numpy as np
@@ -78,12 +79,32 @@ def test_frames_near_a_sighting_are_covered_and_no_others(seen, bridge):
     assert [covers(people, walker(0)) for people in frames] == near
 
 
+@pytest.mark.parametrize("score", [1, 0.5])
 @pytest.mark.parametrize(("hold", "covered"), [(5, True), (3, False)])
-def test_someone_who_waits_behind_a_sign_stays_covered(hold, covered):
-    people = alone(lambda i: walker(20))
-    frames = list(follow(people, range(60), lambda i: [walker(20)] * (not 10 < i < 50), hold=hold))
-    assert all(covers(each, walker(20)) for each in frames) == covered
+def test_someone_who_waits_behind_a_sign_stays_covered(hold, covered, score):
+    person = replace(walker(20), score=score)
+    found = lambda i: [person] * (not 10 < i < 50)  # noqa: E731
+    frames = list(follow(alone(lambda i: person), range(60), found, hold=hold))
+    assert all(covers(each, person) for each in frames) == covered
     assert (identities(frames) == {1}) == covered
+
+
+def test_a_child_beside_an_adult_has_a_track_of_their_own():
+    people = [(walker(0, 100, side=30), RED), (walker(0, 124, top=40, side=14), BLUE)]
+    assert identities(follow(lambda i: people, range(5), every=1)) == {1, 2}
+
+
+def test_a_newcomer_is_covered_beforehand_though_a_neighbour_is_missed_just_then():
+    old, new = walker(0, 100), walker(0, 130)
+    found = lambda i: [old] * (i != 20) + [new] * (i >= 20)  # noqa: E731
+    frames = list(follow(lambda i: [(old, RED), (new, BLUE)], range(30), found, every=1))
+    assert all(covers(people, new) and covers(people, old) for people in frames[10:])
+
+
+def test_someone_who_crosses_a_dark_picture_between_two_searches_is_covered():
+    people = lambda i: [(walker(i, speed=15), (32, 32, 32))] * (3 <= i <= 12)  # noqa: E731
+    frames = list(follow(people, range(16), ground=lambda i: np.full_like(GROUND, 20), rate=30))
+    assert all(covers(frames[i], walker(i, speed=15)) for i in range(3, 13))
 
 
 def test_a_doubtful_box_around_a_leg_does_not_uncover_the_rest():

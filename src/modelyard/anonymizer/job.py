@@ -60,6 +60,7 @@ class _Command:
                 if worker.job is not self.job:
                     pending = self._go_without_models(pending, worker.job)
             destination.guard_edited(pending)
+            self._guard_settings(pending)
             total = len(destination.items)
             if done := total - len(pending) - len(outcome.failures):
                 log.info(f"{done:,} of {total:,} files are done already")
@@ -117,6 +118,23 @@ class _Command:
             else:
                 doable.append(item)
         return doable
+
+    def _guard_settings(self, pending: Sequence[MediaFile]) -> None:
+        """An option that is left out by mistake must not quietly uncover what was reviewed."""
+        corrected, hidden = {each.name for each in self.new_corrections}, set()
+        for item in pending:
+            record = self.destination.record(item)
+            if not record or record.made_from.startswith(tuple(self.settings)):
+                continue
+            if record.name in corrected and record.corrections != self._corrections(item).digest:
+                raise InputError(
+                    f"{record.name} was reviewed with other settings than this command has. Repeat "
+                    "that command with all its options, and add --corrections. To change the "
+                    "settings, first run this one without --corrections."
+                )
+            hidden |= {mark["subject"] for mark in record.review.get("marks", [])}
+        if dropped := sorted(hidden - self.job.searches.keys()):
+            log.warning(f"the outputs hid {' and '.join(dropped)}, and their new versions will not")
 
     def _write_outputs(self, pending: Sequence[MediaFile], worker: Worker) -> None:
         destination, outcome = self.destination, self.outcome

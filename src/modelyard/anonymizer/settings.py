@@ -91,7 +91,8 @@ def with_defaults(job: AnonymizeJob, saved: Mapping[str, Any]) -> AnonymizeJob:
     if kept := differences(values_of(job), values_of(filled)):
         lines = [f"{key}: {old} (now {new})" for key, (new, old) in kept.items()]
         log.info(f"The folder keeps the defaults that it began with:{listing(lines)}")
-    if filled.generator.faces.crop and "margin" not in job.faces.model_fields_set:
+    in_crops = filled.generator.faces.crop and filled.method_for("faces") == "generate"
+    if in_crops and "margin" not in job.faces.model_fields_set:
         # In DeepPrivacy2's crops, the hole is the detector's box.
         return filled.model_copy(update={"faces": filled.faces.model_copy(update={"margin": 0.0})})
     return filled

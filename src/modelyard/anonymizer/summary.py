@@ -33,7 +33,7 @@ def summarise(destination: Destination, outcome: Outcome, asked: Iterable[str]) 
     """`asked` names the subjects that are hidden besides people."""
     names = {destination.name(item) for item in destination.items}
     written, too_small, hidden = 0, 0, Counter[str]()
-    nobody, others, doubts, with_misses = [], [], [], 0
+    nobody, others, doubts, kept, with_misses = [], [], [], [], 0
     for record, _ in destination.records():
         if record.name in outcome.stale:
             continue
@@ -44,16 +44,25 @@ def summarise(destination: Destination, outcome: Outcome, asked: Iterable[str]) 
         hidden.update(record.subjects or {_EITHER: record.people})
         with_misses += bool(record.review.get("misses"))
         doubts += [f"{record.name}: {warning}" for warning in record.warnings]
+        if shown := [
+            each for each in record.review.get("corrections", []) if each["action"] == "keep"
+        ]:
+            subjects = Counter(each["subject"] for each in shown)
+            kept.append(f"{record.name}: {_listed(subjects)}")
         if not record.people and not record.corrections:
             nobody.append(record.name)
+    if not written:
+        return
     log.info(
         f"Hid {_listed(hidden)} in {counted(written, 'file')}, written to {destination.folder}."
     )
+    if kept:
+        log.info(f"The corrections keep these visible:{listing(sorted(kept))}")
     if too_small:
         log.info(f"masked {counted(too_small, 'region')} too small for the generator")
     if nobody:
         log.warning(f"nobody was found, so nothing is hidden, in:{listing(sorted(nobody), 5)}")
-    if written and (unseen := [subject for subject in asked if not hidden[subject]]):
+    if unseen := [subject for subject in asked if not hidden[subject]]:
         log.warning(f"these subjects were found in no file: {', '.join(unseen)}")
     if others:
         log.warning(

@@ -196,3 +196,10 @@ def test_the_same_networks_are_taken_whole_and_another_generator_is_refused(trai
     torch.testing.assert_close(weights("same"), weights(trained), atol=0, rtol=0)
     with pytest.raises(InputError, match="generator tensors fit"):
         modelyard.train(config, "other", [*start, "task.generator.width=3"])
+
+
+def test_a_random_backbone_of_init_from_does_not_replace_a_pretrained_one(data, cnn, caplog):
+    random = projected(data, {"name": cnn, "pretrained": False})
+    modelyard.train(random, "random", ["train.steps=0"])
+    modelyard.train(projected(data, cnn), "run", ["train.steps=0", "init_from=random"])
+    assert "The discriminator starts afresh" in caplog.text

@@ -20,6 +20,11 @@ from modelyard.errors import InputError
 _MASK_SIDE = 1024  # masks are made no larger, since a model gives a hundred of them
 _STORED = 0.05  # A query that is less likely than this to be any object is not worth storing.
 _SATURATED = 0.8  # of the queries
+# Of COCO's 91 names these have no annotations, so a model that lists them never finds them.
+_NEVER_ANNOTATED = {
+    *("street sign", "hat", "shoe", "eye glasses", "plate", "mirror", "window", "desk", "door"),
+    "blender",
+}
 
 
 class TransformerDetector:
@@ -29,6 +34,8 @@ class TransformerDetector:
         self.subject, self.search = subject, search
         self.processor, model, self.segments = _load(search.detector)
         names = {int(index): plain_label(name) for index, name in model.config.id2label.items()}
+        if set(names.values()) >= _NEVER_ANNOTATED:
+            names = {index: name for index, name in names.items() if name not in _NEVER_ANNOTATED}
         wanted = search.labels_of(subject, names.values())
         self.labels = [index for index, name in names.items() if name in wanted]
         if not self.labels:

@@ -12,6 +12,7 @@ from modelyard.data.media.regions import Box
 
 _SIDE = 256  # the most cells along a frame
 _CONTRAST = 20  # of 255 levels; noise and compression change a cell by less
+_LEAST_CONTRAST = 6  # in a dark or hazy picture, where people differ from the rest by little
 
 
 class Thumbnail:
@@ -55,7 +56,8 @@ class Thumbnail:
         for axis in (1, 2):
             low = (low + _with_neighbours(np.minimum, low, axis)) // 2
             high = (high + _with_neighbours(np.maximum, high, axis)) // 2
-        return low - _CONTRAST, high + _CONTRAST
+        contrast = int(np.clip(self._colours[:, ::4, ::4].std() / 2, _LEAST_CONTRAST, _CONTRAST))
+        return low - contrast, high + contrast
 
     @cached_property
     def _phases(self) -> np.ndarray:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from operator import itemgetter
 
 from modelyard.anonymizer.video_config import VideoConfig
-from modelyard.data.media.regions import DOUBTFUL, Box, Detection, hull, iou
+from modelyard.data.media.regions import DOUBTFUL, Box, Detection, grow, hull, iou
 
 EPSILON = 1e-6
 _PACE_SECONDS = 0.5  # a person's speed is measured over this long
@@ -26,12 +26,21 @@ def hold(config: VideoConfig) -> float:
 
 def covers(sightings: Sequence[Sighting], time: float, config: VideoConfig) -> list[Detection]:
     """What hides one person at `time`. Their sightings are in order of time."""
+    found = _along(sightings, time, config)
+    if len(sightings) > 1 and sightings[0][1].bridged and time < sightings[1][0]:
+        # The track starts with a guess at who they were, and they may be new after all.
+        found += _along(sightings[1:], time, config)
+    return found
+
+
+def _along(sightings: Sequence[Sighting], time: float, config: VideoConfig) -> list[Detection]:
     person = _locate(sightings, time, config, held=0)
     if person and person.score >= DOUBTFUL:
         return [person]
     # A doubtful box often holds just a part of someone, so the frame also counts as missed.
     sure = [each for each in sightings if each[1].score >= DOUBTFUL]
-    return list(filter(None, [person, _locate(sure, time, config, hold(config))]))
+    found = list(filter(None, [person, _locate(sure, time, config, hold(config))]))
+    return found or list(filter(None, [_locate(sightings, time, config, hold(config))]))
 
 
 def _locate(
@@ -57,7 +66,7 @@ def _locate(
     else:
         return None
     # The person may have stood still or moved on, and an outline would miss a limb that moved.
-    box = grown(hull(nearest.box, box), slack * nearest.scale * math.sqrt(min(away, 1)))
+    box = grow(hull(nearest.box, box), slack * nearest.scale * math.sqrt(min(away, 1)))
     return Detection(nearest.subject, box, nearest.score, None, nearest.identity, bridged=True)
 
 
@@ -83,7 +92,3 @@ def _between(a: Box, b: Box, share: float) -> Box:
 
 def centre(box: Box) -> tuple[float, float]:
     return (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
-
-
-def grown(box: Box, pixels: float) -> Box:
-    return box[0] - pixels, box[1] - pixels, box[2] + pixels, box[3] + pixels

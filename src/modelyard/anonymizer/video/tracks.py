@@ -10,10 +10,10 @@ from itertools import permutations
 
 import numpy as np
 
-from modelyard.anonymizer.video.covers import EPSILON, Sighting, centre, covers, grown, hold, reach
+from modelyard.anonymizer.video.covers import EPSILON, Sighting, centre, covers, hold, reach
 from modelyard.anonymizer.video.matching import Estimate, assign
 from modelyard.anonymizer.video_config import VideoConfig
-from modelyard.data.media.regions import DOUBTFUL, Detection, area, intersection, iou
+from modelyard.data.media.regions import DOUBTFUL, Detection, area, grow, intersection, iou
 
 _LIMIT = 14  # the highest cost of a match
 _CLEAR = 0.5  # how much more it must cost to exchange two people
@@ -182,12 +182,14 @@ def _host(seen: Estimate, people: Iterable[tuple[_Track, Estimate]], is_new: boo
         if person.subject != seen.subject:
             continue
         overlap = iou(seen.box, person.box)
-        inside = area(intersection(seen.box, grown(person.box, person.size.imag / 10)))
-        is_slight = not seen.sure or seen.size.imag < person.size.imag / 1.5
+        inside = area(intersection(seen.box, grow(person.box, person.size.imag / 10)))
+        is_alike = seen.contrast(person) <= _LIKE_COLOURS
+        # A small box that is sure and has colours of its own may be a child.
+        is_slight = not seen.sure or (is_alike and seen.size.imag < person.size.imag / 1.5)
         is_part = is_slight and inside >= _PART * area(seen.box)
         # A second box that is there again in the next search may be a second person.
         is_repeat = is_new and track.estimate.time == seen.time and overlap >= _SHARED
-        if is_part or (is_repeat and seen.contrast(person) <= _LIKE_COLOURS):
+        if is_part or (is_repeat and is_alike):
             hosts.append((overlap, track.identity))
     return max(hosts)[1] if hosts else None
 

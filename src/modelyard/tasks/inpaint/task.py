@@ -85,6 +85,9 @@ class InpaintTask(Task[InpaintCard]):
         return super()._initial_weights(path)
 
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        if card and _backbone_sources(card) != _backbone_sources(self.data.card):
+            # Its heads were trained on other features, and its backbones must not replace ours.
+            tensors = {k: v for k, v in tensors.items() if not k.startswith("discriminator.")}
         table = self.data.embed_map
         return tensors if table is None else tensors | {"embed_map": table}
 
@@ -157,3 +160,8 @@ class InpaintTask(Task[InpaintCard]):
     def _model_info(cls, card: InpaintCard, name: str, folder: Path, format: str) -> ModelInfo:
         snippet = snippets.with_modelyard(name, "crops", ', to="painted"')
         return ModelInfo(snippet, pipeline="image-to-image", preprocessing=["size", "subject"])
+
+
+def _backbone_sources(card: Mapping[str, Any]) -> list[tuple[str, bool]]:
+    projected = card.get("discriminator", {}).get("projected") or {"backbones": []}
+    return [(each["name"], each["pretrained"]) for each in projected["backbones"]]

@@ -61,22 +61,22 @@ function reveal(action) {
     id,
     ...(file.video ? { start, end, path } : { box: path[0].slice(2) }),
   }));
-  const names = (action ? added : marks)
-    .map((each) => `${noun(each.subject)} ${each.id}`)
-    .join(" and ");
-  const box = boxNow(selected);
+  const named = (things) => things.map((each) => `${noun(each.subject)} ${each.id}`);
+  const names = named(action ? added : marks).join(" and ");
+  const overlap = ([from, to, ...box], [first, last, ...other]) =>
+    from <= last &&
+    first <= to &&
+    area(common(other, box)) > 0.5 * Math.min(area(box), area(other));
   const over = file.marks.filter(
     (each) =>
-      box &&
-      boxNow(each) &&
       !added.includes(each) &&
       !revealOf(each) &&
-      area(common(boxNow(each), box)) > 0.5 * Math.min(area(box), area(boxNow(each))),
+      selected.path.some((row) => each.path.some((other) => overlap(row, other))),
   );
   const advice = [
     action === "keep" &&
       over.length &&
-      `The covers of ${over.map((each) => each.id).join(", ")} stay on top.`,
+      `These covers stay on top${file.video ? " at times" : ""}: ${named(over).join(", ")}.`,
     action && file.video && "Play the track through: it may pass to another person.",
   ]
     .filter(Boolean)
