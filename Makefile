@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv
-OWN_ENVIRONMENTS := .venv/ultralytics/.ready .venv/autogluon/.ready .venv/llamafactory/.ready
+OWN_ENVIRONMENTS := $(foreach name,ultralytics autogluon llamafactory garden,.venv/$(name)/.ready)
 # Modules are compiled as they are first imported, which is quicker than compiling all at install.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -89,6 +89,7 @@ gpu-rehearsal: .venv/.dev
 .venv/ultralytics/.ready: PACKAGES = ultralytics timm
 .venv/autogluon/.ready: PACKAGES = autogluon.multimodal
 .venv/llamafactory/.ready: PACKAGES = llamafactory==0.9.5 galore-torch apollo-torch
+.venv/garden/.ready: PACKAGES = tf-models-official==2.20.0
 $(OWN_ENVIRONMENTS): | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
 	$(UV) pip install --quiet --python $(@D) $(PACKAGES)

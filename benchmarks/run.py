@@ -16,7 +16,7 @@ from harness import HERE, PEERS, results_folder
 
 USUAL = ["engine", "classify", "heads", "trust", "scale", "multitask", "privacy", "vlm", "gan_step"]
 USUAL += ["gan", "anonymize", "anonymize_video", "operators", "tables", "serve", "distil"]
-USUAL += ["vlm_preferences", "vlm_adapters", "vlm_scale", "vlm_audio"]
+USUAL += ["garden", "routines", "vlm_preferences", "vlm_adapters", "vlm_scale", "vlm_audio"]
 ON_A_GPU = ["gpu.resnet", "gpu.lora", "gpu.private", "gpu.gan", "gpu.operator"]
 
 

@@ -14,9 +14,9 @@ task:
       width: 32
       head_width: 64
       augment: []
-  loss: {reconstruction: 0.5, feature_matching: 4}   # both speed up so short a run
+  loss: {reconstruction: 0.5, feature_matching: 2}   # both speed up so short a run
   metrics: {during: [], final: [kid_dinov2, fd_dinov2, diversity_dinov2]}
-train: {steps: 5400, batch_size: 4, log_every: 50}
-optimizer: {lr: 0.008}   # four times the usual rate
+train: {steps: 3600, batch_size: 8, log_every: 50}
+optimizer: {lr: 0.004}   # twice the usual rate
 schedule: {type: linear, warmup: 0, floor: 0.25}
 evaluation: {every: 600}

@@ -311,7 +311,18 @@ def test_a_dinner_plate_is_not_a_number_plate():
 
 
 def test_a_label_that_coco_names_but_never_annotates_is_refused():
-    unused = "street sign,hat,shoe,eye glasses,plate,mirror,window,desk,door,blender".split(",")
+    unused = [
+        "street sign",
+        "hat",
+        "shoe",
+        "eye glasses",
+        "plate",
+        "mirror",
+        "window",
+        "desk",
+        "door",
+        "blender",
+    ]
     tiny_detr(transformers.DetrForObjectDetection, labels=["car", *unused])
     with pytest.raises(InputError, match=r"cannot find hat(.|\n)*Its labels are: car$"):
         open_detector("hat", SubjectConfig(detector="model"))

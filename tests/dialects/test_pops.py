@@ -151,8 +151,10 @@ def test_every_training_field_is_honoured_or_noted(caplog, monkeypatch):
     )
     assert (config.seed, config.evaluation.every, config.checkpoint.every) == (3, 7, 9)
     assert (config.schedule.type, config.tracking.to) == ("cosine", ())
-    for key in ("clip_strength", "report_to", "use_clip_loss", "device", "log_image_frequency"):
+    for key in ("clip_strength", "report_to", "use_clip_loss", "device"):
         assert key in caplog.text
+    other = modelyard.load_config(path, ["--device=cuda:3", "--log_image_frequency=40"])
+    assert (other.runtime.device, other.task.previews.every) == ("cuda:3", 40)
     assert modelyard.load_config(path, ["--lora_rank=4"]).task.tune == "lora:4"
 
 

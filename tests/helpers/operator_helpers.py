@@ -67,7 +67,7 @@ def kandinsky(seed=0):
 
 
 @functools.cache
-def decoder():
+def decoder(levels=1):
     import diffusers as library
 
     torch.manual_seed(0)
@@ -86,11 +86,16 @@ def decoder():
         attention_head_dim=4,
     )
     movq = library.VQModel(
-        block_out_channels=(32,), latent_channels=4, num_vq_embeddings=64, norm_type="spatial"
+        block_out_channels=(32,) * levels,
+        down_block_types=("DownEncoderBlock2D",) * levels,
+        up_block_types=("UpDecoderBlock2D",) * levels,
+        latent_channels=4,
+        num_vq_embeddings=64,
+        norm_type="spatial",
     )
     scheduler = library.DDPMScheduler(variance_type="learned_range")
     library.KandinskyV22Pipeline(unet, scheduler, movq).save_pretrained(
-        folder := scratch("decoder")
+        folder := scratch(f"decoder-{levels}")
     )
     return folder
 
@@ -140,7 +145,7 @@ def layout(mode, folder, count=6):
             classes = np.zeros((140, 80), np.uint8)
             classes[:10, :20], classes[10:75, 5:70], classes[75:, 5:70] = 1, 4, 6
             images = {"image": noise(n, (80, 140)), "mask": Image.fromarray(classes)}
-            rows.append({name: {"bytes": _png(image)} for name, image in images.items()})
+            rows.append({name: {"bytes": png(image)} for name, image in images.items()})
         elif mode == "table":
             for turn in range(2):
                 names = f"a{n}.png", f"b{turn}.png", f"t{n}{turn}.png"
@@ -161,7 +166,7 @@ def layout(mode, folder, count=6):
     return folder
 
 
-def _png(image):
+def png(image):
     image.save(buffer := io.BytesIO(), "PNG")
     return buffer.getvalue()
 

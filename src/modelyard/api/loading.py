@@ -115,15 +115,16 @@ def task_of(card: Mapping[str, Any], path: Path) -> str:
 
 def compose(
     expression: str,
-    operators: Mapping[str, StrPath],
+    operators: Mapping[str, StrPath] | None = None,
     inputs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> list[dict[str, Any]]:
     """Run a tree such as `scene(texture(a.jpg, b.jpg), c.jpg)` on runs or exports by name.
 
+    `texture`, `scene`, `union` and `instruct` are pOps' published operators, unless they are given.
     `inputs` gives words of the tree their values: paths, Pillow images, bytes, tensors or texts.
     The options are those of `modelyard compose`. Each result has its `embedding`.
     """
     from modelyard.tasks.operator.compose.composer import compose
 
-    return compose(expression, operators, inputs, **options)
+    return compose(expression, operators or {}, inputs, **options)

@@ -1,5 +1,6 @@
 """Registers tasks, and trains or checks a config."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -85,6 +86,23 @@ def train(
         raise InputError(f"The task {config.task.type} reads its data from files. Give task.data.")
     with objects.active():
         return (time_budget.train if config.train.time else trainer.train)(kind, config, folder)
+
+
+def train_from_each_checkpoint(config: Config[Any], out: Path, timeout: float) -> None:
+    """Train a run in `out` from each checkpoint of the run `init_from`, as they appear."""
+    from modelyard.runs.folder import RunFolder
+    from modelyard.runs.watch import new_checkpoints
+    from modelyard.runs.weights import read_checkpoint
+
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError("following a run's checkpoints takes one process")
+    source = RunFolder(Path(config.init_from or ""))
+    for step in new_checkpoints(source, timeout):
+        start = out / f"step-{step}.safetensors"  # A copy, since the source removes old ones.
+        if not start.exists():
+            out.mkdir(parents=True, exist_ok=True)
+            read_checkpoint(source, step).write(start)
+        train(config.replace(init_from=str(start.absolute())), out / f"step-{step}")
 
 
 def check(config: Config[Any], out: StrPath = ".") -> Config[Any]:

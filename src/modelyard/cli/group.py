@@ -1,6 +1,7 @@
 """The command group, and the arguments and options that several commands share."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -67,10 +68,19 @@ checkpoint_option = click.option(
     shell_complete=completion.checkpoints,
     help="Use a checkpoint instead of the final weights.",
 )
+
+
+class _Device(click.Choice):
+    """The kinds of device, and a GPU by its number."""
+
+    def convert(self, value: Any, *arguments: Any) -> str:  # type: ignore[override]
+        return value if re.fullmatch(r"cuda:\d{1,4}", value) else super().convert(value, *arguments)
+
+
 device_option = click.option(
     "--device",
-    type=click.Choice(["auto", "cpu", "cuda", "mps"]),
-    help="Where the models run.  [default: auto]",
+    type=_Device(["auto", "cpu", "cuda", "mps"]),
+    help="Where the models run; cuda:N is one GPU.  [default: auto]",
 )
 new_folder_option = click.option(
     "--to", type=PATH, metavar="DIR", required=True, help="A new or empty folder."

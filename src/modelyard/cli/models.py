@@ -73,7 +73,11 @@ if TYPE_CHECKING:
 @click.option(
     "--gallery", type=PATH, metavar="DIR", help="operator: show the nearest of these images."
 )
-@click.option("--decoder", metavar="MODEL", help="operator: render with this diffusers pipeline.")
+@click.option(
+    "--decoder",
+    metavar="MODEL",
+    help="operator: render with this diffusers pipeline, or with none.",
+)
 @click.option("--ip-adapter", metavar="MODEL", help="operator: the decoder's IP-Adapter weights.")
 @click.option(
     "--truncation",

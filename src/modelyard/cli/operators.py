@@ -82,7 +82,9 @@ def pairs(mode: str, objects: Path, backgrounds: Path | None, to: Path, **option
 )
 @click.option("--steps", type=click.IntRange(1, 1000), help="Denoising steps; 1 gives the mean.")
 @click.option("--gallery", type=PATH, metavar="DIR", help="Show the nearest of these images.")
-@click.option("--decoder", metavar="MODEL", help="Render with this diffusers pipeline.")
+@click.option(
+    "--decoder", metavar="MODEL", help="Render with this diffusers pipeline, or with none."
+)
 @click.option("--ip-adapter", metavar="MODEL", help="The decoder's IP-Adapter weights.")
 @device_option
 @as_json
@@ -91,7 +93,11 @@ def compose(
 ) -> None:
     """Run a tree of operators. A folder stands for each image in it, and _ for a dropped input.
 
+    Without an --operator of that name, texture, scene, union and instruct are pOps' published
+    operators, and --to draws their results with Kandinsky 2.2.
+
     \b
+    modelyard compose 'texture(a.jpg, b.jpg)' --to out
     modelyard compose 'scene(texture(a.jpg, b.jpg), c.jpg)' --gallery photos --to out \\
         --operator scene=runs/scene --operator texture=runs/texture
     """
@@ -107,7 +113,7 @@ def compose(
     if base and not any(source["path"].endswith(".pth") for source in sources.values()):
         raise click.UsageError("--base belongs to a learned_prior.pth; a run knows its own")
     if not (as_json or options["to"] or options["gallery"] or options["decoder"]):
-        raise click.UsageError("the result is an embedding. Add --gallery, --to or --json.")
+        raise click.UsageError("the result is an embedding. Add --to DIR, --gallery DIR or --json.")
     from modelyard.tasks.operator.compose.composer import Composer, job_of
 
     composer = Composer(job_of(tree, sources, **given(options)))

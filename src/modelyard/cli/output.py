@@ -13,7 +13,7 @@ import click
 from modelyard.cli.pipes import reader_is_gone
 from modelyard.console import advancing, log, progress
 from modelyard.errors import InputError, counted, listing
-from modelyard.runs.log import intervals, worth_showing
+from modelyard.runs.log import intervals, listed, worth_showing
 from modelyard.runs.predictions import WithColumns, flat_row, write_rows
 
 
@@ -46,8 +46,8 @@ def score_table(scores: Mapping[str, Mapping[str, float]]) -> str:
     """A line for each set, then a row for each class from metrics named `metric/class`."""
     lines = []
     for dataset, values in scores.items():
-        overall = [f"{k} {v:.4f}" for k, v in worth_showing(values).items() if k != "count"]
-        lines.append(f"{dataset} ({counted(int(values['count']), 'sample')}): {', '.join(overall)}")
+        overall = listed(worth_showing(values), ".4f")
+        lines.append(f"{dataset} ({counted(int(values['count']), 'sample')}): {overall}")
         if ends := intervals(values):
             spans = (f"{name} {low:.4f} to {high:.4f}" for name, (low, high) in ends.items())
             lines.append(f"  95% intervals: {', '.join(spans)}")

@@ -79,6 +79,10 @@ def train(
     out = out or _usual_folder(sources, asked.out)
     if asked.action == "train":
         api.train(config, out)
+    elif asked.action == "follow":
+        from modelyard.api.training import train_from_each_checkpoint
+
+        train_from_each_checkpoint(config, out, **asked.arguments)
     elif asked.action == "export":
         write_export(out, **asked.arguments)
     else:

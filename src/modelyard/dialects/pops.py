@@ -10,8 +10,9 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from modelyard.config.layers import read_override
 from modelyard.config.spellings import one_or_more
 from modelyard.dialects.source_config import SourceConfig, Translation
+from modelyard.engine.config import Device
 from modelyard.optim.config import Share
-from modelyard.tasks.operator.config import KANDINSKY_PRIOR
+from modelyard.tasks.operator.config import KANDINSKY_DECODER, KANDINSKY_PRIOR
 
 _MODES = ("texture", "scene", "union", "instruct", "clothes")
 _TRAINING = (
@@ -27,7 +28,6 @@ _TRAINING = (
 _INFERENCE = ("prior_path", "dir_a", "output_dir_name")
 _DATA = "datasets/generated/generated_things"
 _ATR = "hf://datasets/mattmdjaga/human_parsing_dataset"
-_DECODER = "kandinsky-community/kandinsky-2-2-decoder"
 _SDXL = {
     "name": "stabilityai/stable-diffusion-xl-base-1.0",
     "ip_adapter": "h94/IP-Adapter/sdxl_models/ip-adapter_sdxl.bin",
@@ -88,7 +88,6 @@ def _training(file: SourceConfig) -> Translation:
     else:
         file.ignored("pOps sends it nothing; tracking=NAME does", "report_to")
     file.ignored("pOps never reads them", "use_clip_loss", "scheduler_path", "cache_root")
-    file.ignored("sheets come with each validation", "log_image_frequency")
     file.note("for learned_prior.pth, run: modelyard export RUN --format pops --to DIR")
     return Translation(config, file.get("output_dir", str, "results/my_pops_model"))
 
@@ -156,15 +155,18 @@ def _steps(file: SourceConfig) -> dict[str, Any]:
 
 
 def _previews(file: SourceConfig, mode: str, wanted: bool) -> dict[str, Any]:
+    previews = {"count": 0, "every": max(0, file.get("log_image_frequency", int, 500)) or None}
+    file.ignored("there are no sheets", "img_size")
+    if wanted or previews["every"]:
+        file.note(
+            f"to render the sheets as pOps does, add task.previews.decoder={KANDINSKY_DECODER}"
+        )
+        previews["size"] = file.get("img_size", PositiveInt, 512)
     if not wanted:
-        keys = ("n_val_images", "img_size", "val_dataset_path", "textures_dir")
-        file.ignored("log_validation turns the sheets off", *keys)
-        return {"count": 0}
-    file.note(f"to render the sheets as pOps does, add task.previews.decoder={_DECODER}")
-    previews = {
-        "count": file.get("n_val_images", NonNegativeInt, 10),
-        "size": file.get("img_size", PositiveInt, 512),
-    }
+        keys = ("n_val_images", "val_dataset_path", "textures_dir")
+        file.ignored("log_validation turns their sheets off", *keys)
+        return previews
+    previews["count"] = file.get("n_val_images", NonNegativeInt, 10)
     if mode == "clothes":
         file.ignored("clothes shows its held-out rows", "val_dataset_path", "textures_dir")
         return previews
@@ -209,10 +211,10 @@ def _runtime(file: SourceConfig) -> dict[str, Any]:
         "workers": file.get("num_workers", NonNegativeInt, "auto"),
         "tf32": file.get("allow_tf32", bool, False),
     }
-    if file.peek("device") == "cpu":
-        return runtime | {"device": file.get("device", str)}
-    file.ignored("each process takes its own accelerator, if there is one", "device")
-    return runtime
+    if file.peek("device") in ("cuda", "cuda:0"):
+        file.ignored("the first GPU is taken anyway, if there is one", "device")
+        return runtime
+    return runtime | {"device": file.get("device", Device, "auto")}
 
 
 def _inference(file: SourceConfig) -> Translation:
@@ -233,7 +235,9 @@ def _inference(file: SourceConfig) -> Translation:
         inputs["b"] = {"texts": file.get("texts", _Texts) or "adjectives"}
         if inputs["b"]["texts"] == "adjectives":
             file.note("without texts, the built-in adjectives are run, which are not pOps'")
-    decoders: list[dict[str, Any]] = [{"name": file.get("kandinsky_decoder_repo", str, _DECODER)}]
+    decoders: list[dict[str, Any]] = [
+        {"name": file.get("kandinsky_decoder_repo", str, KANDINSKY_DECODER)}
+    ]
     if file.get("use_ipadapter", bool):
         decoders.append(_SDXL)
     if file.get("use_depth", bool):

@@ -25,10 +25,11 @@ class Translation:
     """The native config. Relative paths count from the working directory."""
     out: str | None = None
     """The run folder, if the file names one. `--out` wins."""
-    action: Literal["train", "eval", "watch", "export"] = "train"
-    """What `modelyard train` does with the run folder."""
+    action: Literal["train", "follow", "eval", "watch", "export"] = "train"
+    """What `modelyard train` does with the run folder. `follow` trains a run inside it from each
+    checkpoint of `init_from`, as they appear."""
     arguments: dict[str, Any] = field(default_factory=dict)
-    """For export, `to` and `checkpoint`; for watch, `timeout`."""
+    """For export, `to` and `checkpoint`; for watch and follow, `timeout`."""
 
 
 class SourceConfig:
@@ -65,6 +66,11 @@ class SourceConfig:
     def lay(self, layer: Node) -> None:
         """Put a layer over the files and under the `key=value` overrides."""
         self._layers.append(layer)
+        self._merge()
+
+    def lay_under(self, layer: Node) -> None:
+        """Put defaults under the files."""
+        self._layers.insert(0, layer)
         self._merge()
 
     def resolve_references(self) -> None:

@@ -18,7 +18,7 @@ from modelyard.config.section import Section
 from modelyard.optim.config import EmaConfig, OptimizerConfig, ScheduleConfig
 from modelyard.runs.config import TrackingConfig
 
-Device = Literal["auto", "cpu", "cuda", "mps"]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d{1,4})?)$", examples=["cuda:1"])]
 Precision = Literal["fp32", "bf16", "fp16"]
 Name = Annotated[str, Field(pattern=r"^\w[\w-]*$")]
 
@@ -62,10 +62,22 @@ class RecoveryConfig(Section):
 
     shorthand = "attempts"
 
-    attempts: PositiveInt = 3
+    former_defaults: ClassVar = {"max_loss": None, "max_loss_from": 0}
+
+    attempts: NonNegativeInt = 3
     """How many batches may be passed over before the run stops."""
     spike: Annotated[float, Field(gt=1)] | None = None
     """Also recover when a step's loss is this many times the recent mean, from step 21 on."""
+    max_loss: PositiveFloat | None = None
+    """Also recover when a step's loss is above this."""
+    max_loss_from: NonNegativeInt = 0
+    """The step from which `max_loss` holds."""
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        if self.max_loss_from and not self.max_loss:
+            raise ValueError("max_loss_from needs a max_loss")
+        return self
 
 
 class TrainConfig(Section):
@@ -255,7 +267,8 @@ class RuntimeConfig(Section):
     """How the hardware is used. None of this changes which samples a step sees."""
 
     device: Device = "auto"
-    """`auto` takes CUDA, then Apple's MPS, then the CPU."""
+    """`auto` takes CUDA, then Apple's MPS, then the CPU. With `cuda:N`, a machine's processes take
+    the GPUs from that one on."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 where the hardware has it, fp16 with loss scaling on older GPUs, else fp32."""
     workers: NonNegativeInt | Literal["auto"] = "auto"

@@ -68,7 +68,7 @@ class Evaluator:
         everything = step == last_step or (step == 0 and self.config.final == "best")
 
         def is_due(name: str, each: Evaluation) -> bool:
-            own = self.config.sets[name].every if name in self.config.sets else None
+            own = self.config.sets[name].every if name in self.config.sets else each.every
             regular = everything or pace.due(own or self.config.every, step)
             return (step == 0 and each.before) or (regular and not each.test)
 

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from modelyard.console import log
 from modelyard.data.validate import refuse_too_many
+from modelyard.engine.config import RecoveryConfig
 from modelyard.engine.distributed.world import World
 from modelyard.engine.learner import StepOutput
 from modelyard.engine.state import TrainState
@@ -55,9 +56,14 @@ class MetricsLogger:
     """Writes to metrics.jsonl and the trackers, and shows scores on the console."""
 
     def __init__(
-        self, metrics: MetricLog, world: World, sizes: Mapping[str, int], spike: float | None
+        self,
+        metrics: MetricLog,
+        world: World,
+        sizes: Mapping[str, int],
+        recovery: RecoveryConfig | None,
     ) -> None:
-        self.metrics, self.world, self.sizes, self.spike = metrics, world, sizes, spike
+        self.metrics, self.world, self.sizes = metrics, world, sizes
+        self.limits = recovery or RecoveryConfig()
         self.trackers, self._callbacks = Trackers(), supplied().callbacks
         self.halts = False
         """Whether a callback has asked to end the run."""
@@ -136,8 +142,10 @@ class MetricsLogger:
         if not sums:
             return
         loss = sum(abs(total) / (entry.output.counts[name] or 1) for name, total in sums.items())
-        recent = state.recent_loss
-        if self.spike and recent and entry.step > _SETTLING_STEPS and loss > self.spike * recent:
+        recent, spike, most = state.recent_loss, self.limits.spike, self.limits.max_loss
+        if most and entry.step >= self.limits.max_loss_from and loss > most:
+            raise Diverged(entry.step, f"the loss is {loss:.4g}, above its limit of {most:g}")
+        if spike and recent and entry.step > _SETTLING_STEPS and loss > spike * recent:
             raise Diverged(entry.step, f"the loss spiked from {recent:.4g} to {loss:.4g}")
         state.recent_loss = loss if recent is None else 0.9 * recent + 0.1 * loss
 

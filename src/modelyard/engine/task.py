@@ -92,6 +92,8 @@ class Evaluation:
     """Score only so many samples, which the stream's `some` picks."""
     batch_size: int | None = None
     """Samples on a device at a time, if not as many as in training."""
+    every: int | str | None = None
+    """How often it is scored, if not as `evaluation.every` says."""
 
 
 class Workbench(Protocol):

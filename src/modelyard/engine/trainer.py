@@ -131,11 +131,8 @@ class Trainer:
                 self.learner.trial(plan, self.loaders.first_batches(streams_of(plan)))
             self.ranking = self.evaluator.try_out(self.steps)
 
-        recovery = self.config.train.recovery
         sizes = {name: sampler.size for name, sampler in self.loaders.samplers.items()}
-        self.logger = MetricsLogger(
-            self.run.metrics, world, sizes, recovery.spike if recovery else None
-        )
+        self.logger = MetricsLogger(self.run.metrics, world, sizes, self.config.train.recovery)
         self.checkpointer = Checkpointer(self.run, world, self.config.checkpoint.keep, model.model)
 
     @property
@@ -344,8 +341,9 @@ class Trainer:
         step = self.world.on_main(self.run.checkpoints.resume_point)
         if not recovery or len(self.recoveries) >= recovery.attempts or step is None:
             kept = "" if step is None else f" The checkpoint of step {step} is kept."
-            used = f" All {recovery.attempts} recoveries are used up." if recovery else ""
-            advice = "" if recovery else ", or set train.recovery=3 to go past such batches"
+            attempts = recovery.attempts if recovery else 0
+            used = f" All {attempts} recoveries are used up." if attempts else ""
+            advice = "" if attempts else ", or set train.recovery=3 to go past such batches"
             raise ModelyardError(
                 f"{diverged}.{used}{kept}\nTrain a new run with a lower optimizer.lr or with "
                 f"optimizer.clip_norm{advice}."

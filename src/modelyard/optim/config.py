@@ -60,7 +60,7 @@ RARE_OPTIONS: dict[str, dict[str, bool | float]] = {
     "keras_sgd": {"lr_decay": 0.0},
     "keras_rmsprop": {"rho": 0.9, "centered": False},
     "keras_adam": {"amsgrad": False},
-    "keras_adagrad": {"initial_accumulator": 0.1},
+    "keras_adagrad": {"initial_accumulator": 0.1, "legacy": False},
     "keras_adafactor": {"beta2_power": 0.8, "min_scale": 1e-3, "clip_threshold": 1.0},
     "keras_lars": {"trust": 1e-3, "classic_momentum": True},
 }

@@ -137,7 +137,7 @@ class Adam(Rule):
 
 
 class Adagrad(Rule):
-    """Keras' Adagrad."""
+    """Keras' Adagrad. Its legacy version adds epsilon after taking the root, not before."""
 
     usual: ClassVar = {"eps": 1e-7}
 
@@ -145,7 +145,10 @@ class Adagrad(Rule):
         _shrink(group, weights)
         sums = self.slots("square", weights, group["initial_accumulator"])
         torch._foreach_addcmul_(sums, grads, grads)
-        roots = torch._foreach_sqrt(torch._foreach_add(sums, group["eps"]))
+        if group["legacy"]:
+            roots = _root_plus(sums, group["eps"])
+        else:
+            roots = torch._foreach_sqrt(torch._foreach_add(sums, group["eps"]))
         torch._foreach_addcdiv_(weights, grads, roots, -group["lr"])
 
 

@@ -9,6 +9,9 @@ from typing import Any
 
 from modelyard.console import log
 
+# An operator still reports its scores under these names too, which do not explain themselves.
+_FORMER_NAMES = re.compile(r"(recall|cosine|text_cosine)(_a|_b|_mean)?")
+
 
 def headline(values: Mapping[str, float]) -> dict[str, float]:
     """The scores of a set without those for single classes, and without the ends of intervals."""
@@ -38,6 +41,7 @@ def worth_showing(values: Mapping[str, float]) -> dict[str, float]:
         name: value
         for name, value in headline(values).items()
         if not (re.fullmatch(r"top\d+", name) and value == 1 and 0 < len(classes) <= int(name[3:]))
+        and not ("retrieval_accuracy" in values and _FORMER_NAMES.fullmatch(name))
     }
 
 
@@ -46,16 +50,28 @@ def with_ends(values: Mapping[str, float]) -> dict[str, float]:
     return worth_showing(values) | {name: values[name] for name in _ends(values)}
 
 
-def listed(values: Mapping[str, float]) -> str:
-    return ", ".join(f"{key} {value:.4g}" for key, value in values.items() if key != "count")
+def listed(
+    values: Mapping[str, float], digits: str = ".4g", remarks: Mapping[str, str] | None = None
+) -> str:
+    """The scores in a line. A baseline, named SCORE_of_BASELINE, stands beside its score."""
+    beside: dict[str, list[str]] = {}
+    for name, value in values.items():
+        score, _, baseline = name.partition("_of_")
+        if baseline and score in beside:
+            beside[score].append(f"{baseline.replace('_', ' ')} {value:{digits}}")
+        elif name != "count":
+            beside[name] = [remarks[name]] if remarks and name in remarks else []
+    return ", ".join(
+        f"{name} {values[name]:{digits}}" + (f" ({'; '.join(more)})" if more else "")
+        for name, more in beside.items()
+    )
 
 
 def with_interval(values: Mapping[str, float]) -> str:
     """The scores that are worth showing, in a line. The first that has an interval shows it."""
-    shown = {name: f"{name} {value:.4g}" for name, value in worth_showing(values).items()}
-    for name, (low, high) in list(intervals(values).items())[:1]:
-        shown[name] += f" (95% interval {low:.3f} to {high:.3f})"
-    return ", ".join(text for name, text in shown.items() if name != "count")
+    first = list(intervals(values).items())[:1]
+    remarks = {name: f"95% interval {low:.3f} to {high:.3f}" for name, (low, high) in first}
+    return listed(worth_showing(values), remarks=remarks)
 
 
 class MetricLog:

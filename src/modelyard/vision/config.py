@@ -19,7 +19,7 @@ from modelyard.config.section import Section
 Probability = Annotated[float, Field(ge=0, le=1)]
 Portion = Annotated[float, Field(gt=0, le=1)]
 Pixels = Annotated[int, Field(ge=4, le=8192)]
-Geometry = Literal["standard", "garden"]
+Geometry = Literal["standard", "garden", "garden_vision"]
 
 DINOV2_SIZE = 168
 """Not the 518 px of its last training phase: docs/heads.md has what other sizes score."""
@@ -49,7 +49,9 @@ class ModelConfig(Section):
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """Arguments for timm's model, such as `drop_path_rate`, or keys of a transformers config.
     Garden's models take `bn_momentum` (torch's: 1 minus Keras'), `bn_eps`, `activation`,
-    `drop_rate` and, except for VGG, `drop_path_rate`."""
+    `drop_rate` and, except for VGG, `drop_path_rate`. With `variant: vision` they are those of
+    Garden's experiments, and take `se_ratio` too, and ResNet-RS's `deep_stem`, `pooled_shortcut`
+    and `stem_convolution`."""
     mean: tuple[float, float, float] | None = None
     """Subtracted from red, green and blue, which run from 0 to 1. By default the model's own."""
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None

@@ -1,4 +1,4 @@
-"""Where to crop an image and how to resize the crop: our way, and TensorFlow's."""
+"""Where to crop an image and how to resize the crop: our way, and Model Garden's two."""
 
 import math
 import random
@@ -14,9 +14,13 @@ Range = tuple[float, float]
 Box = tuple[int, int, int, int]
 """Top, left, height and width."""
 
-INTERPOLATIONS = {"standard": "bicubic", "garden": "tensorflow-bilinear"}
-
-_ATTEMPTS = 100
+INTERPOLATIONS: dict[Geometry, str] = {
+    "standard": "bicubic",
+    "garden": "tensorflow-bilinear",
+    "garden_vision": "tensorflow2-bilinear",
+}
+GARDEN_CROP = 0.875
+"""The share of the short side in the centre crop of Garden's experiments."""
 
 
 def centre_box(height: int, width: int, crop: float, geometry: Geometry) -> tuple[int, int, int]:
@@ -25,20 +29,28 @@ def centre_box(height: int, width: int, crop: float, geometry: Geometry) -> tupl
         side = max(1, round(min(height, width) * crop))
         return side, (height - side) // 2, (width - side) // 2
     side = max(1, int(min(height, width) * crop + 1e-9))  # or 240 / 272 * 272 would give 239
-    return side, (height - side + 1) // 2, (width - side + 1) // 2
+    if geometry == "garden":
+        return side, (height - side + 1) // 2, (width - side + 1) // 2
+    exact = min(height, width) * crop
+    return side, int((height - exact) / 2), int((width - exact) / 2)
 
 
 def random_box(pixels: np.ndarray, area: Range, ratio: Range, geometry: Geometry) -> Box:
+    rows, columns = pixels.shape[:2]
     if geometry == "garden":
-        return _distorted_box(len(pixels), pixels.shape[1], area, ratio)
+        return _distorted_box(rows, columns, area, ratio, attempts=100)
+    if geometry == "garden_vision":
+        box = _distorted_box(rows, columns, area, ratio, attempts=10)
+        side, top, left = centre_box(rows, columns, GARDEN_CROP, geometry)
+        return (top, left, side, side) if box[2:] == (rows, columns) else box
     image = torch.from_numpy(pixels).permute(2, 0, 1)
     return RandomResizedCropAndInterpolation.get_params(image, area, ratio)
 
 
-def _distorted_box(rows: int, columns: int, area: Range, ratio: Range) -> Box:
+def _distorted_box(rows: int, columns: int, area: Range, ratio: Range, attempts: int) -> Box:
     """As TensorFlow samples: the aspect and then the height are uniform, not the area."""
     least, most = (share * rows * columns for share in area)
-    for _ in range(_ATTEMPTS):
+    for _ in range(attempts):
         aspect = random.uniform(*ratio)
         lowest = max(1, round(math.sqrt(least / aspect)))
         highest = min(round(math.sqrt(most / aspect)), rows, int((columns + 0.5 - 1e-7) / aspect))
@@ -56,14 +68,15 @@ def to_square(pixels: np.ndarray, size: int, geometry: Geometry) -> np.ndarray:
     """uint8 HxWx3 in and out."""
     if geometry == "standard" or pixels.shape[:2] == (size, size):
         return resize(pixels, size, size)
-    rows = _interpolate(pixels.reshape(len(pixels), -1), size).reshape(size, -1, 3)
-    columns = _interpolate(rows.transpose(1, 0, 2).reshape(rows.shape[1], -1), size)
+    offset = 0.5 if geometry == "garden_vision" else 0
+    rows = _interpolate(pixels.reshape(len(pixels), -1), size, offset).reshape(size, -1, 3)
+    columns = _interpolate(rows.transpose(1, 0, 2).reshape(rows.shape[1], -1), size, offset)
     return np.rint(columns).astype(np.uint8).reshape(size, size, 3).transpose(1, 0, 2)
 
 
-def _interpolate(rows: np.ndarray, size: int) -> np.ndarray:
-    """Row i is read at i * in / out: no half-pixel offset, and no antialiasing."""
-    places = np.arange(size) * len(rows) / size
+def _interpolate(rows: np.ndarray, size: int, offset: float) -> np.ndarray:
+    """Without antialiasing. TensorFlow 2 puts a pixel's centre at the offset 0.5, and 1 at 0."""
+    places = ((np.arange(size) + offset) * len(rows) / size - offset).clip(0)
     first = places.astype(np.intp)
     share = (places - first).astype(np.float32)[:, None]
     return rows[first] * (1 - share) + rows[np.minimum(first + 1, len(rows) - 1)] * share

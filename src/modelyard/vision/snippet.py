@@ -49,7 +49,7 @@ def onnx_snippet(card: ImageCard, name: str) -> tuple[str, str]:
         "applies the run's `window`": "window" in view,
         "decodes large JPEGs in draft mode": has_draft(view),
         "resizes as Model Garden does, which moves the scores a little": (
-            EvalTransform.of(view).geometry == "garden"
+            EvalTransform.of(view).geometry != "standard"
         ),
         "tells unknown images": "unknown" in card,
     }

@@ -64,8 +64,9 @@ class EvalTransform:
 
     @classmethod
     def of(cls, spec: InputSpec) -> "EvalTransform":
-        is_garden = spec.get("interpolation") == INTERPOLATIONS["garden"]
-        return cls(spec["size"], spec["crop"], "garden" if is_garden else "standard")
+        geometries = {name: geometry for geometry, name in INTERPOLATIONS.items()}
+        geometry = geometries.get(spec.get("interpolation", ""), "standard")
+        return cls(spec["size"], spec["crop"], geometry)
 
     def crop(self, pixels: np.ndarray) -> Crop:
         height, width, _ = pixels.shape

@@ -153,8 +153,8 @@ def test_retrieval_equals_nearest_neighbours_whatever_the_batches():
     results = targets + torch.randn(30, 6) / 2
     columns = {"result": results, "inputs": inputs, "target": targets, "loss": torch.ones(30)}
     columns |= {"index": torch.arange(30), "preview": torch.zeros(30, dtype=torch.bool)}
-    metric = Retrieval({name: each[11:] for name, each in columns.items()})
-    metric.merge(Retrieval({name: each[:11] for name, each in columns.items()}))
+    metric = Retrieval({name: each[11:] for name, each in columns.items()}, "xy")
+    metric.merge(Retrieval({name: each[:11] for name, each in columns.items()}, "xy"))
     guesses = {"": results, "_a": inputs[:, 0], "_b": inputs[:, 1], "_mean": inputs.mean(1)}
     for suffix, guess in guesses.items():
         distances = cdist(guess, targets, "cosine")

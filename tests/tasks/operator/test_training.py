@@ -228,3 +228,25 @@ def test_an_operator_of_another_encoder_is_no_starting_point():
     modelyard.train(config(), "run", ["train.steps=0"])
     with pytest.raises(InputError, match="another encoder"):
         modelyard.train(config(), "next", ["init_from=run", f"task.model={kandinsky(1)}"])
+
+
+def test_scores_explain_themselves_beside_their_baselines(capsys):
+    scores = modelyard.train(config(new=True), "run", ["train.steps=0"])["val"]
+    said = capsys.readouterr().err
+    # Before any step, the operator is its shortcut.
+    assert scores["target_cosine"] == scores["target_cosine_of_linear_shortcut"] == scores["cosine"]
+    assert scores["target_cosine_of_texture_alone"] == scores["cosine_b"] != scores["cosine_a"]
+    assert "; linear shortcut " in said and "; object alone " in said and "recall" not in said
+    assert "No decoder is known for" in said
+    modelyard.load("run")
+    assert "--gallery DIR shows the nearest" in capsys.readouterr().err
+
+
+def test_training_sheets_come_at_their_own_interval():
+    modelyard.train(config(), "run", ["task.previews.every=2", "evaluation.every=3"])
+    captions = {
+        path.stem: [item["caption"][0] for item in json.loads(path.read_text())["items"]]
+        for path in Path("run/previews").iterdir()
+    }
+    own = {step: ["training example" in each for each in found] for step, found in captions.items()}
+    assert own == {"step-2": [True], "step-3": [False], "step-4": [False, True]}

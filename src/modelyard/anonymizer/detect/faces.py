@@ -140,9 +140,10 @@ def _session(model: bytes, device: str) -> Any:
     options.intra_op_num_threads = int(threads) if threads.isdecimal() else 0
     # A spinning thread would take a core from the video encoder.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    providers = ["CPUExecutionProvider"]
-    if device in ("auto", "cuda") and "CUDAExecutionProvider" in runtime.get_available_providers():
-        providers.insert(0, "CUDAExecutionProvider")
+    providers: list[Any] = ["CPUExecutionProvider"]
+    (kind, _, number), cuda = device.partition(":"), "CUDAExecutionProvider"
+    if kind in ("auto", "cuda") and cuda in runtime.get_available_providers():
+        providers.insert(0, (cuda, {"device_id": int(number)}) if number else cuda)
     elif device not in ("auto", "cpu"):
         log.warning(f"this onnxruntime cannot use {device}, so the face detector runs on the CPU")
     return runtime.InferenceSession(model, options, providers=providers)

@@ -23,6 +23,7 @@ _SHARED = 0.3  # of the smaller of two boxes, from which each holds some of both
 _STILL = 0.5  # the IoU of two boxes in the same place
 _REPEAT = 0.4  # the IoU from which a weaker box may be around the same person
 _PART = 0.5  # of a box, which lies on the person of whom it holds a part
+_WITHIN = 0.95
 
 
 @dataclass(frozen=True)
@@ -184,9 +185,10 @@ def _host(seen: Estimate, people: Iterable[tuple[_Track, Estimate]], is_new: boo
         overlap = iou(seen.box, person.box)
         inside = area(intersection(seen.box, grow(person.box, person.size.imag / 10)))
         is_alike = seen.contrast(person) <= _LIKE_COLOURS
-        # A small box that is sure and has colours of its own may be a child.
-        is_slight = not seen.sure or (is_alike and seen.size.imag < person.size.imag / 1.5)
-        is_part = is_slight and inside >= _PART * area(seen.box)
+        is_slight = not seen.sure or seen.size.imag < person.size.imag / 1.5
+        # A sure box with colours of its own that sticks out may be a child beside them.
+        least = _WITHIN if seen.sure and not is_alike else _PART
+        is_part = is_slight and inside >= least * area(seen.box)
         # A second box that is there again in the next search may be a second person.
         is_repeat = is_new and track.estimate.time == seen.time and overlap >= _SHARED
         if is_part or (is_repeat and is_alike):

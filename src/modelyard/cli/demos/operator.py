@@ -71,5 +71,6 @@ def show(out: Path, overrides: Sequence[str]) -> tuple[Path, Path]:
         *("--gallery", folder / "gallery", "--to", out / "composed"),
     )
     log.info("Neither operator has seen a yellow star. The result is an embedding.")
+    log.info("To train an operator that draws its results, start from: modelyard init operator")
     log.info(f"The sheet in {out / 'composed'} shows which of 64 images are nearest to it.")
     return out / "place.yaml", out / "place"

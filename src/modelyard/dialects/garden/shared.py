@@ -1,6 +1,5 @@
 """What both of Model Garden's trainers have: `runtime`, privacy and initial weights."""
 
-import os
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt
@@ -73,8 +72,11 @@ def adapt_to_privacy(root: Keys, config: dict[str, Any]) -> None:
     del task["freeze_batchnorm"]
     if config["runtime"].pop("parallel", {}).get("sync_batchnorm"):
         root.ignored("a private run shares no statistics", "task.model.norm_activation.use_sync_bn")
-    if task.pop("log_accuracy", False):
+    if task.pop("log_accuracy", False) | task.pop("log_top5", False):
         root.ignored("a private run logs no training statistic", "train.metrics")
+    if not config["train"].get("recovery", {}).get("attempts", True):
+        del config["train"]["recovery"]
+        root.ignored("a private run takes every step", "trainer.loss_upper_bound")
     if l2 := task.pop("l2", None):
         decay = 2 * (l2["weight"] if isinstance(l2, dict) else l2)
         if optimizer.get("type") == "keras_sgd":
@@ -89,7 +91,8 @@ def adapt_to_privacy(root: Keys, config: dict[str, Any]) -> None:
 
 def initial_weights(keys: Keys, name: str) -> str | None:
     path: str = keys.get(name, str, "")
-    marks = (f"{path}.index", f"{path}/saved_model.pb", f"{path}/checkpoint")
-    if path and ("://" in path or path.endswith(".h5") or any(map(os.path.exists, marks))):
-        keys.refuse(name, "TensorFlow's weights cannot be read. Name a local modelyard run.")
+    if "://" in path:
+        keys.refuse(name, "initial weights must be on this machine. Copy them here.")
+    elif path.endswith(".h5"):
+        keys.refuse(name, "Keras' .h5 files are not read. Name a checkpoint or a SavedModel.")
     return path or None

@@ -76,6 +76,7 @@ def numerics(device: torch.device) -> str:
 
 def choose_device(wanted: str = "auto") -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
+    wanted, _, first = wanted.partition(":")
     if wanted == "auto":
         wanted = next(kind for kind, found in present.items() if found)
     if not present.get(wanted):
@@ -83,9 +84,13 @@ def choose_device(wanted: str = "auto") -> torch.device:
         raise InputError(f"torch cannot find the device {wanted} here. Use one of: {usable}.")
     if wanted != "cuda":
         return torch.device(wanted)
-    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-    if index >= torch.cuda.device_count():
-        raise InputError(f"there are more processes than GPUs ({torch.cuda.device_count()})")
+    index = int(first or 0) + int(
+        os.environ.get("LOCAL_RANK", 0 if first else torch.cuda.current_device())
+    )
+    if index >= (count := torch.cuda.device_count()):
+        if first:
+            raise InputError(f"there is no cuda:{index}. The last GPU here is cuda:{count - 1}.")
+        raise InputError(f"there are more processes than GPUs ({count})")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 

@@ -37,9 +37,10 @@ from modelyard.tasks.image.trust.facts import facts_of
 from modelyard.tasks.image.trust.recipe import resolve_trust
 from modelyard.vision import explain
 from modelyard.vision.augment import TrainTransform
-from modelyard.vision.backbones import backbone, dinov2, garden, own, readout
+from modelyard.vision.backbones import backbone, dinov2, garden, garden_weights, own, readout
 from modelyard.vision.backbones.backbone import BackboneInfo
-from modelyard.vision.config import AugmentConfig, Geometry, ModelConfig
+from modelyard.vision.backbones.tf_checkpoint import TfCheckpoint
+from modelyard.vision.config import AugmentConfig, ModelConfig
 from modelyard.vision.geometry import INTERPOLATIONS
 from modelyard.vision.onnx import Outputs, open_onnx
 from modelyard.vision.own_transform import OwnTransform, without_changes
@@ -186,7 +187,6 @@ class ImageTask(Task[CardT]):
         crop: float | Literal["whole"],
         decode_size: int | None,
         start_sizes: list[int | None],
-        geometry: Geometry = "standard",
     ) -> ImageCard:
         if max(filter(None, start_sizes), default=0) > size:
             raise InputError(f"augment.start_size must not exceed the image size, {size}")
@@ -203,7 +203,7 @@ class ImageTask(Task[CardT]):
                 "jpeg_draft": config.task.jpeg_draft == "all",
                 "crop": crop,
                 "size": size,
-                "interpolation": INTERPOLATIONS[geometry],
+                "interpolation": INTERPOLATIONS[config.task.geometry],
                 "mean": list(self._info.mean),
                 "std": list(self._info.std),
             },
@@ -270,6 +270,17 @@ class ImageTask(Task[CardT]):
             return TrainTransform(base, config, draws, patch, **options)
         then = TrainTransform(base, without_changes(config), draws, patch, **options)
         return OwnTransform(supplied().transform, then)
+
+    def _initial_weights(self, path: Path) -> Weights:
+        if not (checkpoint := TfCheckpoint.find(path)):
+            return super()._initial_weights(path)
+        tensors = garden_weights.read(checkpoint, self._card["backbone"])
+        # A checkpoint does not name its classes, so its head goes to one with as many.
+        count = len(tensors.get("head.bias", ()))
+        alike = [h.splits.classes for h in self._class_heads() if len(h.splits.classes) == count]
+        if alike:
+            log.info(f"init_from: the head's {count:,} outputs become the classes, in their order.")
+        return Weights({"classes": list(alike[0] if alike else ())}, tensors)
 
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         if not any(name.startswith("backbone.") for name in tensors):  # a plain timm file

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, PositiveFloat, model_validator
 
 from modelyard.engine.config import TaskConfig
-from modelyard.vision.config import L2Config, ModelConfig, Pixels, Portion, Tune
+from modelyard.vision.config import Geometry, L2Config, ModelConfig, Pixels, Portion, Tune
 
 DATA_KEYS = ("data.train", "data.val", "data.test", "data.exclude", "data.on_error")
 
@@ -18,6 +18,7 @@ class ImageTaskConfig(TaskConfig):
         *("image_folder", "mask_folder", "mask_suffix"),
     )
     former_defaults: ClassVar = {
+        "geometry": "standard",
         "jpeg_draft": "all",
         "window": None,
         "transform": None,
@@ -66,10 +67,14 @@ class ImageTaskConfig(TaskConfig):
     image_size: Pixels | Literal["auto"] = "auto"
     """The side of the model's input. `auto` is the model's own, but less for a classifier of small
     images: from scratch, their size; with only a head to fit, twice that, and at least 128."""
+    geometry: Geometry = "standard"
+    """How images are cropped and resized. `garden` is the way of Model Garden's legacy classifier,
+    and `garden_vision` that of its experiments: TensorFlow's random crop, and a bilinear resize
+    without antialiasing."""
     eval_crop: Portion | Literal["whole", "auto"] = "auto"
     """The share of the short side that the centre crop of evaluation and prediction keeps, or
     the `whole` image stretched to a square. `auto` is whole with segmentation, size / (size + 32)
-    with Garden's geometry, and otherwise 1."""
+    with the geometry `garden`, 0.875 with `garden_vision`, and otherwise 1."""
     jpeg_draft: Literal["train", "all"] = "train"
     """Which large JPEGs are decoded at a fraction of their size, which is faster. With `all`,
     held-out and predicted ones are too, and a file may score unlike its pixels given directly."""

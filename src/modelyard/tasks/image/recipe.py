@@ -1,7 +1,7 @@
 """Defaults that all image tasks share."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,9 +11,16 @@ from modelyard.console import log
 from modelyard.engine.config import Config
 from modelyard.errors import InputError
 from modelyard.tasks.image.config import ImageTaskConfig
+from modelyard.vision.geometry import GARDEN_CROP
 from modelyard.vision.spec import BackboneSpec
 
 _FEWEST_IMAGES, _FEWEST_PER_CLASS = 50, 5
+
+
+def eval_crop(task: ImageTaskConfig, size: int) -> float | Literal["whole"]:
+    if task.eval_crop != "auto":
+        return task.eval_crop
+    return {"garden": size / (size + 32), "garden_vision": GARDEN_CROP}.get(task.geometry, 1.0)
 
 
 def lr_factor(config: Config[Any], backbone: BackboneSpec) -> float:

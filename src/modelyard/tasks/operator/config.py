@@ -1,7 +1,7 @@
 """The `task` section of an operator, and the job that composes trained ones."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from modelyard.config.interval import Interval
 from modelyard.config.job import JobConfig
 from modelyard.config.paths import Location, NameOrPath
 from modelyard.config.section import Section
@@ -20,6 +21,7 @@ from modelyard.data.config import GroupKeys
 from modelyard.engine.config import Config, Device, Name, TaskConfig
 
 KANDINSKY_PRIOR = "kandinsky-community/kandinsky-2-2-prior"
+KANDINSKY_DECODER = "kandinsky-community/kandinsky-2-2-decoder"
 SIGLIP = "google/siglip-base-patch16-224"
 NEW = "new"
 
@@ -141,8 +143,12 @@ class PreviewConfig(Section):
 
     shorthand = "count"
 
+    former_defaults: ClassVar = {"every": None}
+
     count: NonNegativeInt = 6
     """The number of sheets at each evaluation."""
+    every: Interval | None = None
+    """This often, also score up to 64 training examples, as `train_sample`, and show one."""
     size: Annotated[int, Field(ge=16)] = 128
     """The side of a sheet's tiles."""
     a: Location | None = None
@@ -165,6 +171,8 @@ class OperatorConfig(TaskConfig):
     data_keys = tuple(
         f"data.{key}" for key in ("train", "val", "test", "backgrounds", "randoms", "on_error")
     )
+
+    _newly_translated = ("previews.every", "previews.size")
 
     type: Literal["operator"] = "operator"
     """The task."""
@@ -227,6 +235,14 @@ class OperatorSourceConfig(Section):
     name, if that is a mode. Otherwise the operator takes two images."""
 
 
+PUBLISHED_REPOSITORY = "pOpsPaper/operators"
+PUBLISHED = {
+    "texture": "models/texturing/learned_prior.pth",
+    **{name: f"models/{name}/learned_prior.pth" for name in ("scene", "union", "instruct")},
+}
+"""pOps' operators on the Hugging Face Hub, by their names in a tree."""
+
+
 class InputConfig(Section):
     """The values that a word of the tree takes in turn. A path alone is `path`."""
 
@@ -261,8 +277,9 @@ class ComposeJob(JobConfig):
     """What to do."""
     tree: str
     """An expression such as `scene(texture(a.jpg, b.jpg), c.jpg)`."""
-    operators: dict[Name, OperatorSourceConfig]
-    """The operators by the names that the tree uses."""
+    operators: dict[Name, OperatorSourceConfig] = Field(default_factory=dict)
+    """The operators by the names that the tree uses. Unless they are given here, `texture`,
+    `scene`, `union` and `instruct` are pOps' published ones."""
     inputs: dict[Name, InputConfig] = Field(default_factory=dict)
     """Values for words of the tree. Every combination is run."""
     seeds: Seeds = (0,)
@@ -276,7 +293,8 @@ class ComposeJob(JobConfig):
     gallery: Location | None = None
     """A folder whose nearest images are shown for each result."""
     decoders: Annotated[tuple[DecoderConfig, ...], one_or_more(DecoderConfig)] = ()
-    """Pipelines that render each result."""
+    """Pipelines that render each result. If this and `gallery` are left out, and there is a `to`,
+    Kandinsky 2.2's decoder renders the results of operators on its encoder."""
     decoder_seeds: Seeds = (0,)
     """The decoders' seeds. Each gives a different rendering."""
     show_mean: bool = False

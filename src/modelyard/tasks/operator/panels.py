@@ -13,17 +13,21 @@ from modelyard.runs.schema import GalleryItem, Panel, Result
 from modelyard.tasks.operator.data.streams import EvalSample
 from modelyard.tasks.operator.data.views import View
 from modelyard.tasks.operator.render import ImageDecoder, Tile, sheet
+from modelyard.tasks.operator.scores import SCORES
 
 
-def baselines(name: str, result: Result, slots: Sequence[str]) -> Panel:
+def baselines(name: str, result: Result) -> Panel:
     values = result["values"]
-    metrics = [each for each in ("text_cosine", "recall", "cosine") if each in values]
-    titles = {"": "the operator"}
-    titles |= {end: f"{slot} alone" for end, slot in zip(("_a", "_b"), slots, strict=False)}
+    metrics = [each for each in SCORES if each in values]
+    suffixes = [
+        key.removeprefix("target_cosine") for key in values if key.startswith("target_cosine")
+    ]
     rows = [
-        [title, *(values[metric + suffix] for metric in metrics)]
-        for suffix, title in (titles | {"_mean": "the inputs' mean"}).items()
-        if f"recall{suffix}" in values
+        [
+            suffix.removeprefix("_of_").replace("_", " ") or "the operator",
+            *(values[metric + suffix] for metric in metrics),
+        ]
+        for suffix in suffixes
     ]
     title = f"Against the baselines ({name}, {counted(int(values['count']), 'target')})"
     return {"type": "table", "title": title, "columns": ["", *metrics], "rows": rows}
@@ -35,6 +39,7 @@ def sheets(
     slots: Sequence[str],
     side: int,
     decoder: ImageDecoder | None,
+    remark: str | None = None,
 ) -> list[GalleryItem]:
     """One gallery item for each example among `Retrieval.details`' previews."""
 
@@ -62,6 +67,6 @@ def sheets(
             tiles.append((title, shown(entry["result"], first)))
         how = "Results are decoded." if decoder else "Each result is shown as its nearest target."
         page = sheet([tiles], side)
-        caption = [*filter(None, [example.text]), how]
+        caption = [*filter(None, [remark, example.text]), how]
         items.append({"jpeg": thumbnail(page, page.size), "caption": caption, "wide": True})
     return items

@@ -13,7 +13,7 @@ from modelyard.data.splits import require_same_split
 from modelyard.engine.config import Config
 from modelyard.engine.init_from import source_card
 from modelyard.errors import InputError
-from modelyard.tasks.operator.config import NEW, SIGLIP, OperatorConfig
+from modelyard.tasks.operator.config import KANDINSKY_PRIOR, NEW, SIGLIP, OperatorConfig
 from modelyard.tasks.operator.data.dataset import OperatorDataset
 from modelyard.tasks.operator.data.layouts import Item
 from modelyard.tasks.operator.model import files, shortcut
@@ -87,6 +87,12 @@ def card(config: OperatorRun, examples: OperatorDataset, encoder: FrozenEncoder)
             )
         encoder.require_short(examples.instructions(), shape.positions - images)
     log.info(f"prior: {model.name}, {shape.layers} layers of {shape.width}, on {task.encoder.name}")
+    if not (encoder.decoder or task.previews.decoder):
+        log.info(
+            f"No decoder is known for {task.encoder.name}, so this operator cannot draw new "
+            "images. --gallery shows its results as the nearest images of a folder. To draw them, "
+            f"tune Kandinsky's prior instead: task.model={KANDINSKY_PRIOR}"
+        )
     return {
         "mode": task.mode,
         "slots": list(examples.slots),

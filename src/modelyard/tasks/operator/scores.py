@@ -1,27 +1,31 @@
 """Cosine to the target and retrieval of it, for the operator and for baselines without one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from modelyard.metrics.intervals import wilson
 from modelyard.metrics.metric import Metric
 
 _ROWS = 1024
+SCORES = {"goal_cosine": "text_cosine", "retrieval_accuracy": "recall", "target_cosine": "cosine"}
+"""Each score with its name in release 0.2.0, which is reported too. The first ranks the steps."""
 
 
 class Retrieval(Metric):
     """Scores the operator and the baselines by retrieval among all targets of the set.
 
-    Columns: `index`, `result`, `inputs`, `target`, `loss`, perhaps `goal`, and `preview`, which
-    marks the rows that are shown but not scored.
+    Columns: `index`, `result`, `inputs`, `target`, `loss`, perhaps `goal` and `shortcut`, and
+    `preview`, which marks the rows that are shown but not scored.
     """
 
-    def __init__(self, columns: Mapping[str, Tensor], with_embeddings: bool = False) -> None:
-        self.parts = [columns]
-        self.with_embeddings = with_embeddings
+    def __init__(
+        self, columns: Mapping[str, Tensor], slots: Sequence[str], with_embeddings: bool = False
+    ) -> None:
+        self.parts, self.slots, self.with_embeddings = [columns], slots, with_embeddings
 
     def merge(self, other: Self) -> None:
         self.parts += other.parts
@@ -37,16 +41,25 @@ class Retrieval(Metric):
         if not len(rows["index"]):
             return {}
         inputs = rows["inputs"]
-        guesses = {"": rows["result"], "_a": inputs[:, 0]}
+        # The suffix of each guess's scores, that of release 0.2.0, and the guess.
+        guesses: list[tuple[str, str | None, Tensor]] = [("", "", rows["result"])]
+        if "shortcut" in rows:
+            guesses.append(("_of_linear_shortcut", None, rows["shortcut"]))
+        for slot, letter, embeddings in zip(self.slots, "ab", inputs.unbind(1), strict=False):
+            guesses.append((f"_of_{slot.replace('/', '_')}_alone", f"_{letter}", embeddings))
         if inputs.shape[1] > 1:
-            guesses |= {"_b": inputs[:, 1], "_mean": inputs.mean(1)}
-        values = {}
-        for suffix, guess in guesses.items():
-            if "goal" in rows:
-                values[f"text_cosine{suffix}"] = _cosine(guess, rows["goal"])
-            values[f"recall{suffix}"] = _recall(guess, rows["target"])
-            values[f"cosine{suffix}"] = _cosine(guess, rows["target"])
-        return values | {"loss": rows["loss"].double().mean().item()}
+            guesses.append(("_of_mean_input", "_mean", inputs.mean(1)))
+        values, former = dict[str, float](), dict[str, float]()
+        for suffix, old, guess in guesses:
+            scores = {"goal_cosine": _cosine(guess, rows["goal"])} if "goal" in rows else {}
+            scores["retrieval_accuracy"] = _recall(guess, rows["target"])
+            scores["target_cosine"] = _cosine(guess, rows["target"])
+            values |= {name + suffix: value for name, value in scores.items()}
+            if old is not None:
+                former |= {SCORES[name] + old: value for name, value in scores.items()}
+        _, low, high = wilson(values["retrieval_accuracy"], len(inputs))
+        values |= {"retrieval_accuracy_low": low, "retrieval_accuracy_high": high}
+        return values | {"loss": rows["loss"].double().mean().item()} | former
 
     def details(self) -> dict[str, Any]:
         """For each preview, the nearest scored target to its result and to its inputs' mean."""

@@ -49,6 +49,7 @@ from modelyard.tasks.operator.render import ImageDecoder
 from modelyard.tasks.operator.scores import Retrieval
 
 _FITTED = 2048  # the most examples that a new prior's statistics and shortcut come from
+_TRAIN_SAMPLE, _SAMPLED = "train_sample", 64
 _HOST = torch.device("cpu")
 
 
@@ -89,14 +90,21 @@ class OperatorTask(Task[OperatorCard]):
             for name, items in examples.held.items()
         }
         self.decoder: ImageDecoder | None = None
-        if not card and (shown := examples.previews()):
-            seeds = (0, 1) if sampling.steps > 1 else (0,)
-            scales = (1, guidance if guidance > 1 else 4)
-            self.samples["val"] += [
-                EvalSample(e, g, s) for e in shown for g in scales for s in seeds
+        if card:
+            return
+        shown = {"val": examples.previews()}
+        if previews.every and "val" in self.samples:
+            items = examples.train[:: math.ceil(len(examples.train) / _SAMPLED)]
+            self.samples[_TRAIN_SAMPLE] = [EvalSample(examples.fixed(e), guidance) for e in items]
+            shown[_TRAIN_SAMPLE] = [examples.fixed(items[0])]
+        seeds = (0, 1) if sampling.steps > 1 else (0,)
+        scales = (1, guidance if guidance > 1 else 4)
+        for name in filter(shown.get, shown):
+            self.samples[name] += [
+                EvalSample(e, g, s) for e in shown[name] for g in scales for s in seeds
             ]
-            if previews.decoder:
-                self.decoder = ImageDecoder(previews.decoder, self.encoder, self.runtime.device)
+        if previews.decoder and any(shown.values()):
+            self.decoder = ImageDecoder(previews.decoder, self.encoder, self.runtime.device)
 
     def build(self, load: bool) -> Prior:
         card, task = self._card, self.config.task
@@ -204,10 +212,13 @@ class OperatorTask(Task[OperatorCard]):
         return summed(batch, **losses)
 
     def evaluations(self) -> Mapping[str, Evaluation]:
-        steps = self.config.task.sampling.steps
+        steps, every = self.config.task.sampling.steps, self.config.task.previews.every
         return {
             name: Evaluation(
-                EvalStream(samples, self.table, self.exact, steps), self._score, test=name == "test"
+                EvalStream(samples, self.table, self.exact, steps),
+                self._score,
+                test=name == "test",
+                every=every if name == _TRAIN_SAMPLE else None,
             )
             for name, samples in self.samples.items()
         }
@@ -226,11 +237,15 @@ class OperatorTask(Task[OperatorCard]):
             "target": embeddings[:, -1],
             "loss": self._denoise(batch, embeddings, conditions)[1],
         }
+        if self.model.shortcut:
+            alone = diffusion.sample(self.model.shortcut_alone, *conditions, batch["path"], *scales)
+            columns["shortcut"] = self.model.restore(alone)
         columns |= {"goal": self._goals(batch)} if self.has_goals else {}
         return on_host(self._metric, columns, (batch["weight"] > 0) | batch["preview"])
 
     def _metric(self, columns: Mapping[str, Tensor], real: Tensor) -> Retrieval:
-        return Retrieval({name: each[real] for name, each in columns.items()}, bool(self.decoder))
+        rows = {name: each[real] for name, each in columns.items()}
+        return Retrieval(rows, self.examples.slots, bool(self.decoder))
 
     def fingerprint(self) -> dict[str, Any]:
         base = self._card["base"]
@@ -244,13 +259,18 @@ class OperatorTask(Task[OperatorCard]):
         return self._card
 
     def previews(self, results: Results) -> list[GalleryItem]:
-        if "val" not in results:
-            return []
-        previews, side = results["val"]["details"]["previews"], self.config.task.previews.size
-        return panels.sheets(previews, self.samples["val"], self.examples.slots, side, self.decoder)
+        how = self.examples.slots, self.config.task.previews.size, self.decoder
+        return [
+            item
+            for name, remark in (("val", None), (_TRAIN_SAMPLE, "A training example."))
+            if name in results
+            for item in panels.sheets(
+                results[name]["details"]["previews"], self.samples[name], *how, remark
+            )
+        ]
 
     def panels(self, results: Results) -> list[Panel]:
-        return [panels.baselines(name, each, self.examples.slots) for name, each in results.items()]
+        return [panels.baselines(name, each) for name, each in results.items()]
 
     @classmethod
     def predictor(

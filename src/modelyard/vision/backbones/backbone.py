@@ -211,7 +211,7 @@ def patch_size(spec: BackboneSpec) -> int | None:
 def initialise_head(spec: BackboneSpec, head: nn.Linear) -> None:
     """Give a new head the initial weights that its architecture prescribes, if it does."""
     if spec["library"] == "garden":
-        garden.initialise_head(spec["architecture"], head)
+        garden.initialise_head(spec["architecture"], spec["options"], head)
 
 
 def _build(spec: BackboneSpec, source: str | None) -> tuple[Any, int]:

@@ -53,9 +53,12 @@ def translate(file: SourceConfig) -> Translation:
     skip_eval = evaluation.get("skip_eval", bool, False)
     sets = read_datasets(root, replicas, skip_eval)
     task = read_task(root, family, sets)
-    task["log_accuracy"] = any(
-        "5" not in name for name in train.get("metrics", list[_Metric], ["accuracy"])
+    metrics = train.get(
+        "metrics", list[_Metric] | dict[_Metric, bool | None], ["accuracy", "top_5"]
     )
+    names = [name for name in metrics if isinstance(metrics, list) or metrics[name]]
+    task["log_accuracy"] = any("5" not in name for name in names)
+    task["log_top5"] = any("5" in name for name in names)
 
     length = train.get("epochs", PositiveInt, 500 if family == "efficientnet" else 90)
     between = evaluation.get("epochs_between_evals", PositiveInt, 1)
@@ -109,7 +112,7 @@ def _family(file: SourceConfig) -> Family:
 
 
 def _weights(params: Keys) -> str | None:
-    params.ignored("initial weights are a modelyard run or export", "weights_format")
+    params.ignored("the files show their format", "weights_format")
     return initial_weights(params, "model_weights_path")
 
 

@@ -1,4 +1,4 @@
-"""The multitask and multi-eval experiments of the TensorFlow Model Garden, SimCLR's among them."""
+"""The TensorFlow Model Garden's experiments: multitask, multi-eval, SimCLR and classification."""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from modelyard.dialects.garden.flags import lay_flags, lay_params_override
+from modelyard.dialects.garden.multitask import stock
 from modelyard.dialects.garden.multitask.optimization import read_optimization
 from modelyard.dialects.garden.multitask.routines import Mode, plain_name, read_place, read_routine
 from modelyard.dialects.garden.multitask.trunk import read_start, read_trunk
@@ -17,23 +18,27 @@ from modelyard.dialects.garden.shared import (
     read_runtime,
     refuse_native_batch,
 )
-from modelyard.dialects.keys import Amount, Keys, given
+from modelyard.dialects.keys import Amount, Keys, Positive, agreed, given
 from modelyard.dialects.source_config import SourceConfig, Translation
 
 _ACTIONS: dict[str, Any] = {
     "train": "train",
     "train_and_eval": "train",
+    "train_and_validate": "train",
+    "train_and_post_eval": "train",
+    "continuous_train_and_eval": "follow",
     "eval": "eval",
     "continuous_eval": "watch",
 }
-_EXPERIMENTS = ("multitask_simclr", "simclr_pretraining", "simclr_finetuning")
+_SIMCLR = ("multitask_simclr", "simclr_pretraining", "simclr_finetuning")
 _SIMCLR_SIGNS = ("heads", "projection_head", "mode", "supervised_head")
 _UNCLIPPED = 1e8
 _Steps = Annotated[int, Field(ge=-1)]
 
 
 def recognises(file: SourceConfig) -> bool:
-    signs = ("task.task_routines", "eval_tasks", "trainer.optimizer_config")
+    signs: tuple[str, ...] = ("task.task_routines", "eval_tasks", "trainer.optimizer_config")
+    signs += ("task.model.backbone", "task.train_data", "task.losses")
     return "experiment" in file.flags or any(file.peek(key) for key in signs)
 
 
@@ -49,31 +54,43 @@ def translate(file: SourceConfig) -> Translation:
     if mode not in _ACTIONS:
         file.error("", f"--mode={mode}: expected one of {', '.join(_ACTIONS)}.")
     experiment = file.flag("experiment") or ""
-    if experiment and not experiment.startswith(_EXPERIMENTS):
+    if experiment in stock.EXPERIMENTS:
+        stock.lay_defaults(root, experiment)
+    elif experiment and not experiment.startswith(_SIMCLR):
+        known = ", ".join([*stock.EXPERIMENTS, *_SIMCLR])
         file.error(
             "",
-            f"--experiment={experiment}: the known ones are {', '.join(_EXPERIMENTS)}. Without "
-            "the flag, each task is a classifier unless its mode is pretrain.",
+            f"--experiment={experiment}: the known ones are {known}. Without the flag, each task "
+            "is a classifier unless its mode is pretrain.",
+        )
+    configs = [entry / "task_config" for entry in task.items("task_routines")] or [task]
+    is_stock = experiment in stock.EXPERIMENTS or any(map(stock.is_stock, configs))
+    if is_stock and not experiment:
+        file.note(
+            "the defaults are those of --experiment=image_classification. Garden's example files "
+            "are meant for resnet_imagenet or resnet_rs_imagenet."
         )
     eval_steps = trainer.get("validation_steps", _Steps, -1)
     if eval_steps == 0:
         trainer.error("validation_steps", "expected a number of batches, or -1 for all.")
 
-    section = _task(root, experiment, folder, eval_steps)
-    init_from, modules = read_start(task)
+    section = _task(root, experiment, is_stock, folder, eval_steps)
+    init_from, modules = read_start(task, "all" if is_stock else "backbone_projection")
+    if mode == "continuous_train_and_eval" and not init_from:
+        task.error("init_checkpoint", f"the mode {mode} needs a run to follow. Name it here.")
     optimizer, schedule, ema = read_optimization(trainer / "optimizer_config")
     runtime, _ = read_runtime(
         root / "runtime", root.get("runtime.mixed_precision_dtype", Dtype, "fp32")
     )
-    runtime["parallel"] = {
-        "sync_batchnorm": task.get("model.norm_activation.use_sync_bn", bool, False)
-    }
+    holders = [task, *configs] if is_stock else [task]
+    synchronised = [each.key("model.norm_activation.use_sync_bn") for each in holders]
+    runtime["parallel"] = {"sync_batchnorm": agreed(file, synchronised, bool, False)}
     train = _train(trainer) | given(ema=ema)
     train["batch_size"] = next(iter(section["routines"].values()))["batch_size"]
     evaluation = _evaluation(trainer)
     evaluation["sets"] = _eval_sets(root, section["routines"], folder, eval_steps)
-    if mode == "train":
-        trainer.ignored("the mode train evaluates only the last step", "validation_interval")
+    if mode in ("train", "train_and_post_eval", "continuous_train_and_eval"):
+        trainer.ignored(f"the mode {mode} evaluates only the last step", "validation_interval")
         evaluation["every"] = train["steps"] or 1
     config = given(
         init_from=init_from,
@@ -93,24 +110,36 @@ def translate(file: SourceConfig) -> Translation:
     refuse_native_batch(root, "each task's train_data.global_batch_size")
     adapt_to_privacy(root, config)
     arguments = {}
-    if mode == "continuous_eval":
+    if mode.startswith("continuous"):
         arguments["timeout"] = trainer.get("continuous_eval_timeout", Amount, 3600)
     else:
-        trainer.ignored("the mode is not continuous_eval", "continuous_eval_timeout")
+        trainer.ignored("the mode is not a continuous one", "continuous_eval_timeout")
     return Translation(config, file.flag("model_dir"), _ACTIONS.get(mode, "train"), arguments)
 
 
-def _task(root: Keys, experiment: str, folder: str | None, eval_steps: int) -> dict[str, Any]:
+def _task(
+    root: Keys, experiment: str, is_stock: bool, folder: str | None, eval_steps: int
+) -> dict[str, Any]:
     task = root / "task"
     entries, heads = task.items("task_routines"), task.items("model.heads")
-    simclr = bool(experiment) or any(task.peek(f"model.{sign}") for sign in _SIMCLR_SIGNS)
-    classes = 1001 if simclr else None
+    has_signs = any(task.peek(f"model.{sign}") for sign in _SIMCLR_SIGNS)
+    simclr = not is_stock and (bool(experiment) or has_signs)
+    classes = 1001 if simclr or experiment.endswith("imagenet") else None
+
+    def routine_of(config: Keys, head: Keys | None, mode: Mode) -> dict[str, Any]:
+        if is_stock:
+            return stock.read_routine(config, classes, folder)
+        return read_routine(config, head, mode, classes, folder)
+
+    def trunk_of(configs: list[Keys]) -> dict[str, Any]:
+        return stock.read_trunk(task, configs) if is_stock else read_trunk(task, configs, simclr)
+
     if not entries:
-        mode: Mode = "pretrain" if simclr and "finetuning" not in experiment else "finetune"
-        routine = read_routine(task, None, mode, classes, folder)
+        pretrains = simclr and "finetuning" not in experiment
+        routine = routine_of(task, None, "pretrain" if pretrains else "finetune")
         routine["eval_steps"] = eval_steps if eval_steps > 0 else None
         routines = {plain_name(task.get("name", str) or "main"): routine}
-        return {"type": "multitask", "routines": routines} | read_trunk(task, [task], simclr)
+        return {"type": "multitask", "routines": routines} | trunk_of([task])
 
     task.ignored("it is only a label", "name")
     # SimCLR's experiment has two default routines, which a list of two overrides.
@@ -122,14 +151,16 @@ def _task(root: Keys, experiment: str, folder: str | None, eval_steps: int) -> d
         config, first = entry / "task_config", pair and number == 0
         config.ignored("Garden ignores it in a routine too", "differential_privacy_config")
         config.only("init_checkpoint", "", "all tasks share a model. Set task.init_checkpoint.")
-        mode = "pretrain" if first else "finetune"
-        routines[name] = read_routine(config, by_name.get(name), mode, classes, folder) | {
+        config.ignored("task.init_checkpoint_modules applies", "init_checkpoint_modules")
+        routines[name] = routine_of(
+            config, by_name.get(name), "pretrain" if first else "finetune"
+        ) | {
             "weight": entry.get("task_weight", Amount, 2 if first else 1),
             "eval_steps": _eval_steps(entry, eval_steps),
         }
     if not any(routine["weight"] for routine in routines.values()):
         task.error("task_routines", "every task_weight is 0. Give at least one a weight above 0.")
-    trunk = read_trunk(task, [entry / "task_config" for entry in entries], simclr)
+    trunk = trunk_of([entry / "task_config" for entry in entries])
     turns = _turns(root / "trainer", entries, routines)
     return {"type": "multitask", "routines": routines} | trunk | turns
 
@@ -190,15 +221,24 @@ def _train(trainer: Keys) -> dict[str, Any]:
     trainer.ignored(TUNING, *loops, "allow_tpu_summary")
     trainer.ignored("each loop goes to one log", "summary_interval", "validation_summary_subdir")
     trainer.ignored("a stop signal always saves", "preemption_on_demand_checkpoint")
-    trainer.ignored(
-        "recovery follows a NaN, or a spike with train.recovery.spike",
-        *("loss_upper_bound", "recovery_begin_steps"),
-    )
     return given(
         steps=trainer.get("train_steps", NonNegativeInt, 0),
         log_every=trainer.get("steps_per_loop", PositiveInt, 1000),
-        recovery=trainer.get("recovery_max_trials", NonNegativeInt) or None,
+        recovery=_recovery(trainer),
     )
+
+
+def _recovery(trainer: Keys) -> dict[str, Any] | None:
+    attempts = trainer.get("recovery_max_trials", _Steps, 0)
+    if attempts < 0:
+        trainer.ignored("recovery is off", "loss_upper_bound", "recovery_begin_steps")
+        trainer.file.note("a NaN loss stops the run, where Garden without recovery would go on.")
+        return None
+    bound = trainer.get("loss_upper_bound", Positive)
+    start = trainer.get("recovery_begin_steps", NonNegativeInt, 0)
+    if not (attempts or bound or start):
+        return None
+    return {"attempts": attempts, "max_loss": bound or 1e6, "max_loss_from": start}
 
 
 def _evaluation(trainer: Keys) -> dict[str, Any]:
@@ -224,7 +264,7 @@ def _eval_sets(
     for name, entry in zip(_names(entries, (), [main]), entries, strict=True):
         config, data = entry / "task_config", entry / "task_config.validation_data"
         entry.ignored("the task is only evaluated", "task_weight", "task_config.train_data")
-        same = ("model", "loss", "evaluation", "init_checkpoint", "allow_image_summary")
+        same = ("model", "loss", "losses", "evaluation", "init_checkpoint", "allow_image_summary")
         config.ignored("the trained model is scored, as for its own task", *same)
         data.ignored("the trained model is scored, as for its own task", "parser")
         place = read_place(data, False, None if data.peek("input_path") else folder)

@@ -80,6 +80,7 @@ def _settings(keys: Keys, name: str, rule: str) -> dict[str, Any]:
         options["amsgrad"] = keys.get("amsgrad", bool, False)
     elif rule == "adagrad":
         options["initial_accumulator"] = keys.get("initial_accumulator_value", Amount, 0.1)
+        options["legacy"] = True
     elif rule == "lars":
         options["trust"] = keys.get("eeta", Positive, 0.001)
         options["classic_momentum"] = keys.get("classic_momentum", bool, True)

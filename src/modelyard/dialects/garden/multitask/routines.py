@@ -1,6 +1,7 @@
 """One task of a Model Garden experiment: SimCLR pretraining, or classification."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -36,32 +37,12 @@ def read_routine(
     models = [*([head] if head else []), task / "model"]
     places = [*models, train / "parser", val / "parser"]
     mode = agreed(file, [each.key("mode") for each in places], Mode, usual_mode)
-    task.ignored("report.html shows the images", "allow_image_summary")
     task.ignored("the loss is the same either way", "loss.one_hot", "evaluation.one_hot")
-
-    source, held_out = read_place(train, True, folder), read_place(val, False, folder)
-    if source is None:
-        train.error("input_path", "give an input_path or a tfds_name.")
-        source = Place("", "other")
-    data = data_section(source, held_out)
-    if not (val.peek("input_path") or val.peek("tfds_name")):
-        data["val_fraction"] = 0
-    if source.kind == "records" or (held_out and held_out.kind == "records"):
-        data["label_offset"] = 0
     counts = [each.key("supervised_head.num_classes") for each in models]
-    counts.append(task.key("model.num_classes"))
-    usual_classes = None if source.kind == "other" else usual_classes
-    data["num_classes"] = agreed(file, counts, PositiveInt, usual_classes)
-
+    routine = read_data(task, [*counts, task.key("model.num_classes")], usual_classes, folder)
     zeros = [each.key("supervised_head.zero_init") for each in models]
-    routine = given(
-        data=data,
-        batch_size=train.need("global_batch_size", PositiveInt, 1),
-        eval_batch_size=val.get("global_batch_size", Annotated[int, Field(ge=0)]) or None,
-        top_k=task.get("evaluation.top_k", Annotated[int, Field(ge=2)], 5),
-        zero_init=agreed(file, zeros, bool, False),
-        augment=_views(train / "parser", mode),
-    )
+    routine["zero_init"] = agreed(file, zeros, bool, False)
+    routine["augment"] = _views(train / "parser", mode)
     decoded = train.get("decoder.decode_label", bool, True)
     labelled = train.get("parser.parse_label", bool, True) and decoded
     zero_labels = train.get("input_set_label_to_zero", bool, False)
@@ -79,6 +60,31 @@ def read_routine(
         "type": "classify",
         "label_smoothing": task.get("loss.label_smoothing", Share, 0),
     }
+
+
+def read_data(
+    task: Keys, counts: Sequence[str], usual_classes: int | None, folder: str | None
+) -> dict[str, Any]:
+    """What every kind of task has. `counts` are the keys that may hold the number of classes."""
+    train, val = task / "train_data", task / "validation_data"
+    task.ignored("report.html shows the images", "allow_image_summary")
+    source, held_out = read_place(train, True, folder), read_place(val, False, folder)
+    if source is None:
+        train.error("input_path", "give an input_path or a tfds_name.")
+        source = Place("", "other")
+    data = data_section(source, held_out)
+    if not (val.peek("input_path") or val.peek("tfds_name")):
+        data["val_fraction"] = 0
+    if source.kind == "records" or (held_out and held_out.kind == "records"):
+        data["label_offset"] = 0
+    usual_classes = None if source.kind == "other" else usual_classes
+    data["num_classes"] = agreed(task.file, counts, PositiveInt, usual_classes)
+    return given(
+        data=data,
+        batch_size=train.need("global_batch_size", PositiveInt, 1),
+        eval_batch_size=val.get("global_batch_size", Annotated[int, Field(ge=0)]) or None,
+        top_k=task.get("evaluation.top_k", Annotated[int, Field(ge=2)], 5),
+    )
 
 
 def read_place(data: Keys, training: bool, folder: str | None) -> Place | None:

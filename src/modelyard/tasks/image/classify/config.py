@@ -19,7 +19,6 @@ from modelyard.tasks.image.config import DATA_KEYS, ImageTaskConfig
 from modelyard.vision.config import (
     DINOV2_SIZE,
     AugmentConfig,
-    Geometry,
     ModelConfig,
     Pixels,
     Portion,
@@ -52,21 +51,19 @@ class ClassifyConfig(ImageTaskConfig):
     """One label for each image."""
 
     data_keys = DATA_KEYS
-    former_defaults: ClassVar = {"teacher": None}
+    former_defaults: ClassVar = {"teacher": None, "log_top5": False}
+    _newly_translated = ("log_top5",)
     _tries_recipes: ClassVar[bool] = True
 
     type: Literal["classify"] = "classify"
     """The task."""
     data: DataConfig
     """The images. A location alone is `train`."""
-    geometry: Geometry = "standard"
-    """How images are cropped and resized. `garden` is Model Garden's way: TensorFlow's random
-    crop, and its bilinear resize without antialiasing."""
     decode_size: Pixels | Literal["auto", "full"] = "auto"
     """Larger images are reduced to this short side as they are read, and cached so. `auto` is
     what `eval_crop` needs, and for gradient steps at least 8/7 of `image_size`.
     `full` reduces and caches nothing, and
-    is `auto` with Garden's geometry."""
+    is `auto` with Garden's geometries."""
     augment: AugmentConfig = AugmentConfig()
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0
     """The share of each target that is spread over all classes."""
@@ -74,6 +71,8 @@ class ClassifyConfig(ImageTaskConfig):
     """Smooth the targets of the held-out loss too, as Keras does."""
     log_accuracy: bool = False
     """Log the accuracy on the training batches, as `train/accuracy`."""
+    log_top5: bool = False
+    """Log how often the label is among five guesses on the training batches, as `train/top5`."""
     class_weights: Literal["balanced"] | dict[str, NonNegativeFloat] | None = None
     """Weights on the training loss by class name (1 if not named), or `balanced`."""
     teacher: TeacherConfig | None = None
@@ -94,7 +93,9 @@ class ClassifyConfig(ImageTaskConfig):
         takes_steps = config.train.epochs or config.train.steps or config.privacy or self.teacher
         is_frozen = self.model.pretrained and self.tune in ("auto", "head") and not takes_steps
         shaping = self.head, self.decode_size, self.eval_crop, self.data.scan
-        is_usual = {*shaping} == {"auto"} and self.geometry != "garden" and self.jpeg_draft != "all"
+        is_usual = (
+            {*shaping} == {"auto"} and self.geometry == "standard" and self.jpeg_draft != "all"
+        )
         if size == "auto" or config.init_from or not (is_frozen and is_usual):
             return nullcontext()
         return decoding_meanwhile(self.data, size)

@@ -68,7 +68,7 @@ def to_hf(card: ClassifierCard, tensors: dict[str, Tensor], folder: Path) -> Non
     spec, view = card["backbone"], card["input"]
     obstacles = {
         "Model Garden's network": spec["library"] == "garden",
-        "Model Garden's resizing": EvalTransform.of(view).geometry == "garden",
+        "Model Garden's resizing": EvalTransform.of(view).geometry != "standard",
         "a backbone that was given in Python": spec["library"] == own.LIBRARY,
         "the window for 16-bit and float images": view.get("window"),
         "the GroupNorm of a private run": spec.get("group_norm"),

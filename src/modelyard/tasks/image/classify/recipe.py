@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from typing import Any, Literal
+from typing import Any
 
 from modelyard.config.dump import changes, outside
 from modelyard.console import log
@@ -10,7 +10,12 @@ from modelyard.data.dataset.image_set import ImageSet
 from modelyard.engine.config import Config
 from modelyard.errors import InputError, SampleError, listing
 from modelyard.tasks.image.classify.config import ClassifyConfig
-from modelyard.tasks.image.recipe import asks_for_rich_head, can_cross_validate, resolve_head
+from modelyard.tasks.image.recipe import (
+    asks_for_rich_head,
+    can_cross_validate,
+    eval_crop,
+    resolve_head,
+)
 from modelyard.vision.backbones import backbone
 from modelyard.vision.backbones.backbone import BackboneInfo
 
@@ -23,19 +28,13 @@ _LEAST_HEAD_SIZE = 128
 STEP_KEYS = (
     *("optimizer", "optimizers", "schedule", "task.augment", "task.model.dropout", "task.l2"),
     *("task.log_accuracy", "task.transform", "train.ema", "train.recovery", "evaluation.patience"),
-    "task.teacher",
+    *("task.teacher", "task.log_top5"),
 )
-
-
-def eval_crop(task: ClassifyConfig, size: int) -> float | Literal["whole"]:
-    if task.eval_crop != "auto":
-        return task.eval_crop
-    return size / (size + 32) if task.geometry == "garden" else 1.0
 
 
 def decode_size(task: ClassifyConfig, size: int, stepless: bool) -> int | None:
     """None leaves images as large as they are."""
-    if task.decode_size == "full" or (task.decode_size, task.geometry) == ("auto", "garden"):
+    if task.decode_size == "full" or (task.decode_size == "auto" and task.geometry != "standard"):
         return None
     if task.decode_size != "auto":
         return task.decode_size

@@ -34,7 +34,7 @@ from modelyard.tasks.image.classify.distillation import Distillation, describe
 from modelyard.tasks.image.classify.model import Classifier, ClassifierCard
 from modelyard.tasks.image.classify.teacher import Teacher
 from modelyard.tasks.image.panels import duplicate_panels, panels
-from modelyard.tasks.image.recipe import class_weights, lr_factor
+from modelyard.tasks.image.recipe import class_weights, eval_crop, lr_factor
 from modelyard.tasks.image.scoring import Imported, ScoredSet, only_val
 from modelyard.tasks.image.trust.checks import ClassHead
 from modelyard.vision import augment, l2, probe
@@ -82,8 +82,8 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         elif task.image_size == "auto" and is_stepless(len(train)) and not config.init_from:
             size = recipe.size_for_head(self._info, train)
         decode_size = train.side
-        crop, start_sizes = recipe.eval_crop(task, size), [task.augment.start_size]
-        shared = self._image_card(config, size, crop, decode_size, start_sizes, task.geometry)
+        crop, start_sizes = eval_crop(task, size), [task.augment.start_size]
+        shared = self._image_card(config, size, crop, decode_size, start_sizes)
         card: ClassifierCard = {**shared, "classes": classes, "held_out": splits.held_out()}
         self._card = card
         self._open_streams(splits, task)
@@ -237,7 +237,8 @@ class ClassifyTask(ImageTask[ClassifierCard]):
 
     def plan(self, step: int) -> Sequence[Update]:
         more = self._distillation.terms(self.model) if self._distillation else []
-        return [Update("main", [Term("train", self._loss, {"loss": 1, "accuracy": 0}), *more])]
+        weights = {"loss": 1, "accuracy": 0, "top5": 0}
+        return [Update("main", [Term("train", self._loss, weights), *more])]
 
     def _loss(self, batch: Batch) -> Losses:
         task, targets = self.config.task, batch["label"]
@@ -261,11 +262,11 @@ class ClassifyTask(ImageTask[ClassifierCard]):
             losses = self._distillation.blend(losses, batch, features, logits, targets)
         if task.l2:
             losses = losses + l2.penalty(self.model, task.l2)
-        values = {"loss": losses}
+        values, labels = {"loss": losses}, targets.argmax(1) if "box" in batch else targets
         if task.log_accuracy:
-            values["accuracy"] = logits.argmax(1) == (
-                targets.argmax(1) if "box" in batch else targets
-            )
+            values["accuracy"] = logits.argmax(1) == labels
+        if task.log_top5:
+            values["top5"] = (logits > logits.gather(1, labels[:, None])).sum(1) < 5
         return summed(batch, **values)
 
     def evaluations(self) -> Mapping[str, Evaluation]:

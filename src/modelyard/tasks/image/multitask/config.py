@@ -72,9 +72,10 @@ class ProjectionConfig(Section):
 class TrunkConfig(ImageTaskConfig):
     """What all routines share."""
 
-    decode_size: Pixels | Literal["auto"] = "auto"
+    decode_size: Pixels | Literal["auto", "full"] = "auto"
     """Larger images are reduced to this short side as they are read, and cached so. `auto` is
-    8/7 of `image_size`, or more if `eval_crop` needs it; twice with a contrastive routine."""
+    8/7 of `image_size`, or more if `eval_crop` needs it; twice with a contrastive routine.
+    `full` reduces and caches nothing, and is `auto` with Garden's geometries."""
 
 
 class _Projected(TrunkConfig):
@@ -88,6 +89,8 @@ class _Projected(TrunkConfig):
 
 class MultitaskConfig(_Projected):
     """One backbone, and named routines that each have a head and data."""
+
+    _newly_translated = ("model.options.variant", "model.options.se_ratio", "l2.depthwise")
 
     type: Literal["multitask"] = "multitask"
     """The task."""

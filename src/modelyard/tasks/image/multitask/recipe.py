@@ -15,6 +15,7 @@ from modelyard.tasks.image.multitask.routines.streams import contents
 from modelyard.tasks.image.recipe import (
     asks_for_rich_head,
     can_cross_validate,
+    eval_crop,
     lr_factor,
     resolve_head,
 )
@@ -57,15 +58,16 @@ def resolve_heads(config: Config[Any], routines: Mapping[str, Routine]) -> Confi
 def resolve_shapes(config: Config[Any], task: MultitaskConfig, size: int) -> dict[str, Any]:
     """The keys that decide the model's form and input, by their dotted names."""
     kinds = {routine.type for routine in task.routines.values()}
-    crop = task.eval_crop
-    if crop == "auto":
-        crop = "whole" if "segment" in kinds else 1.0
+    crop = "whole" if "segment" in kinds and task.eval_crop == "auto" else eval_crop(task, size)
+    if "segment" in kinds and task.geometry != "standard":
+        raise InputError("task.geometry: Garden's geometries are not for masks. Remove the key.")
     if "segment" in kinds and crop != "whole":
         raise InputError("task.eval_crop: a mask covers the whole image. Remove the key.")
     side = round(
         size * max(2 if "contrastive" in kinds else 8 / 7, 1 if crop == "whole" else 1 / crop)
     )
-    defaults = {"task.image_size": size, "task.eval_crop": crop, "task.decode_size": side}
+    defaults: dict[str, Any] = {"task.image_size": size, "task.eval_crop": crop}
+    defaults["task.decode_size"] = side if task.geometry == "standard" else "full"
     if task.init_modules != "all" and not config.init_from:
         raise InputError("task.init_modules says what to take from init_from, which is not set")
     if "contrastive" in kinds:

@@ -78,9 +78,8 @@ class MultitaskTask(ImageTask[MultitaskCard]):
                     "Segmentation needs feature maps: name a task.model, not backbone=."
                 )
         starts = [each.augment.start_size for each in task.routines.values() if each.augment]
-        shared = self._image_card(
-            config, size, config.task.eval_crop, config.task.decode_size, starts
-        )
+        side = None if config.task.decode_size == "full" else config.task.decode_size
+        shared = self._image_card(config, size, config.task.eval_crop, side, starts)
         projection = task.projection.model_dump() if task.projection else None
         self._card = {**shared, "projection": projection, "routines": []}
         self.routines = {name: self._open(task, name, each) for name, each in task.routines.items()}

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,13 @@ from modelyard.engine.device.hardware import choose_device
 from modelyard.errors import InputError, counted, listing
 from modelyard.tasks.operator.compose.pipeline import ABSENT, Call, Leaf, Pipeline, is_embedding
 from modelyard.tasks.operator.compose.tree import ParsedCall, Word, error_at, parse
-from modelyard.tasks.operator.config import ComposeJob, InputConfig
+from modelyard.tasks.operator.config import (
+    PUBLISHED,
+    PUBLISHED_REPOSITORY,
+    ComposeJob,
+    InputConfig,
+    OperatorSourceConfig,
+)
 from modelyard.tasks.operator.model.trained import ModelCache, TrainedOperator
 from modelyard.tasks.operator.modes import ADJECTIVES, GARMENTS, TEXT
 
@@ -48,10 +55,11 @@ def job_of(
     **keys: Any,
 ) -> ComposeJob:
     """A job from the options of the commands, and from any of the job's own keys."""
-    if ip_adapter and not decoder:
+    if ip_adapter and decoder in (None, "none"):
         raise InputError("an IP-Adapter needs the pipeline that it belongs to. Add --decoder.")
     job: dict[str, Any] = {"tree": tree, "operators": operators, "seeds": seed}
-    job |= {"decoders": [{"name": decoder, "ip_adapter": ip_adapter}]} if decoder else {}
+    if decoder:
+        job["decoders"] = [] if decoder == "none" else [{"name": decoder, "ip_adapter": ip_adapter}]
     return Document.load(escape_all(_plain(job | keys))).build(ComposeJob)
 
 
@@ -125,12 +133,10 @@ class Composer:
         return error_at(self.job.tree, node.position, message)
 
     def _operator(self, call: ParsedCall) -> TrainedOperator:
-        if call.name not in self.job.operators:
-            known = ", ".join(self.job.operators) or "none"
-            hint = f"Add --operator {call.name}=RUN. Given: {known}."
-            raise self._error(call, f"there is no operator {call.name}. {hint}")
         if call.name not in self._operators:
-            new = self._models.open(call.name, self.job.operators[call.name])
+            new = self._models.open(
+                call.name, self.job.operators.get(call.name) or self._published(call)
+            )
             for name, other in self._operators.items():
                 if other.encoder.identity != new.encoder.identity:
                     raise self._error(
@@ -140,6 +146,20 @@ class Composer:
                     )
             self._operators[call.name] = new
         return self._operators[call.name]
+
+    def _published(self, call: ParsedCall) -> OperatorSourceConfig:
+        given = self.job.operators
+        # Gigabytes are not downloaded for an operator that the others could not work with.
+        if call.name not in PUBLISHED or not all(
+            self._operator(replace(call, name=name)).encoder.decoder for name in given
+        ):
+            known = f"Given: {', '.join(given)}" if given else f"pOps' are {', '.join(PUBLISHED)}"
+            hint = f"Add --operator {call.name}=RUN. {known}."
+            raise self._error(call, f"there is no operator {call.name}. {hint}")
+        log.info(f"{call.name} is pOps' published operator, from {PUBLISHED_REPOSITORY}.")
+        return OperatorSourceConfig.model_construct(
+            path=PUBLISHED[call.name], repo=PUBLISHED_REPOSITORY
+        )
 
     def _by_slot(self, call: ParsedCall, operator: TrainedOperator) -> dict[str, ParsedCall | Word]:
         slots, given = operator.slots, dict[str, ParsedCall | Word]()

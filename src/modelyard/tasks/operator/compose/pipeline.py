@@ -12,10 +12,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from modelyard.console import log
 from modelyard.data.media.images import decode
 from modelyard.data.sources.inputs import encoded
 from modelyard.errors import InputError, SampleError
-from modelyard.tasks.operator.config import ComposeJob
+from modelyard.tasks.operator.config import ComposeJob, DecoderConfig
 from modelyard.tasks.operator.data.views import White
 from modelyard.tasks.operator.model import files
 from modelyard.tasks.operator.model.trained import TrainedOperator
@@ -67,6 +68,11 @@ class Call:
         parts += [] if self.guidance is None else [f"guidance={self.guidance:g}"]
         return f"{self.name}({', '.join(parts)})"
 
+    def most_steps(self) -> int:
+        """The most denoising steps that an operator of this tree takes by default."""
+        inner = [each.most_steps() for each in self.images if isinstance(each, Call)]
+        return max([self.operator.card["sampling"]["steps"], *inner])
+
     def leaves(self) -> Iterator[Leaf | str]:
         for each in self.images:
             if isinstance(each, Call):
@@ -94,10 +100,30 @@ class Pipeline:
         if settings.decoders and not self.to:
             raise InputError("a decoder makes images, which need a folder. Add --to DIR.")
         self.decoders = [ImageDecoder(each, self.encoder, device) for each in settings.decoders]
+        if not (settings.gallery or "decoders" in settings.model_fields_set):
+            self._find_decoder()
+        self._has_warned_of_seeds = False
         self.gallery = Gallery(settings.gallery, self.encoder, device) if settings.gallery else None
         self._stems: set[str] = set()
         self._cached_embed = functools.lru_cache(4096)(self._embed)
         self._cached_apply = functools.lru_cache(4096)(self._apply)
+
+    def _find_decoder(self) -> None:
+        """Take the encoder's own decoder, or else say how to see the results."""
+        name, nearest = self.encoder.decoder, "--gallery DIR shows the nearest images of a folder."
+        if not name:
+            log.info(
+                f"Each result is an embedding, and no decoder is known for "
+                f"{self.encoder.config.name}. {nearest}"
+            )
+        elif not self.to:
+            log.info(f"Each result is an embedding. With --to DIR, {name} draws it.")
+        else:
+            try:
+                config = DecoderConfig.model_construct(name=name)
+                self.decoders = [ImageDecoder(config, self.encoder, self.device)]
+            except InputError as error:
+                log.warning(f"The results are saved as embeddings only. {nearest}\n{error}")
 
     def forget(self) -> None:
         """Clear the caches, since files may have changed since they were read."""
@@ -124,6 +150,13 @@ class Pipeline:
     def run(self, tree: Call) -> list[dict[str, Any]]:
         """A result for each seed and guidance scale, or one that has an `error`."""
         settings, results = self.settings, []
+        is_mean = (settings.steps or tree.most_steps()) == 1
+        if is_mean and settings.seeds != (0,) and not self._has_warned_of_seeds:
+            self._has_warned_of_seeds = True
+            log.warning(
+                "One step gives the mean result, which is all but the same for every seed. For "
+                "results that differ, add --steps 25."
+            )
         try:
             for seed in settings.seeds:
                 for guidance in settings.guidance or [_guidance(tree)]:

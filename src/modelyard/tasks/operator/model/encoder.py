@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import metadata
@@ -17,7 +18,7 @@ from modelyard import hub
 from modelyard.engine.device.hardware import numerics
 from modelyard.engine.features import FeatureCache, pixel_key
 from modelyard.errors import InputError, listing
-from modelyard.tasks.operator.config import EncoderConfig
+from modelyard.tasks.operator.config import KANDINSKY_DECODER, EncoderConfig
 
 # By model type: the classes of the image and of the text tower.
 _TOWERS = {
@@ -33,6 +34,8 @@ _SUBFOLDERS = {
 }
 _NEEDED = {"processor": "preprocessor_config.json", "tokenizer": "tokenizer_config.json"}
 _ACCELERATOR_BATCH = 8
+_KANDINSKY_WIDTH = 1280
+_KANDINSKYS = re.compile("kandinsky-2-2-prior|CLIP-ViT-bigG-14-laion2B", re.IGNORECASE)
 
 
 class FrozenEncoder:
@@ -81,6 +84,16 @@ class FrozenEncoder:
             "revisions": self.revisions,
             "identity": self.identity,
         }
+
+    @property
+    def decoder(self) -> str | None:
+        """The pipeline that is known to render its embeddings."""
+        # A copy of Kandinsky's repository may have any name.
+        is_copy = (
+            self.width == _KANDINSKY_WIDTH
+            and self._part("image").folder.with_name("prior").is_dir()
+        )
+        return KANDINSKY_DECODER if is_copy or _KANDINSKYS.search(self.config.name) else None
 
     def _part(self, role: str) -> hub.ModelFiles:
         if role not in self._parts:

@@ -149,6 +149,13 @@ class Prior(nn.Module):
         output = self.proj_to_clip_embeddings(self.norm_out(hidden[:, -1]))
         return self.shortcut(noisy, timesteps, conditions, output) if self.shortcut else output
 
+    def shortcut_alone(
+        self, noisy: Tensor, timesteps: Tensor, conditions: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        """`forward` without the transformer, as a baseline."""
+        assert self.shortcut
+        return self.shortcut(noisy, timesteps, conditions, torch.zeros_like(noisy))
+
     def _time(self, timesteps: Tensor) -> Tensor:
         half = self.shape.width // 2
         rates = torch.exp(-math.log(10000) * torch.arange(half, device=timesteps.device) / half)

@@ -1,0 +1,13 @@
+# modelyard train recipes/probe.yaml task.data=eurosat init_from=pretrained
+#
+# A linear probe on the frozen backbone of simclr.yaml. Without init_from, its weights are random.
+task:
+  type: classify
+  data: eurosat
+  model: {name: resnet10t, pretrained: false, options: {channels: [32, 64, 128, 192]}}
+  image_size: 64
+  tune: head
+  solve_head: true
+  head: ridge   # linear, with a penalty from cross-validation
+  features: pooled
+train: {steps: 0}
