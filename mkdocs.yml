@@ -32,7 +32,7 @@ nav:
       - operators.md
   - Coming from:
       - Model Garden's classifier: garden.md
-      - Model Garden's multitask trainer: garden-multitask.md
+      - Model Garden's experiments: garden-multitask.md
       - MindSpeed-MM and LLaMA-Factory: mindspeed.md
       - DeepPrivacy2: deepprivacy2.md
       - pOps: pops.md

@@ -33,10 +33,10 @@ from modelyard.runs.weights import read_weights  # noqa: E402
 BATCH, SIZE = (2, 32) if SMOKE else (16, 224)
 EUROSAT = [
     *("task.data.num_classes=10", "task.image_size=64", "task.model.name=garden/resnet10"),
-    *("task.eval_crop=1", "task.augment={crop_scale: [0.7, 1], vflip: 0.5, rotate90: true}"),
+    *("task.eval_crop=1", "task.augment={crop_scale: null, vflip: 0.5, rotate90: true}"),
     "checkpoint.keep=1",
-    "--params_override=train.epochs=30, train_dataset.batch_size=32,"
-    "evaluation.epochs_between_evals=5, model.learning_rate.name=cosine_with_warmup,"
+    "--params_override=train.epochs=50, train_dataset.batch_size=32,"
+    "evaluation.epochs_between_evals=10, model.learning_rate.name=cosine_with_warmup,"
     "model.learning_rate.initial_lr=0.4, model.learning_rate.warmup_epochs=2",
 ]
 

@@ -1,4 +1,4 @@
-"""Operators against diffusers' 81-token prior, which pOps trains."""
+"""Operators: their speed against diffusers' 81-token prior, which pOps trains, and their scores."""
 
 import csv
 import tempfile
@@ -21,6 +21,7 @@ from modelyard.tasks.operator.config import SIGLIP
 from modelyard.tasks.operator.data.pairs import build_pairs
 from modelyard.tasks.operator.model import diffusion
 from modelyard.tasks.operator.model.prior import Prior, PriorShape
+from modelyard.tasks.operator.scores import SCORES
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BATCH, STEPS, EMBEDDING = 1 if SMOKE else 16, 2000, 768
@@ -135,6 +136,70 @@ def run(data: Path) -> None:
         compare(trained(pairs), pairs)
 
 
+def scored(title: str, *arguments: object, recipe: Path = RECIPE) -> dict[str, float]:
+    """Trains a recipe with an empty cache, and records its test scores with their baselines."""
+    run = harness.measure(
+        *harness.MODELYARD, "train", recipe, *arguments, *["train.steps=2"] * SMOKE
+    )
+    scores = run.result.get("test", run.result["val"])
+    record(f"{title}: time", "s", run.seconds)
+    record(f"{title}: held out", "targets", scores["count"])
+    for name, value in scores.items():
+        if name.startswith(tuple(SCORES)):
+            record(f"{title}: {name}", "", value)
+    return scores
+
+
+def mixed(data: Path) -> None:
+    """one operator that paints an object or places it, as a text says, against its shortcut"""
+    with tempfile.TemporaryDirectory() as scratch:
+        size = {"per_object": 1, "held_out": 3} if SMOKE else {"per_object": 6, "held_out": 72}
+        build_pairs(
+            "mixed", data / "objects", data / "textures", pairs := Path(scratch, "p"), **size
+        )
+        scores = scored("mixed", f"task.data={pairs}", recipe=RECIPE.with_name("mixed.yaml"))
+    gain = scores["retrieval_accuracy"] - scores["retrieval_accuracy_of_linear_shortcut"]
+    record("gain over the shortcut", "points", 100 * gain, target="5")
+
+
+def named_objects(objects: Path, folder: Path) -> None:
+    """The cut-outs on white, in pOps' layout for instruct."""
+    with (objects / "objects.csv").open(encoding="utf-8") as file:
+        for number, row in enumerate(list(csv.DictReader(file))[:: 30 if SMOKE else 1]):
+            cutout = Image.open(objects / row["cutout"])
+            image = Image.new("RGB", (max(cutout.size),) * 2, "white")
+            image.paste(
+                cutout,
+                ((image.width - cutout.width) // 2, (image.height - cutout.height) // 2),
+                cutout,
+            )
+            (split := folder / row["split"]).mkdir(parents=True, exist_ok=True)
+            image.save(split / f"{row['category'].replace(' ', '_')}_{number}.jpg", quality=95)
+
+
+def modes(data: Path) -> None:
+    """the texture recipe on each of pOps' folder layouts, with the mode's own views and dropout"""
+    size = {"per_object": 1, "held_out": 3} if SMOKE else {"held_out": 18}
+    for mode in ("texture", "scene", "union", "instruct"):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder, options = Path(scratch, mode), []
+            if mode == "instruct":
+                named_objects(data / "objects", folder)
+                options = [
+                    "task.adjectives=[rusty, golden, frozen, wooden]",
+                    "task.styles=[sketch, statue]",
+                ]
+                options += [
+                    "task.sampling.guidance=1",
+                    "optimizer.lr=1e-3",
+                    "evaluation.final=last",
+                ]
+            else:
+                textures = data / "textures" if mode == "texture" else None
+                build_pairs(mode, data / "objects", textures, folder, **size)
+            scored(mode, f"task.mode={mode}", f"task.data={folder}", *options)
+
+
 if __name__ == "__main__":
     console.owns_process = True  # Every side then gets the allocator setting of the command.
-    harness.main(step, run)
+    harness.main(step, run, mixed, modes)

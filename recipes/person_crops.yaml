@@ -1,8 +1,8 @@
 # modelyard train recipes/person_crops.yaml task.data=person_crops
 #
 # A thin inpainting GAN on 899 street-fashion crops (Yang, Luo and Lin), at 72x40.
-# DINOv2 KID 10.8 on 100 others, where OpenCV's inpainting, a mean fill and the anonymiser's blur
-# get about 24, in 14.5 minutes of one AMD EPYC core's time. Its people are rough figures.
+# DINOv2 KID 5.1 on 100 others, where OpenCV's inpainting, a mean fill and the anonymiser's blur
+# get about 24, in under half an hour on one thread of an AMD EPYC. Its people are rough figures.
 task:
   type: anonymize
   data: person_crops

@@ -185,10 +185,10 @@ def test_a_recipe_opens_with_its_command_and_result(recipe, here):
         load(words)
 
 
-def follow(page, expected=("train", "eval", "predict"), **smaller):
-    """Run a page's commands up to its first heading, with further arguments for some."""
+def follow(page, expected=("train", "eval", "predict"), section=0, **smaller):
+    """Run a page's commands up to its first heading, or a later one, with further arguments."""
     write_files(text := (DOCS / f"{page}.md").read_text())
-    found = commands("".join(blocks(text.partition("\n## ")[0], "sh")))
+    found = commands("".join(blocks(text.split("\n## ")[section], "sh")))
     for words in found:
         assert _run([*words, *smaller.get(words[0], ())]) == 0, words
     assert set(expected) <= {words[0] for words in found}
@@ -263,7 +263,7 @@ def test_the_operators_page(here):
     for number, name in enumerate(["cup", "wood", "beach"]):
         save(noise(20 + number), f"{name}.jpg")
     tiny = [f"task.encoder={operator_helpers.kandinsky()}", "task.model.width=16", *BRIEF]
-    follow("operators", pairs=["--per-object=2", "--grid=2"], train=tiny)
+    follow("operators", section=1, pairs=["--per-object=2", "--grid=2"], train=tiny)
     (example,) = blocks((DOCS / "operators.md").read_text(), "python")
     exec(example, names := {})
     assert len(names["result"]["embedding"]) == operator_helpers.WIDTH

@@ -57,7 +57,7 @@ def run_network(name, prefix):
     )
     records = write(folder / "train.tfrecord", examples)
     (folder / "file.json").write_text(json.dumps(case["file"]))
-    views = {"crop_scale": None, "hflip": 0, "crop_ratio": [0.75, 4 / 3]}
+    views = {"crop_scale": None, "hflip": 0}
     options = [f"init_from={prefix}", "runtime.workers=0", "train.log_every=1"]
     if "experiment" in case:
         options += [f"--experiment={case['experiment']}", "train.ema=null"]

@@ -11,7 +11,7 @@ from modelyard.console import log
 
 
 @command()
-@click.argument("mode", type=click.Choice(["texture", "scene", "union"]))
+@click.argument("mode", type=click.Choice(["texture", "scene", "union", "mixed"]))
 @click.argument("objects", type=PATH)
 @click.argument("backgrounds", type=PATH, required=False)
 @new_folder_option
@@ -44,7 +44,8 @@ def pairs(mode: str, objects: Path, backgrounds: Path | None, to: Path, **option
 
     OBJECTS holds RGBA cut-outs, or scenes/ with masks/. BACKGROUNDS holds the textures or the
     backgrounds, which for scene and union are by default OBJECTS' scenes. Each is a folder or a
-    tar file, with or without train/ and val/.
+    tar file, with or without train/ and val/. mixed makes both a texture and a scene target for
+    each pair, with an instruction that says which.
     """
     from modelyard.tasks.operator.data.pairs import build_pairs
 

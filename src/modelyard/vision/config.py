@@ -146,7 +146,8 @@ class AugmentConfig(Section):
         for key in ("crop_scale", "crop_ratio"):
             if (pair := getattr(self, key)) and pair[0] > pair[1]:
                 raise ValueError(f"{key} is [lowest, highest]")
-        if self.crop_scale is None and self.crop_ratio != (0.75, 4 / 3):
+        # Model Garden's files set 1.33, and an override may turn their crops off.
+        if self.crop_scale is None and self.crop_ratio not in ((0.75, 4 / 3), (0.75, 1.33)):
             raise ValueError("crop_ratio needs a crop_scale")
         if self.brightness == "add" and not self.color:
             raise ValueError("brightness needs a color strength")

@@ -29,7 +29,8 @@ from modelyard.runs.table import write_csv
 
 SIDE = 256
 _OPAQUE = 250
-_COLUMNS = {"texture": "texture", "scene": "background", "union": "other"}
+_COLUMNS = {"texture": "texture", "scene": "background", "union": "other", "mixed": "material"}
+_INSTRUCTIONS = {"texture": "paint it", "scene": "put it in front"}  # of mixed pairs
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,8 @@ def build_pairs(
 ) -> dict[str, int]:
     """Write each split in pOps' layout, and as a table. Returns the number of pairs of each."""
     require_empty(to)
-    if mode == "texture" and backgrounds is None:
-        raise InputError("texture pairs need a folder of textures, after that of the objects")
+    if mode in ("texture", "mixed") and backgrounds is None:
+        raise InputError(f"{mode} pairs need a folder of textures, after that of the objects")
     with ExitStack() as stack:
         objects = _unpacked(objects, stack)
         things = _split([_objects(each) for each in _halves(objects)], held_out, seed)
@@ -188,16 +189,19 @@ class _Writer:
                 block, partners = block[: len(block) // 2], list(block[len(block) // 2 :])
             for number, thing in enumerate(block, start):
                 for turn, partner in enumerate(partners):
-                    name = f"{self.split}/{number:05}"
-                    if mode == "texture":
-                        target = self._texture(f"{name}/{turn}", thing, partner)
-                    elif mode == "scene":
-                        target = self._scene(f"{name}_{turn}", thing, partner)
-                    else:
-                        target = self._union(f"{name}_{turn}", thing, partner, ground)
-                    second = self._input(partner, is_object=mode == "union")
-                    first = self._input(thing, is_object=True)
-                    yield {"object": first, _COLUMNS[mode]: second, "target": target}
+                    for kind in _INSTRUCTIONS if mode == "mixed" else [mode]:
+                        name = f"{self.split}/{number:05}"
+                        name = name if kind == mode else f"{kind}/{name}"
+                        if kind == "texture":
+                            target = self._texture(f"{name}/{turn}", thing, partner)
+                        elif kind == "scene":
+                            target = self._scene(f"{name}_{turn}", thing, partner)
+                        else:
+                            target = self._union(f"{name}_{turn}", thing, partner, ground)
+                        second = self._input(partner, is_object=mode == "union")
+                        row = {"object": self._input(thing, is_object=True), _COLUMNS[mode]: second}
+                        text = {} if kind == mode else {"text": _INSTRUCTIONS[kind]}
+                        yield row | text | {"target": target}
 
     def _input(self, source: _Source, is_object: bool) -> str:
         if (source, is_object) not in self._inputs:
