@@ -1,7 +1,7 @@
 # An operator on image embeddings. Paths count from this file, and `modelyard convert FILE` shows
 # every key.
 #
-# This one tunes Kandinsky 2.2's prior, whose decoder draws the results. That is about 18 GB to
+# This one tunes Kandinsky 2.2's prior, whose decoder draws the results. That is up to 17 GB to
 # download, and needs a GPU with about 24 GB. On a CPU, add the overrides below. They train a small
 # prior on SigLIP, whose results cannot be drawn, but only looked up among your own images:
 #   task.model=new task.tune=full task.sampling.steps=1 task.previews.decoder=null
