@@ -81,7 +81,9 @@ def network(name, case, folder):
     tf_keras.backend.clear_session()
     model, logits, step = (stock if "experiment" in case else legacy)(case)
     # As each of the two trainers saves and restores.
-    state = tf.train.Checkpoint(model=model)
+    # The ResNet-18 has only `model`, as in an export.
+    parts = getattr(model, "checkpoint_items", {}) if name != "stock-resnet18" else {}
+    state = tf.train.Checkpoint(model=model, **parts)
     save = state.write if "experiment" in case else model.save_weights
     keys = {}
     for number, variable in enumerate(model.variables):  # Mark each one, to learn its key.

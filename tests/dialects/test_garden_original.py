@@ -13,7 +13,7 @@ import garden_cases as cases
 import numpy as np
 import pytest
 import torch
-from garden_helpers import EXPECTED, checkpoint, errors, experiment, run_network
+from garden_helpers import EXPECTED, checkpoint, errors, experiment, run_network, tensors_of
 from torch import nn
 
 import modelyard
@@ -21,6 +21,7 @@ from modelyard.config.interval import Pace
 from modelyard.errors import InputError
 from modelyard.optim.optimizer import Optimizer
 from modelyard.optim.schedule import Schedule
+from modelyard.runs.weights import read_weights
 from modelyard.tasks.image.multitask.sampler import RoutineSampler
 from modelyard.vision.backbones.tf_checkpoint import TfCheckpoint
 from modelyard.vision.transforms import EvalTransform
@@ -119,3 +120,19 @@ def test_no_damage_to_an_index_goes_unnoticed():
             path.write_bytes(data)
             with suppress(InputError):
                 assert TfCheckpoint(path).entries == entries
+
+
+def test_a_checkpoint_becomes_a_run_as_it_is():
+    model = {"name": "garden/resnet18", "pretrained": False, "options": {"variant": "vision"}}
+    data = {
+        "train": "synthetic",
+        "num_classes": cases.CLASSES,
+        "train_count": 60,
+        "val_fraction": 0,
+    }
+    task = {"data": data, "model": model, "image_size": 32, "solve_head": False, "calibrate": False}
+    prefix = checkpoint("stock-resnet18")
+    modelyard.train({"task": task, "init_from": prefix, "train": {"steps": 0}}, "run")
+    kept = read_weights(Path("run"))
+    for name, tensor in tensors_of(prefix, kept.card).items():
+        assert torch.equal(kept.tensors[name], tensor), name

@@ -152,3 +152,23 @@ def test_top5_in_training_is_that_of_evaluation_on_the_same_images():
     )
     line = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[0])
     assert 0 < line["train/top5"] == scores["val"]["top5"] < 1
+
+
+def test_overrides_may_turn_off_or_replace_what_an_experiment_sets():
+    plain = load("--experiment=resnet_rs_imagenet", "task.train_data.aug_type=null")
+    assert plain.task.routines["main"].augment.policy is None
+    assert "variant" not in load("task.model.name=garden/vgg16").task.model.options
+    whole = load("task.train_data.aug_crop=false", "task.validation_data.input_path=''")
+    assert whole.task.eval_crop == "whole"
+    flags = ["--experiment=resnet_imagenet", "--params_override=task.train_data.tfds_name=flowers"]
+    assert open_config([], flags, None)[0].task.routines["main"].data.train.endswith("flowers")
+
+
+def test_a_run_that_starts_from_another_keeps_its_variant(records):
+    section = {"model": {"name": "garden/resnet10", "pretrained": False}}
+    section |= {"data": {"train": "a/train*", "label_offset": 0}, "image_size": 32}
+    modelyard.train({"task": section, "train": {"steps": 1, "batch_size": 2}}, "legacy")
+    for _ in range(2):  # The same command finds its run again.
+        modelyard.train(load("task.init_checkpoint=legacy"), "run")
+    layers = [{k for k in weights(run) if k.startswith("backbone.")} for run in ("legacy", "run")]
+    assert layers[0] == layers[1]

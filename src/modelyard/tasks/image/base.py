@@ -89,6 +89,9 @@ class ImageTask(Task[CardT]):
         if "name" not in config.task.model.model_fields_set and "backbone" in self._earlier:
             model = _inherited(config.task.model, self._earlier)
             config = config.replace(task=config.task.replace(model=model))
+        elif self._earlier.get("backbone", {}).get("library") == "garden":
+            model = _in_variant_of(config.task.model, self._earlier["backbone"])
+            config = config.replace(task=config.task.replace(model=model))
         self._info = backbone.look_up(config.task.model)
         self.source = self._info.source if config.task.model.pretrained else None
         size = config.task.image_size
@@ -274,13 +277,22 @@ class ImageTask(Task[CardT]):
     def _initial_weights(self, path: Path) -> Weights:
         if not (checkpoint := TfCheckpoint.find(path)):
             return super()._initial_weights(path)
-        tensors = garden_weights.read(checkpoint, self._card["backbone"])
-        # A checkpoint does not name its classes, so its head goes to one with as many.
-        count = len(tensors.get("head.bias", ()))
-        alike = [h.splits.classes for h in self._class_heads() if len(h.splits.classes) == count]
-        if alike:
-            log.info(f"init_from: the head's {count:,} outputs become the classes, in their order.")
-        return Weights({"classes": list(alike[0] if alike else ())}, tensors)
+        spec, view = self._card["backbone"], self._card["input"]
+        tensors = garden_weights.read(checkpoint, spec)
+        log.info(
+            "init_from: a TensorFlow checkpoint holds only weights. Assumed: the activation "
+            f"{spec['options']['activation']}, bn_eps {spec['options']['bn_eps']:g}, the mean "
+            f"{view['mean']} and std {view['std']}, and any head's classes in the data's order."
+        )
+        classes = [head.splits.classes for head in self._class_heads()]
+        return Weights(self._tensorflow_card(classes), tensors)
+
+    def _tensorflow_card(self, classes: Sequence[Sequence[str]]) -> dict[str, Any]:
+        """A checkpoint as `init_from` names no classes, so its head goes to as many of ours."""
+        source = self.config.init_from
+        checkpoint = TfCheckpoint.find(Path(source)) if source else None
+        count = garden_weights.head_size(checkpoint) if checkpoint else 0
+        return {"classes": next((list(each) for each in classes if len(each) == count), [])}
 
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         if not any(name.startswith("backbone.") for name in tensors):  # a plain timm file
@@ -348,3 +360,12 @@ def _inherited(model: ModelConfig, card: Mapping[str, Any]) -> ModelConfig:
     log.info(f"task.model: {name}, as in init_from")
     found = {"name": Written(name), "options": options, "mean": view["mean"], "std": view["std"]}
     return model.replace(**found | {"pretrained": False} | model.model_dump(exclude_unset=True))
+
+
+def _in_variant_of(model: ModelConfig, spec: Mapping[str, Any]) -> ModelConfig:
+    """Weights of one of Garden's two variants would load into the other, and compute wrongly."""
+    options = garden.as_variant_of(model.options, spec["options"])
+    if model.name != garden.PREFIX + spec["architecture"] or options == model.options:
+        return model
+    log.info(f"task.model: the {options.get('variant', 'legacy')} variant, as in init_from")
+    return model.replace(options=options)

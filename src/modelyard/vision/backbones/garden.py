@@ -82,6 +82,8 @@ def settings(architecture: str, options: Mapping[str, Any]) -> dict[str, Any]:
     if variant := _EFFICIENTNETS.get(architecture.removeprefix("efficientnet-")):
         defaults = {"bn_momentum": 0.01, "bn_eps": 1e-3, "activation": "swish"}
         defaults |= {"drop_rate": variant[1], "drop_path_rate": 0.2, "se_ratio": 0.25}
+    if options.get("variant") == "vision":
+        defaults = {"bn_momentum": 0.01, "bn_eps": 1e-3}
     try:
         checked = _Options(**defaults | dict(options))
         get_act_layer(checked.activation)
@@ -108,6 +110,14 @@ def settings(architecture: str, options: Mapping[str, Any]) -> dict[str, Any]:
             "no such option. ResNet's vision variant has."
         )
     return checked.model_dump(exclude=set(unread))
+
+
+def as_variant_of(options: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, with the variant of other ones if that differs."""
+    if options.get("variant", "legacy") == other.get("variant", "legacy"):
+        return dict(options)
+    common = {key: value for key, value in options.items() if key not in _VISION_ONLY}
+    return common | {key: value for key, value in other.items() if key in _VISION_ONLY}
 
 
 def build(architecture: str, options: Mapping[str, Any]) -> nn.Module:

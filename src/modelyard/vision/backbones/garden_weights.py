@@ -40,6 +40,11 @@ def read(checkpoint: TfCheckpoint, spec: BackboneSpec) -> dict[str, Tensor]:
             f"{source} is a TensorFlow checkpoint. It must be one of Model Garden's networks, and "
             "task.model the same, such as {name: garden/resnet50, pretrained: false}."
         )
+    if not any("running_mean" in layer for layer in layers.values()):
+        raise InputError(
+            f"{source} does not say which layer each weight belongs to, as in the SavedModels of "
+            "Garden's experiments. Name a checkpoint, such as the folder checkpoint of an export."
+        )
     variant = "vision" if any(name.endswith("/_conv1") for name in layers) else "legacy"
     if variant != spec["options"].get("variant", "legacy"):
         raise InputError(
@@ -53,9 +58,9 @@ def read(checkpoint: TfCheckpoint, spec: BackboneSpec) -> dict[str, Tensor]:
         for name, module in backbone.named_modules()
         if isinstance(module, nn.Conv2d | nn.BatchNorm2d)
     }
-    if len((last := list(layers.values())[-1])["weight"].shape) == 2:
-        sizes = backbone.head_hidden_size, last["weight"].shape[1]
-        ours["head"] = nn.Linear(*sizes, device="meta").state_dict()  # type: ignore[arg-type]
+    if outputs := head_size(checkpoint):
+        width: Any = backbone.head_hidden_size
+        ours["head"] = nn.Linear(width, outputs, device="meta").state_dict()
     tensors = {}
     try:
         for (name, own), (_, theirs) in zip(_by_kind(ours), _by_kind(layers), strict=True):
@@ -71,6 +76,12 @@ def read(checkpoint: TfCheckpoint, spec: BackboneSpec) -> dict[str, Tensor]:
     return tensors
 
 
+def head_size(checkpoint: TfCheckpoint) -> int:
+    """The outputs of its last layer if that is a dense one, or else 0."""
+    last = [{}, *_layers(checkpoint).values()][-1].get("weight")
+    return last.shape[1] if last and len(last.shape) == 2 else 0
+
+
 def _layers(checkpoint: TfCheckpoint) -> dict[str, Layer]:
     """The layers from input to output."""
     layers: dict[str, Layer] = defaultdict(dict)
@@ -82,7 +93,9 @@ def _layers(checkpoint: TfCheckpoint) -> dict[str, Layer]:
         block = name.rpartition("/")[0]
         in_shortcut = f"{block}/_shortcut" in layers or f"{block}/_shortcut1" in layers
         comes_last = name.endswith("_se_expand") or (in_shortcut and name.endswith("_norm0"))
-        return [*map(int, re.findall(r"weights-(\d+)", name))], comes_last, name
+        numbers = [*map(int, re.findall(r"weights-(\d+)", name))]
+        # Garden's trainer saves the backbone beside the model, which then holds only the head.
+        return not name.startswith("backbone/"), numbers, comes_last, name
 
     return {name: layers[name] for name in sorted(layers, key=place)}
 

@@ -125,6 +125,11 @@ def _task(
     has_signs = any(task.peek(f"model.{sign}") for sign in _SIMCLR_SIGNS)
     simclr = not is_stock and (bool(experiment) or has_signs)
     classes = 1001 if simclr or experiment.endswith("imagenet") else None
+    if not (is_stock or simclr):
+        root.file.note(
+            "no key shows which of Garden's tasks this is, so images are prepared as for SimCLR's "
+            "fine-tuning. For the stock classifier, add --experiment=image_classification."
+        )
 
     def routine_of(config: Keys, head: Keys | None, mode: Mode) -> dict[str, Any]:
         if is_stock:

@@ -1,6 +1,7 @@
 """Model Garden's stock classification task, `image_classification` of official/vision."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -62,25 +63,34 @@ EXPERIMENTS = {
         ema={"average_decay": 0.9999, "trainable_weights_only": False},
     ),
 }
-# Keys that SimCLR's tasks do not have.
-SIGNS = (
-    *("losses", "freeze_backbone", "model.dropout_rate", "model.kernel_initializer"),
-    *(f"train_data.{key}" for key in ("aug_type", "aug_crop", "aug_rand_hflip", "label_field_key")),
-    *("train_data.crop_area_range", "train_data.mixup_and_cutmix", "train_data.image_field_key"),
-)
 _AUGMENTATIONS = (
     *("aug_rand_hflip", "crop_area_range", "aug_type", "three_augment", "color_jitter"),
     *("random_erasing", "mixup_and_cutmix", "repeated_augment"),
 )
+_DATA_KEYS = (
+    *_AUGMENTATIONS,
+    *("aug_crop", "aug_policy", "center_crop_fraction", "tf_resize_method", "decode_jpeg_only"),
+    *("image_field_key", "label_field_key", "file_type", "is_multilabel"),
+)
+# Keys that SimCLR's tasks do not have.
+_SIGNS = (
+    *("losses", "freeze_backbone", "model.dropout_rate", "model.kernel_initializer"),
+    *("model.add_head_batch_norm", "model.output_softmax"),
+    *(f"{split}_data.{key}" for split in ("train", "validation") for key in _DATA_KEYS),
+)
 
 
 def is_stock(task: Keys) -> bool:
-    return any(task.peek(sign) is not None for sign in SIGNS)
+    return any(task.peek(sign) is not None for sign in _SIGNS)
 
 
 def lay_defaults(root: Keys, experiment: str) -> None:
     origin = Origin(f"--experiment={experiment}", Path.cwd())
-    root.file.lay_under(from_python(EXPERIMENTS[experiment], origin))
+    defaults: dict[str, Any] = deepcopy(EXPERIMENTS[experiment])
+    for split in ("train_data", "validation_data"):
+        if defaults and root.peek(f"task.{split}.tfds_name"):
+            del defaults["task"][split]["input_path"]
+    root.file.lay_under(from_python(defaults, origin))
 
 
 def read_routine(task: Keys, usual_classes: int | None, folder: str | None) -> dict[str, Any]:
@@ -134,6 +144,9 @@ def _smoothing(task: Keys) -> float:
 def _views(train: Keys) -> dict[str, Any]:
     lacking = ("three_augment", "color_jitter", "random_erasing", "repeated_augment")
     train.file.off("this augmentation is not built.", *map(train.key, lacking))
+    for section in ("aug_type", "mixup_and_cutmix"):
+        if train.peek(section) is None:  # perhaps turned off by an override
+            train.get(section, dict)
     area = train.get("crop_area_range", tuple[Factor, Factor])
     if area and area != (0.08, 1):
         train.file.note("crops follow crop_area_range, which Garden accepts and ignores.")
@@ -184,9 +197,9 @@ def read_trunk(task: Keys, routines: Sequence[Keys]) -> dict[str, Any]:
         model.only("add_head_batch_norm", False, "the head is one linear layer.")
         model.only("kernel_initializer", "random_uniform", "the head starts as Garden's default.")
     backbone = read_backbone(models, momentum=0.99, epsilon=1e-3)
-    crops = {
-        r.get(f"{d}_data.aug_crop", bool, True) for r in routines for d in ("train", "validation")
-    }
+    sets = [each / f"{split}_data" for each in routines for split in ("train", "validation")]
+    flags = {data: data.get("aug_crop", bool, True) for data in sets}
+    crops = {flags[data] for data in sets if data.peek("input_path") or data.peek("tfds_name")}
     if len(crops) > 1:
         routines[0].refuse("train_data.aug_crop", "give aug_crop the same value for all data.")
     crop = shared("validation_data.center_crop_fraction", Factor, 0.875)
@@ -199,6 +212,6 @@ def read_trunk(task: Keys, routines: Sequence[Keys]) -> dict[str, Any]:
         "freeze_batchnorm": False,
         "image_size": read_size(models),
         "geometry": "garden_vision",
-        "eval_crop": crop if True in crops else "whole",
+        "eval_crop": "whole" if crops == {False} else crop,
         "l2": {"weight": decay / 2, "depthwise": False} if decay else None,
     }

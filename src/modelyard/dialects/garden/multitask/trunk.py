@@ -103,6 +103,8 @@ def _backbone(model: Keys, momentum: float, epsilon: float) -> dict[str, Any]:
     if not str(model.peek("name") or "garden/").startswith("garden/"):
         model.file.note("task.model.name replaces the file's backbone and norm_activation.")
         options = {}
+    elif model.peek("name") == "garden/vgg16":  # which has one variant
+        del options["variant"], options["se_ratio"]
     return {"name": f"garden/{name}", "options": options}
 
 

@@ -102,9 +102,8 @@ class ClassifyTask(ImageTask[ClassifierCard]):
             if config.task.tune == "head":
                 card["feature_norm"] = private.FEATURE_NORM
         else:
-            config = recipe.resolve_defaults(
-                config, len(train), len(classes), self._head_fits(self._earlier)
-            )
+            has_head = self._head_fits(self._earlier or self._tensorflow_card([classes]))
+            config = recipe.resolve_defaults(config, len(train), len(classes), has_head)
         found = {"image_size": size, "decode_size": decode_size or "full", "eval_crop": crop}
         config = config.fill({f"task.{key}": value for key, value in found.items()})
         if config.task.solve_head and "val" in splits.sets:
