@@ -9,14 +9,13 @@ from pathlib import Path
 
 import harness
 import torch
-from diffusers import DDPMScheduler, PriorTransformer
 from harness import SMOKE
 from PIL import Image
 from results import ratio, record
 from torch import Tensor, nn
 from transformers import AutoImageProcessor, SiglipVisionModel
 
-from modelyard import console
+from modelyard import console, hub
 from modelyard.tasks.operator.config import SIGLIP
 from modelyard.tasks.operator.data.pairs import build_pairs
 from modelyard.tasks.operator.model import diffusion
@@ -26,6 +25,7 @@ from modelyard.tasks.operator.scores import SCORES
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BATCH, STEPS, EMBEDDING = 1 if SMOKE else 16, 2000, 768
 RECIPE = harness.HERE.parent / "recipes/texture.yaml"
+MODES = ("texture", "scene", "union", "instruct")
 SMALL = PriorShape(layers=2, width=128, heads=4, embedding=EMBEDDING)  # the recipe's
 
 Step = Callable[[Tensor], None]
@@ -64,9 +64,12 @@ def ours(shape: PriorShape) -> Step:
 
 
 def peer(shape: PriorShape, fused: bool) -> Step:
+    library = hub.import_diffusers("diffusers", "The peer")
     with DEVICE:
-        model = PriorTransformer(shape.heads, shape.width // shape.heads, shape.layers, EMBEDDING)
-    scheduler = DDPMScheduler(beta_schedule="squaredcos_cap_v2", prediction_type="sample")
+        model = library.PriorTransformer(
+            shape.heads, shape.width // shape.heads, shape.layers, EMBEDDING
+        )
+    scheduler = library.DDPMScheduler(beta_schedule="squaredcos_cap_v2", prediction_type="sample")
 
     def predict(rows: Tensor, times: Tensor) -> Tensor:
         noisy = scheduler.add_noise(rows[:, 2], torch.randn_like(rows[:, 2]), times)
@@ -180,7 +183,7 @@ def named_objects(objects: Path, folder: Path) -> None:
 def modes(data: Path) -> None:
     """the texture recipe on each of pOps' folder layouts, with the mode's own views and dropout"""
     size = {"per_object": 1, "held_out": 3} if SMOKE else {"held_out": 18}
-    for mode in ("texture", "scene", "union", "instruct"):
+    for mode in MODES:
         with tempfile.TemporaryDirectory() as scratch:
             folder, options = Path(scratch, mode), []
             if mode == "instruct":

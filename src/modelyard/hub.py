@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,7 @@ from modelyard.console import log
 from modelyard.data.fingerprint import file_digest
 from modelyard.data.storage.walk import is_run
 from modelyard.errors import InputError, ModelyardError, import_extra
+from modelyard.optim.bitsandbytes import import_bitsandbytes
 
 _KERNELS = "USE_HUB_KERNELS"
 SETTINGS = ("*.json", "*.txt", "*.model", "*.jinja")
@@ -127,6 +129,12 @@ def loading(extra: str, purpose: str) -> Iterator[ModuleType]:
             enable_progress_bars()
         del os.environ[_KERNELS]
         os.environ.update({} if kernels is None else {_KERNELS: kernels})
+
+
+def import_diffusers(module: str, purpose: str) -> ModuleType:
+    if find_spec("bitsandbytes"):
+        import_bitsandbytes("diffusers")  # which would import it without that function's care
+    return import_extra(module, "operator", purpose)
 
 
 def load(kind: Any, source: object, *, part: bool = False, **options: Any) -> Any:

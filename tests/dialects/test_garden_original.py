@@ -102,7 +102,7 @@ def test_a_checkpoint_of_another_network_or_a_damaged_one_is_refused():
         with pytest.raises(InputError, match=message):
             modelyard.train({"task": task, "init_from": prefix, "train": {"steps": 1}}, "run")
 
-    refused("Add: task.model.options.variant=vision")
+    refused("add: task.model.options.variant=vision")
     refused("another network than garden/resnet10", "garden/resnet10", variant="vision")
     refused("must be one of Model Garden's networks", "test_resnet")
     data.write_bytes(data.read_bytes()[:1000])

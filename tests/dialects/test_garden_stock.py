@@ -158,6 +158,7 @@ def test_overrides_may_turn_off_or_replace_what_an_experiment_sets():
     plain = load("--experiment=resnet_rs_imagenet", "task.train_data.aug_type=null")
     assert plain.task.routines["main"].augment.policy is None
     assert "variant" not in load("task.model.name=garden/vgg16").task.model.options
+    assert load("task.data.num_classes=7").task.routines["main"].data.num_classes == 7
     whole = load("task.train_data.aug_crop=false", "task.validation_data.input_path=''")
     assert whole.task.eval_crop == "whole"
     flags = ["--experiment=resnet_imagenet", "--params_override=task.train_data.tfds_name=flowers"]

@@ -12,12 +12,12 @@ import numpy as np
 import pops_cases as cases
 import pytest
 import torch
-from diffusers import UnCLIPScheduler
 from operator_helpers import layout
 from runs_helpers import weights
 from safetensors.torch import load_file
 
 import modelyard
+from modelyard.hub import import_diffusers
 from modelyard.optim.optimizer import Optimizer
 from modelyard.tasks.operator.config import EncoderConfig
 from modelyard.tasks.operator.data.dataset import OperatorExample
@@ -81,10 +81,9 @@ def test_training_and_sampling_equal_pops(name, here, monkeypatch):
         "negative": FrozenEncoder(EncoderConfig(name=str(prior))).blank(torch.device("cpu"))[0],
     }
     # diffusers' last step multiplies by b / (1 - (1 - b)), which float32 rounds to 0.9995.
-    scheduler = UnCLIPScheduler()
+    scheduler = import_diffusers("diffusers", "A test").UnCLIPScheduler()
     rounding = scheduler.betas[0] / (1 - scheduler.alphas_cumprod[0])
     found["samples"] = start["clip_mean"].lerp(torch.tensor(found["samples"]), rounding)
     for key, expected in EXPECTED[name].items():
         error = np.abs(np.subtract(np.asarray(found[key]), expected)).max() / np.abs(expected).max()
-        print(name, key, error)
         assert error < 1e-4, key

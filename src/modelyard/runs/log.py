@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,11 @@ def _ends(values: Mapping[str, float]) -> list[str]:
     return [f"{name}_{end}" for name in intervals(values) for end in ("low", "high")]
 
 
+def is_former_name(name: str, names: Container[str]) -> bool:
+    """Whether a score repeats another among `names`."""
+    return "retrieval_accuracy" in names and bool(_FORMER_NAMES.fullmatch(name))
+
+
 def worth_showing(values: Mapping[str, float]) -> dict[str, float]:
     """The headline scores, without a top-k accuracy that is 1 for lack of more than k classes."""
     classes = {
@@ -41,7 +46,7 @@ def worth_showing(values: Mapping[str, float]) -> dict[str, float]:
         name: value
         for name, value in headline(values).items()
         if not (re.fullmatch(r"top\d+", name) and value == 1 and 0 < len(classes) <= int(name[3:]))
-        and not ("retrieval_accuracy" in values and _FORMER_NAMES.fullmatch(name))
+        and not is_former_name(name, values)
     }
 
 

@@ -70,7 +70,7 @@ def test_published_operators_and_the_starter_end_in_pictures(hub):
     assert not list(Path("plain").glob("*.png"))
     assert "Results are decoded." in Path("run/report.html").read_text()
     assert f"With --to DIR, {DECODER} draws it." in said and "the same for every seed" in said
-    assert "No decoder is known" not in said
+    assert "No decoder is known" not in said and "kernels" not in said
     operators = [name.split("/")[3] for name in fetched if name.startswith("pOps")]
     assert operators == ["texturing", "scene", "instruct"] and len(set(fetched)) == len(fetched)
 

@@ -280,3 +280,8 @@ def test_an_ip_adapter_renders_with_and_without_depth(runs, monkeypatch):
     assert len(set(rendered)) == 4
     with pytest.raises(InputError, match="Add an IP-Adapter"):
         modelyard.load(runs["texture"], decoder="sdxl", to="out")
+
+
+def test_one_step_gives_one_result_whatever_the_seed(runs):
+    first, second = modelyard.compose("texture(a.png, b.png)", runs, steps=1, seed=(0, 7))
+    assert first["embedding"] == second["embedding"]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from modelyard.runs.log import is_former_name
 from modelyard.runs.report.charts import Series, line_chart
 from modelyard.runs.report.markup import Html, is_number
 
@@ -49,7 +50,14 @@ def _by_key(lines: Lines) -> dict[str, _Points]:
         for key, value in line.items():
             if "/" in key and not key.endswith("/count") and not isinstance(value, dict | list):
                 points[key].append((line.get("step"), value))
-    return points
+    names = {key: key.partition("/")[2] for key in points}
+    scores = set(names.values())
+    # Baselines do not change in training, and are in the table of scores.
+    return {
+        key: points[key]
+        for key, name in names.items()
+        if not (is_former_name(name, scores) or name.rpartition("_of_")[0] in scores)
+    }
 
 
 def _gather(lines: Lines) -> dict[str, dict[str, _Points]]:

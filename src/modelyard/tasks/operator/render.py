@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 
 from modelyard import hub
 from modelyard.console import progress
-from modelyard.errors import InputError, import_extra
+from modelyard.errors import InputError
 from modelyard.tasks.operator.config import DecoderConfig
 from modelyard.tasks.operator.data.layouts import LayoutReader
 from modelyard.tasks.operator.model.encoder import FrozenEncoder
@@ -128,7 +128,7 @@ class ImageDecoder:
 
 
 def _diffusers() -> Any:
-    library = import_extra("diffusers", "operator", "Rendering")
+    library = hub.import_diffusers("diffusers", "Rendering")
     library.logging.disable_progress_bar()
     return library
 

@@ -104,7 +104,7 @@ def settings(architecture: str, options: Mapping[str, Any]) -> dict[str, Any]:
         unread = _VISION_ONLY
     elif architecture == "vgg16":
         raise InputError("task.model.options.variant: Garden has only the legacy VGG")
-    if idle := [key for key in unread if key in options and key != "variant"]:
+    if idle := [key for key in unread if options.get(key) and key != "variant"]:
         raise InputError(
             f"task.model.options.{idle[0]}: the {checked.variant} variant of {architecture} has "
             "no such option. ResNet's vision variant has."

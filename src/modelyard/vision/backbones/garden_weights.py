@@ -48,8 +48,8 @@ def read(checkpoint: TfCheckpoint, spec: BackboneSpec) -> dict[str, Tensor]:
     variant = "vision" if any(name.endswith("/_conv1") for name in layers) else "legacy"
     if variant != spec["options"].get("variant", "legacy"):
         raise InputError(
-            f"{source} holds the {variant} variant of Garden's network, whose layers differ. Add: "
-            f"task.model.options.variant={variant}"
+            f"{source} holds a network of Garden's {variant} variant, and task.model is of the "
+            f"other. If that network is {architecture}, add: task.model.options.variant={variant}"
         )
     with torch.device("meta"):
         backbone = garden.build(architecture, spec["options"])

@@ -78,7 +78,8 @@ def read_data(
     if source.kind == "records" or (held_out and held_out.kind == "records"):
         data["label_offset"] = 0
     usual_classes = None if source.kind == "other" else usual_classes
-    data["num_classes"] = agreed(task.file, counts, PositiveInt, usual_classes)
+    count = agreed(task.file, counts, PositiveInt, usual_classes)
+    data["num_classes"] = task.file.get("task.data.num_classes", PositiveInt, count)
     return given(
         data=data,
         batch_size=train.need("global_batch_size", PositiveInt, 1),

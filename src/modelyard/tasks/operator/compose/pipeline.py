@@ -154,7 +154,7 @@ class Pipeline:
         if is_mean and settings.seeds != (0,) and not self._has_warned_of_seeds:
             self._has_warned_of_seeds = True
             log.warning(
-                "One step gives the mean result, which is all but the same for every seed. For "
+                "One step gives the mean result, which is the same for every seed. For "
                 "results that differ, add --steps 25."
             )
         try:

@@ -39,7 +39,12 @@ def noised(clean: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
 
 
 def path(steps: int, width: int, seed: int | None = None) -> Tensor:
-    """(steps, width): all the noise of one sampling, in the order that diffusers draws it."""
+    """(steps, width): all the noise of one sampling, in the order that diffusers draws it.
+
+    A single step stands for the mean result, so it starts from the mean noise for every seed.
+    """
+    if steps == 1:
+        return torch.zeros(1, width)
     generator = None if seed is None else torch.Generator().manual_seed(seed)
     return torch.stack([torch.randn(width, generator=generator) for _ in range(steps)])
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save, save_file
 from torch import Tensor
 
 from modelyard import hub
-from modelyard.errors import InputError, SampleError, import_extra, listing
+from modelyard.errors import InputError, SampleError, listing
 from modelyard.runs.files import replacing, require_version, write_json
 from modelyard.tasks.operator.model.prior import STATISTICS, Prior, PriorShape, merged
 
@@ -163,6 +163,6 @@ def write_embedding(path: Path, embedding: Tensor, encoder: str) -> None:
 
 def write_pops_embedding(path: Path, embedding: Tensor, negative: Tensor) -> None:
     module = "diffusers.pipelines.kandinsky.pipeline_kandinsky_prior"
-    kind = import_extra(module, "operator", "Writing pOps' files").KandinskyPriorPipelineOutput
+    kind = hub.import_diffusers(module, "Writing pOps' files").KandinskyPriorPipelineOutput
     with replacing(path) as partial:
         torch.save(kind(embedding[None].cpu().clone(), negative.cpu()), partial)

@@ -80,7 +80,8 @@ class ModelCache:
     def open(self, name: str, source: OperatorSourceConfig) -> TrainedOperator:
         path = Path(source.path)
         if source.repo and not path.is_absolute():
-            with hub.explained(name, source.repo):
+            advice = f"With a downloaded {files.LEARNED}, add --operator {name}=FILE."
+            with hub.explained(name, source.repo, advice):
                 path = hub.fetch_file(source.repo, source.path)
         if (path / files.LEARNED).is_file():
             path /= files.LEARNED
