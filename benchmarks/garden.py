@@ -84,7 +84,7 @@ def step(data: Path) -> None:
         if hardware()["precision"] == "bf16":
             commands["modelyard, bf16"] = [*ours, "runtime.precision=bf16"]
             commands["Garden, bf16"] = [*peer("step_garden.py", "garden"), file, "bfloat16"]
-        speeds = rates("ResNet-50", "images/s", BATCH, step_by_step(commands, 3, 6))
+        speeds = rates("ResNet-50", "images/s", BATCH, step_by_step(commands, 3, 12))
     best = (
         max(v for k, v in speeds.items() if k.startswith(side)) for side in ("modelyard", "Garden")
     )
