@@ -1,8 +1,7 @@
 # modelyard train recipes/simclr.yaml task.data=eurosat --out pretrained
-# modelyard train recipes/probe.yaml task.data=eurosat init_from=pretrained
 #
 # SimCLR on 2,700 EuroSAT tiles (Helber, Bischke, Dengel and Borth), without their labels.
-# The probe then gets 81.3% of 1,000 other tiles, and 70.2% on random weights. About seven minutes
+# probe.yaml then gets 81.3% of 1,000 other tiles, and 70.2% on random weights. About seven minutes
 # on one thread of an AMD EPYC with bf16.
 task:
   type: contrastive

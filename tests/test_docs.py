@@ -48,6 +48,7 @@ FILES = {
         "task": {"task_routines": [{"task_name": name, "task_config": _SIMCLR} for name in "ab"]},
         "trainer": {"train_steps": 4, "optimizer_config": _OPTIMIZER},
     },
+    "imagenet_resnet50_gpu.yaml": {"task": {"train_data": {"global_batch_size": 4}}},
     "qwen3vl_30B_config_v1.yaml": {
         "model": {"model_name_or_path": "org/model"},
         "data": {"dataset_param": {"basic_parameters": {"dataset": "a.json"}}},
@@ -164,6 +165,8 @@ def test_each_command_parses_and_each_config_loads(page, sine):
     for script in blocks(text, "sh"):
         for words in commands(script):
             load(words)
+            if words[0] == "init" and not Path(f"{words[1]}.yaml").exists():
+                assert _run(words) == 0  # later commands name the file that it writes
     for line in re.findall(r"`modelyard ([a-z][^`]*)`", text):
         with suppress(click.MissingParameter):  # a sentence may name a command alone
             parsed(commands(f"modelyard {line}".replace("TASK", "vlm"))[0])
@@ -185,10 +188,10 @@ def test_a_recipe_opens_with_its_command_and_result(recipe, here):
         load(words)
 
 
-def follow(page, expected=("train", "eval", "predict"), section=0, **smaller):
-    """Run a page's commands up to its first heading, or a later one, with further arguments."""
+def follow(page, expected=("train", "eval", "predict"), start="# ", **smaller):
+    """Run a page's commands from one heading to the next, with further arguments."""
     write_files(text := (DOCS / f"{page}.md").read_text())
-    found = commands("".join(blocks(text.split("\n## ")[section], "sh")))
+    found = commands("".join(blocks(text.partition(start)[2].split("\n##")[0], "sh")))
     for words in found:
         assert _run([*words, *smaller.get(words[0], ())]) == 0, words
     assert set(expected) <= {words[0] for words in found}
@@ -263,7 +266,7 @@ def test_the_operators_page(here):
     for number, name in enumerate(["cup", "wood", "beach"]):
         save(noise(20 + number), f"{name}.jpg")
     tiny = [f"task.encoder={operator_helpers.kandinsky()}", "task.model.width=16", *BRIEF]
-    follow("operators", section=1, pairs=["--per-object=2", "--grid=2"], train=tiny)
+    follow("operators", start="### On a CPU", pairs=["--per-object=2", "--grid=2"], train=tiny)
     (example,) = blocks((DOCS / "operators.md").read_text(), "python")
     exec(example, names := {})
     assert len(names["result"]["embedding"]) == operator_helpers.WIDTH

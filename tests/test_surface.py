@@ -1,6 +1,7 @@
 """Holds the public surface to surface.txt. Run this file to add new lines there."""
 
 import inspect
+import re
 from pathlib import Path
 
 import click
@@ -71,7 +72,10 @@ def pinned():
 
 
 def test_nothing_public_is_gone():
-    gone = "\n".join(sorted(pinned() - surface()))
+    now = surface()
+    # A call that passes an argument still works once the argument has a default.
+    now |= {re.sub(r"=.*\)$", ")", line) for line in now if line.startswith("python ")}
+    gone = "\n".join(sorted(pinned() - now))
     assert not gone, f"Users' programs rely on these. Bring them back, if only as aliases:\n{gone}"
 
 

@@ -16,6 +16,14 @@ INDIRECT = {
     "NetworksConfig.siglip": "tasks/inpaint/metrics/extractors.py takes the name from the metric's",
     "ProjectionConfig.size": "multitask/model.py reads it from the card",
     **{
+        f"BackboneConfig.{key}": "tasks/inpaint/model/projected.py copies it into a model's config"
+        for key in ("mean", "std", "options")
+    },
+    **{
+        f"CheckpointConfig.{key}": "tasks/inpaint/checkpoint/weights.py merges it into settings"
+        for key in ("clamp", "embedding", "keypoints", "legacy_skips", "limbs", "outline")
+    },
+    **{
         f"{section}.{key}": "routines/sources.py copies it into a DataConfig"
         for section in ("FilesConfig", "TableConfig")
         for key in ("val_fraction", "exclude", "fold")
