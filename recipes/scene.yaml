@@ -2,7 +2,7 @@
 # modelyard train recipes/scene.yaml task.data=scene
 #
 # An object in front of a background, from 273 pairs. Among 144 targets of other objects and
-# backgrounds it retrieves 91.7%; either input alone 16.7%, their mean 70.8%. About nine minutes of
+# backgrounds it retrieves 91.0%; either input alone 16.7%, their mean 70.8%. About nine minutes of
 # one AMD EPYC core's time, all but half a minute of it for encoding.
 task:
   type: operator

@@ -2,7 +2,7 @@
 # modelyard train recipes/texture.yaml task.data=texture
 #
 # An object in a texture's material, from 273 pairs. Among 144 targets of other objects and textures
-# it retrieves 58.3%; the object alone 11.1%, the texture 14.6%, their mean 34.0%. About nine
+# it retrieves 56.3%; the object alone 11.1%, the texture 14.6%, their mean 34.0%. About nine
 # minutes of one AMD EPYC core's time, all but half a minute of it for encoding.
 task:
   type: operator
