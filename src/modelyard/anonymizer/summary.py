@@ -44,11 +44,9 @@ def summarise(destination: Destination, outcome: Outcome, asked: Iterable[str]) 
         hidden.update(record.subjects or {_EITHER: record.people})
         with_misses += bool(record.review.get("misses"))
         doubts += [f"{record.name}: {warning}" for warning in record.warnings]
-        if shown := [
-            each for each in record.review.get("corrections", []) if each["action"] == "keep"
-        ]:
-            subjects = Counter(each["subject"] for each in shown)
-            kept.append(f"{record.name}: {_listed(subjects)}")
+        corrections = record.review.get("corrections", [])
+        if shown := Counter(each["subject"] for each in corrections if each["action"] == "keep"):
+            kept.append(f"{record.name}: {_listed(shown)}")
         if not record.people and not record.corrections:
             nobody.append(record.name)
     if not written:

@@ -23,7 +23,7 @@ _SHARED = 0.3  # of the smaller of two boxes, from which each holds some of both
 _STILL = 0.5  # the IoU of two boxes in the same place
 _REPEAT = 0.4  # the IoU from which a weaker box may be around the same person
 _PART = 0.5  # of a box, which lies on the person of whom it holds a part
-_WITHIN = 0.95
+_WITHIN = 0.95  # the same, for a sure box with colours of its own
 
 
 @dataclass(frozen=True)

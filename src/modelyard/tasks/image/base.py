@@ -285,14 +285,11 @@ class ImageTask(Task[CardT]):
             f"{view['mean']} and std {view['std']}, and any head's classes in the data's order."
         )
         classes = [head.splits.classes for head in self._class_heads()]
-        return Weights(self._tensorflow_card(classes), tensors)
+        return Weights(garden_weights.card(checkpoint, classes), tensors)
 
     def _tensorflow_card(self, classes: Sequence[Sequence[str]]) -> dict[str, Any]:
-        """A checkpoint as `init_from` names no classes, so its head goes to as many of ours."""
         source = self.config.init_from
-        checkpoint = TfCheckpoint.find(Path(source)) if source else None
-        count = garden_weights.head_size(checkpoint) if checkpoint else 0
-        return {"classes": next((list(each) for each in classes if len(each) == count), [])}
+        return garden_weights.card(TfCheckpoint.find(Path(source)) if source else None, classes)
 
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         if not any(name.startswith("backbone.") for name in tensors):  # a plain timm file

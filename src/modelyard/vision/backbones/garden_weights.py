@@ -76,6 +76,12 @@ def read(checkpoint: TfCheckpoint, spec: BackboneSpec) -> dict[str, Tensor]:
     return tensors
 
 
+def card(checkpoint: TfCheckpoint | None, classes: Iterable[Collection[str]]) -> dict[str, Any]:
+    """A checkpoint names no classes, so its head goes to the first list with as many."""
+    count = head_size(checkpoint) if checkpoint else 0
+    return {"classes": next((list(each) for each in classes if len(each) == count), [])}
+
+
 def head_size(checkpoint: TfCheckpoint) -> int:
     """The outputs of its last layer if that is a dense one, or else 0."""
     last = [{}, *_layers(checkpoint).values()][-1].get("weight")

@@ -1,16 +1,16 @@
 """The model that the tasks of a Model Garden experiment share."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from modelyard.dialects.garden.shared import EFFICIENTNETS, initial_weights
 from modelyard.dialects.keys import Amount, Keys, Positive, agreed, given
 from modelyard.optim.config import Share
+from modelyard.vision.config import Probability
 
 _Depth = Literal[10, 18, 26, 34, 50, 101, 152, 200, 270, 350, 420]
-_Ratio = Annotated[float, Field(ge=0, le=1)]
 _Modules = Literal["all", "backbone_projection", "backbone"]
 
 
@@ -93,7 +93,7 @@ def _backbone(model: Keys, momentum: float, epsilon: float) -> dict[str, Any]:
         }
         options |= {option: True for option, chosen in changes.items() if chosen}
     options |= {
-        "se_ratio": keys.get("se_ratio", _Ratio, 0),
+        "se_ratio": keys.get("se_ratio", Probability, 0),
         "bn_momentum": round(1 - norm.get("norm_momentum", Share, momentum), 12),
         "bn_eps": norm.get("norm_epsilon", Positive, epsilon),
         "activation": norm.get("activation", str, "relu"),
