@@ -59,7 +59,7 @@ gpu-wheels: DOWNLOAD = $(PYTHON) -m pip download --quiet --dest wheels --only-bi
 gpu-wheels:
 	rm -rf wheels
 	$(DOWNLOAD) braceexpand google-crc32c platformdirs pydantic ruamel.yaml
-	$(DOWNLOAD) --no-deps 'diffusers==0.38.*' opacus  # the oldest allowed, which is smaller
+	$(DOWNLOAD) --no-deps 'diffusers==0.40.*' opacus  # the oldest allowed
 	$(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: --platform any chardet
 	du -sh wheels
 

@@ -22,6 +22,8 @@ from harness import (
 from heads import script
 from results import ratio, record
 
+from modelyard.data.threads import cores
+
 RESNET = "task.model=resnet18.a1_in1k"
 SCRIPTS = {"timm": "timm", "Lightning": "lightning", "Trainer": "trainer", "fastai": "fastai"}
 
@@ -29,7 +31,7 @@ SCRIPTS = {"timm": "timm", "Lightning": "lightning", "Trainer": "trainer", "fast
 def best(name: str, flowers: Path, *flags: str) -> list[object]:
     """A peer at its best settings. On a CPU, a loader worker only takes a core from the step."""
     machine = hardware()
-    settings = ["--tuned", f"--workers={0 if machine['device'] == 'cpu' else 8}"]
+    settings = ["--tuned", f"--workers={0 if machine['device'] == 'cpu' else cores() - 1}"]
     settings += ["--bf16"] * (machine["precision"] == "bf16")
     return [*peer(f"with_{SCRIPTS[name]}.py"), flowers, *settings, *flags]
 

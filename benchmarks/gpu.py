@@ -104,6 +104,7 @@ def lora(scratch: Path) -> None:
     records.write_text(json.dumps([*map(chat, photos(scratch / "charts", batch * (steps + 1)))]))
     train = ["train", HERE.parent / "recipes/chartqa.yaml", f"task.model.name={model}"]
     train += [f"task.data.train={records}", "task.data.val=null", f"train.batch_size={batch}"]
+    train += [f"train.micro_batch_size={batch}", "task.data.val_fraction=0"]  # as the peer
     trainer = [*peer("vlm_trainer.py"), model, records, f"--batch={batch}", "--grouped"]
     trainer += ["--bf16"] * (hardware()["precision"] == "bf16")
     contestants = {
@@ -131,10 +132,10 @@ def gan(scratch: Path) -> None:
     for split in ("train", "val"):
         crops = {f"{n:03}": gan_helpers.body(n, size) for n in range(batch)}
         gan_helpers.write_tar(scratch / f"crops/{split}/out-000000.tar", crops)
-    network = f"{{width: {width}, max_multiplier: 8, embedding: false}}"
-    settings = [f"task.{name}={network}" for name in ("generator", "discriminator")]
-    settings += [f"task.image_size={list(size)}", f"train.batch_size={batch}"]
-    gan_step.race(scratch / "crops", f"width {width}", settings, 1)
+    network = {"width": width, "max_multiplier": 8, "embedding": False}
+    task = {"type": "anonymize", "data": str(scratch / "crops"), "image_size": list(size)}
+    task |= {"generator": network, "discriminator": network, "metrics": {"during": []}}
+    gan_step.race(f"width {width}", {"task": task, "train": {"batch_size": batch}}, 1)
 
 
 def operator(_: Path) -> None:

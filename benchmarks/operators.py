@@ -43,8 +43,9 @@ def stepper(model: nn.Module, predict: Callable[[Tensor, Tensor], Tensor], fused
     optimizer = torch.optim.AdamW(model.to(DEVICE).parameters(), 1e-5, fused=fused)
 
     def step(rows: Tensor) -> None:
-        predicted = predict(rows, torch.randint(1000, (len(rows),), device=DEVICE))
-        nn.functional.mse_loss(predicted, rows[:, 2]).backward()
+        with torch.autocast("cuda", torch.bfloat16, enabled=rows.is_cuda):  # as `auto` picks
+            predicted = predict(rows, torch.randint(1000, (len(rows),), device=DEVICE))
+        nn.functional.mse_loss(predicted.float(), rows[:, 2]).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()

@@ -16,4 +16,5 @@ def test_the_gpu_tests_pass_on_the_stand_in(tmp_path, pytestconfig):
         command += ["-k", "not (train_resume and not fp16)"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert " passed, 1 skipped" in done.stdout.splitlines()[-1], done.stdout  # the compiler's
+    assert done.stdout.count("\nSKIPPED") == done.stdout.count(": the stand-in "), done.stdout
+    assert " passed" in done.stdout.splitlines()[-1]

@@ -79,6 +79,7 @@ class Timer(hf.TrainerCallback):
 
 
 def train(options):
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would build a kernel for each new length.
     model, processor = open_model(options.model)
     model.to(torch.bfloat16 if options.bf16 else torch.float32)  # peft keeps its adapters in fp32
     model.config.use_cache = model.config.get_text_config().use_cache = False

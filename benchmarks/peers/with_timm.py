@@ -9,6 +9,7 @@ from timm.scheduler import CosineLRScheduler
 
 options = flowers.options()
 device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+torch.backends.cudnn.benchmark = True  # as in timm's train.py
 dataset = create_dataset("", options.data, "train")
 classes = len(dataset.reader.class_to_idx)
 model = timm.create_model(options.model, pretrained=not options.random, num_classes=classes)

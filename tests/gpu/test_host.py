@@ -1,6 +1,9 @@
-"""What the host does during a step. Only the stand-in counts its waits for the device."""
+"""What the host does during a step, and how often it waits for the device."""
 
 import threading
+import warnings
+from collections import Counter
+from contextlib import contextmanager
 from functools import partial
 
 import every_task
@@ -15,7 +18,6 @@ from modelyard.engine.privacy.noise import Noise
 from modelyard.engine.trainer import Trainer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("here")]
-counts_waits = pytest.mark.skipif(not standin_cuda.installed(), reason="needs the stand-in")
 
 
 def train(task):
@@ -24,15 +26,33 @@ def train(task):
     modelyard.train(every_task.config(task, **sections), "run")
 
 
+@contextmanager
+def waits():
+    """Counts where the host waits. On a real GPU, torch reports all waits but those for events."""
+    found = Counter()
+    if standin_cuda.installed():
+        standin_cuda.syncs.clear()
+        yield found
+        found.update(standin_cuda.syncs)
+        return
+    with warnings.catch_warnings(record=True, action="always") as raised:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield found
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    synchronising = (each for each in raised if "called a synchronizing" in str(each.message))
+    found.update(f"{each.filename}:{each.lineno}" for each in synchronising)
+
+
 def waits_in(owner, name, monkeypatch):
     """Gains, at each call of a method, where it waited and how often."""
     calls, method = [], getattr(owner, name)
 
     def counted(*arguments):
-        standin_cuda.syncs.clear()
-        result = method(*arguments)
-        calls.append(standin_cuda.syncs.copy())
-        return result
+        with waits() as found:
+            calls.append(found)
+            return method(*arguments)
 
     monkeypatch.setattr(owner, name, counted)
     return calls
@@ -42,7 +62,6 @@ def private_resnet():
     return private() | classify()
 
 
-@counts_waits
 @pytest.mark.parametrize(
     ("task", "most"),
     [
@@ -61,10 +80,10 @@ def test_waits_in_a_step_between_log_lines(task, most, monkeypatch):
     train(task)
     _, *between, logged = steps
     assert len(between) == 3 and logged
-    assert [waits for waits in between if waits.total() > most] == []
+    assert [each for each in between if each.total() > most] == []
 
 
-@counts_waits
+@pytest.mark.skipif(not standin_cuda.installed(), reason="only the stand-in counts events")
 @pytest.mark.parametrize("task", [classify, multitask, operator])
 def test_an_evaluation_waits_for_its_results_alone(task, monkeypatch):
     evaluations = waits_in(Inference, "evaluate", monkeypatch)

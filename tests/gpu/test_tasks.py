@@ -129,6 +129,18 @@ def test_a_resized_position_embedding_trains_deterministically(library):
     torch.testing.assert_close(weights("cuda"), weights("cpu"))
 
 
+def test_an_export_for_transformers_predicts_without_tf32():
+    Path("resnet").mkdir()
+    sizes = {"hidden_sizes": [64, 64], "depths": [1, 1]}
+    Path("resnet/config.json").write_text(json.dumps({"model_type": "resnet", **sizes}))
+    config = every_task.config(classify, optimizer={"lr": 0.1})
+    config["task"]["model"] = {"name": str(Path("resnet").resolve()), "pretrained": False}
+    modelyard.train(config, "run")
+    modelyard.export("run", "export", "hf")
+    there, here = (every_task.predict(classify, "export", device=each) for each in ("cuda", "cpu"))
+    assert numbers(there) == pytest.approx(numbers(here), rel=1e-5)
+
+
 @pytest.mark.parametrize("task", [classify])
 def test_distilling_agrees_with_the_cpu(train):
     train("runtime.device=cpu", "task.image_size=40", out="teacher")

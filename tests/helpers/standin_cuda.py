@@ -27,6 +27,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from torch.nn.attention import varlen
 
 DEVICE, HOST, C, aten = torch.device("cuda", 0), torch.device("cpu"), torch._C, torch.ops.aten
 syncs = collections.Counter()  # (kind, "module:line") -> times that the host would have waited
@@ -206,6 +207,22 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
         return aten._scaled_dot_product_attention_math(*arguments, **named)[0]
 
 
+def _varlen(query, key, value, edges, key_edges, longest, key_longest, *, scale, window_size):
+    assert query.dtype == key.dtype == value.dtype != torch.float32 and query.shape[2] % 8 == 0
+    assert edges.is_cuda and edges.dtype == torch.int32 and window_size == (-1, 0)
+    lengths = _to_host(edges).diff().tolist()
+    assert longest == max(lengths)
+    parts = zip(*(x.transpose(0, 1).split(lengths, 1) for x in (query, key, value)), strict=True)
+    outputs = [_attention(*each, is_causal=True, scale=scale) for each in parts]
+    return torch.cat(outputs, 1).transpose(0, 1)
+
+
+def _rms_norm(x, shape, weight, eps):
+    """The fused kernel's backward pass has no twin on a CPU."""
+    wide = x.float()
+    return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
+
+
 def _claim_a_context():
     """Autograd asks the driver for one, through a virtual method: AcceleratorHooksInterface.h."""
     get = ctypes.CDLL(f"{torch.__path__[0]}/lib/libtorch_cpu.so")._ZN2at6detail12getCUDAHooksEv
@@ -260,6 +277,8 @@ def install():
         library.impl("_to_copy", _to_copy, "CUDA")
         for key in ("CUDA", "AutogradCUDA"):
             library.impl("scaled_dot_product_attention", _attention, key)
+            library.impl("rms_norm", _rms_norm, key)
+    varlen.varlen_attn = _varlen
     torch.backends.cudnn.enabled = False
     C._set_cudnn_enabled = lambda on: None
     torch.Tensor.pin_memory = lambda self: torch.empty_strided(

@@ -227,15 +227,16 @@ def described(kind):
 
 
 @functools.cache
-def tiny(kind):
-    """The folder of a random model with this `model_type`."""
+def tiny(kind, **sizes):
+    """The folder of a random model with this `model_type`. `sizes` change its decoder."""
     config, processor = described(kind)
+    config.get_text_config().update(sizes)
     torch.manual_seed(0)
     model = _auto(config).from_config(config)
     with torch.no_grad():  # large enough that every position and image matters
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.15)
-    folder = Path(_FOLDER.name, kind)
+    folder = Path(_FOLDER.name, "-".join(map(str, [kind, *sizes.values()])))
     hf.logging.disable_progress_bar()
     model.save_pretrained(folder)
     processor.save_pretrained(folder)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
 from modelyard.data.sampler import Request, Slot
@@ -33,10 +34,7 @@ class MicroBatch:
     """Why each unreadable sample, by index, has weight zero."""
 
     def pin_memory(self) -> "MicroBatch":
-        self.batch = {
-            key: value.pin_memory() if isinstance(value, torch.Tensor) else value
-            for key, value in self.batch.items()
-        }
+        self.batch = tree_map_only(torch.Tensor, lambda each: each.pin_memory(), self.batch)
         return self
 
 

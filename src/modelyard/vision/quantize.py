@@ -76,7 +76,12 @@ def _halved(model: Any, heads: list[str]) -> Any:
     from onnxruntime.transformers.float16 import convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel
 
-    editor = OnnxModel(convert_float_to_float16(model, keep_io_types=True, node_block_list=heads))
+    model = convert_float_to_float16(model, keep_io_types=True, node_block_list=heads)
+    # Up to onnxruntime 1.30 at least, a value gets the same cast again for each node that reads it.
+    nodes = {tuple(node.output): node for node in model.graph.node}
+    del model.graph.node[:]
+    model.graph.node.extend(nodes.values())
+    editor = OnnxModel(model)
     editor.remove_cascaded_cast_nodes()  # those between one node of a head and the next
     editor.topological_sort()
     return editor.model

@@ -106,7 +106,7 @@ def choose(
     workers, threads = runtime.workers, runtime.threads
     if workers == "auto":
         # On a CPU, a worker takes a core from the step itself, which only pays with many.
-        workers = min(4, cores // 8) if device.type == "cpu" else min(8, cores - 1)
+        workers = min(4, cores // 8) if device.type == "cpu" else min(16, cores - 1)
     if threads == "auto":
         # torchrun sets one thread for every rank, so torch's own count only holds without it.
         threads = cores if local_ranks > 1 else min(cores, torch.get_num_threads())
@@ -204,7 +204,8 @@ def tuned(hardware: Hardware, deterministic: bool, tf32: bool = False) -> Iterat
     casting = torch.is_autocast_enabled(hardware.device.type)  # the caller may have it on
     torch.set_autocast_enabled(hardware.device.type, False)
     try:
-        yield
+        with without_cudnn_attention():
+            yield
     finally:
         torch.set_autocast_enabled(hardware.device.type, casting)
         torch.set_num_threads(threads)
@@ -214,6 +215,17 @@ def tuned(hardware: Hardware, deterministic: bool, tf32: bool = False) -> Iterat
         torch.backends.cudnn.benchmark = benchmark
         if deterministic:
             torch.use_deterministic_algorithms(was_deterministic)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN's attention, which torch prefers on Hopper, builds a kernel for every new length."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from modelyard.config.paths import HUB
 from modelyard.console import log
 from modelyard.data.sources.inputs import encoded, expand, name_of
 from modelyard.data.storage.walk import walk
-from modelyard.engine.device.hardware import Hardware
+from modelyard.engine.device.hardware import Hardware, without_cudnn_attention
 from modelyard.engine.task import Predictor
 from modelyard.errors import InputError, SampleError
 from modelyard.tasks.vlm.config import AnswersConfig
@@ -110,7 +110,7 @@ class VlmPredictor(Predictor):
         return tokens.examples[0]
 
     def _run(self, examples: list[Example], media: dict[str, Inputs]) -> list[dict[str, Any]]:
-        with torch.no_grad(), self._hardware.autocast():
+        with torch.no_grad(), self._hardware.autocast(), without_cudnn_attention():
             if self._rewarding:
                 return [{"reward": each} for each in self._vlm.rewards(examples, media).tolist()]
             decodings = [self._next_decoding() for _ in examples]
@@ -138,7 +138,7 @@ class VlmPredictor(Predictor):
             Generation(decoding, vlm.base.tokenizer, stops, listener, prompt.ids.tolist())
             for (_, prompt, decoding), listener in zip(questions, listeners, strict=True)
         ]
-        with torch.no_grad(), self._hardware.autocast():
+        with torch.no_grad(), self._hardware.autocast(), without_cudnn_attention():
             vlm.runner.generate([question.prompt for question in questions], media, answers)
 
     def _records(self, inputs: list[Any]) -> Iterator[tuple[str, Record | SampleError]]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from modelyard import hub
 from modelyard.console import log
-from modelyard.engine.device.hardware import choose_device
+from modelyard.engine.device.hardware import choose_device, without_tf32
 from modelyard.errors import InputError, ModelyardError, counted
 from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo
@@ -124,7 +124,13 @@ def open_transformers(card: ClassifierCard, path: Path, device: str = "auto") ->
                 f"{path} cannot be loaded: {hub.cause_of(error)}\nExport the run again."
             ) from error
     model.to(place := choose_device(device))
-    return torch.no_grad()(lambda x: [model(onnx.normalise(card, x).to(place)).logits.cpu()])
+
+    @torch.no_grad()
+    @without_tf32()
+    def outputs(images: Tensor) -> list[Tensor]:
+        return [model(onnx.normalise(card, images).to(place)).logits.cpu()]
+
+    return outputs
 
 
 @torch.no_grad()

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 
 from modelyard.engine.device.transfer import to_device
 from modelyard.tasks.vlm.pretrained import transformers
@@ -44,6 +44,13 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         query, key, value, enable_gqa=grouped, **options
     )
     return output.transpose(1, 2)
+
+
+def _takes_varlen(value: Tensor) -> bool:
+    """Whether torch's own FlashAttention can run all the sequences of a row in one call."""
+    size = value.shape[-1]
+    fits = value.is_cuda and value.dtype != torch.float32 and size % 8 == 0 and size <= 128
+    return fits and torch.cuda.get_device_capability(value.device) >= (8, 0)
 
 
 def _owners(keys: Sequence[np.ndarray], starts: Sequence[int]) -> np.ndarray:
@@ -127,6 +134,8 @@ class PackedLayout:
             rows = [each.index_select(0, self.places) for each in rows]
         if self.kernel == "flash_attention_2":
             output = self._flash(rows, settings)
+        elif is_plain and _takes_varlen(rows[2]):
+            output = self._varlen(rows, settings["scale"])
         else:
             parts = [each.split(self._segments) for each in rows]
             with sdpa_kernel(SDPBackend.MATH) if self.kernel == "eager" else nullcontext():
@@ -169,6 +178,14 @@ class PackedLayout:
     def recur(self, module: nn.Module, inputs: DeltaInputs) -> Tensor:
         """A delta net's [places, heads, size]. Each sequence runs over a shared prefix itself."""
         return self.chunks.run(inputs)[0]
+
+    def _varlen(self, rows: list[Tensor], scale: float | None) -> Tensor:
+        query, key, value = (each.to(rows[2].dtype) for each in rows)
+        groups = query.shape[1] // key.shape[1]  # torch 2.11 has no option for grouped heads
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        bounds = (self._edges, self._edges, max(self._segments), max(self._segments))
+        output = varlen.varlen_attn(query, key, value, *bounds, scale=scale, window_size=(-1, 0))
+        return cast(Tensor, output)
 
     def _flash(self, rows: list[Tensor], settings: dict[str, Any]) -> Tensor:
         from flash_attn import flash_attn_varlen_func

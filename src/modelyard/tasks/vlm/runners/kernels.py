@@ -5,7 +5,6 @@ Each computes what the stock module does, to rounding.
 
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -109,13 +108,20 @@ class _RmsNorm(torch.autograd.Function):
         return unit.mul_(-mean).addcmul_(dy, weight).mul_(inverse), d_weight, None, None
 
 
+def _rms_norm(x: Tensor, weight: Tensor, eps: float, divisible: bool) -> Tensor:
+    if x.is_cuda and x.dtype == weight.dtype:  # where torch has one kernel for each pass
+        with torch.autocast("cuda", enabled=False):
+            return functional.rms_norm(x, weight.shape, weight, eps)
+    return _RmsNorm.apply(x, weight, eps, divisible)
+
+
 def _norm(layer: Any, x: Tensor, divisible: bool) -> Tensor:
-    return _RmsNorm.apply(x, layer.weight, layer.variance_epsilon, divisible)
+    return _rms_norm(x, layer.weight, layer.variance_epsilon, divisible)
 
 
 def _centred_norm(layer: Any, x: Tensor) -> Tensor:
     """Qwen3.5's weights are stored less one."""
-    return _RmsNorm.apply(x, 1 + layer.weight.float(), layer.eps, False)
+    return _rms_norm(x, 1 + layer.weight.float(), layer.eps, False)
 
 
 def _gated_norm(layer: Any, x: Tensor, gate: Tensor) -> Tensor:
@@ -154,7 +160,9 @@ class _FusedLora(torch.autograd.Function):
             if opened is not None:
                 d_gate = torch.ops.aten.silu_backward(dx * x, gate)
                 dx = dx.mul_(opened)
-        return None, None, dx, d_gate, None, None, d_down, (low.T @ dy).T
+        # A CPU is faster with the wide product. A GPU would need another kernel to transpose it.
+        d_up = (low.T @ dy).T if dy.is_cpu else dy.T @ low
+        return None, None, dx, d_gate, None, None, d_down, d_up
 
 
 def _adapted(layer: Any, x: Tensor, gate: Tensor | None = None) -> Tensor:
@@ -192,13 +200,8 @@ def _close_holes(_layer: nn.Module, _inputs: Any, named: dict[str, Any], hidden:
         return_freed_memory()
 
 
-def speed_up(model: Any, device: torch.device) -> None:
-    """Replace forward passes in the decoder. On CUDA, Liger's are used if it is installed."""
-    liger = device.type == "cuda" and find_spec("liger_kernel") is not None
-    if liger:
-        from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
-        _apply_liger_kernel_to_instance(model=model, fused_linear_cross_entropy=False)
+def speed_up(model: Any) -> None:
+    """Replace forward passes in the decoder."""
     decoder = model.get_decoder()
     for layer in decoder.layers:
         layer.register_forward_hook(_close_holes, with_kwargs=True)
@@ -206,8 +209,6 @@ def speed_up(model: Any, device: torch.device) -> None:
         forward: Callable[..., Tensor] | None = None
         if _is_plain_adapter(module):
             forward = _adapted
-        elif liger:
-            continue
         elif (kind := type(module).__name__).startswith("Qwen3_5") and "RMSNorm" in kind:
             forward = _gated_norm if kind.endswith("Gated") else _centred_norm
         elif kind.endswith("RMSNorm"):

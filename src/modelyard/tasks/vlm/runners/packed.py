@@ -58,7 +58,7 @@ class PackedRunner(Runner):
         self._axes = 3 if model.config.model_type in THREE_AXES else 1
         attention.register()
         self._decoder.config._attn_implementation = attention.NAME
-        kernels.speed_up(model, device)
+        kernels.speed_up(model)
         delta_net.adapt(self._decoder)
         kernels.fuse_head(model.get_output_embeddings())
         embed = model.get_input_embeddings()

@@ -1,6 +1,6 @@
 """The vision side of a model, run apart from its decoder. A frozen tower sees each image once."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -33,6 +33,11 @@ def is_llava_like(config: Any) -> bool:
 
 def grid_of(inputs: Inputs) -> Tensor:
     return inputs["image_grid_thw" if "image_grid_thw" in inputs else "video_grid_thw"]
+
+
+def _joined(parts: Iterable[Any], device: torch.device) -> Tensor:
+    """Tensors are joined on the device, which spares the host a copy of them all."""
+    return torch.cat([to_device(each, device) for each in parts])
 
 
 def _in_batches(device: torch.device) -> bool:
@@ -152,7 +157,7 @@ class VisionTower:
             known |= self._encode({key: media[key] for key in keys}, device)
         found = known.values()
         levels = [
-            to_device(torch.cat([each[f"level {level}"] for each in found]), device)
+            _joined((each[f"level {level}"] for each in found), device)
             for level in range(len(self._projectors))
         ]
         if self._projects:
@@ -178,7 +183,7 @@ class VisionTower:
             visual, grids = self._core.visual, torch.cat([grid_of(each) for each in media])
             pixels = [each.get("pixel_values", each.get("pixel_values_videos")) for each in media]
             output = visual(
-                to_device(torch.cat(pixels), device).to(visual.dtype),  # type: ignore[arg-type]
+                _joined(pixels, device).to(visual.dtype),
                 grid_thw=grids,
                 **_geometry(visual, grids, device),
             )
@@ -187,7 +192,7 @@ class VisionTower:
         if self._llava:
             return self._run_llava(media, device)
         # Each image was processed alone, so its tiles are all real, and whole.
-        tiles = to_device(torch.cat([each["pixel_values"][0] for each in media]), device)
+        tiles = _joined((each["pixel_values"][0] for each in media), device)
         tower = self._core.vision_model
         patches = [side // tower.patch_size for side in tiles.shape[2:]]
         whole = tiles.new_ones(len(tiles), *patches, dtype=torch.bool)
@@ -199,9 +204,7 @@ class VisionTower:
     def _run_llava(
         self, media: Sequence[Inputs], device: torch.device
     ) -> tuple[list[Tensor], list[int]]:
-        tiles = to_device(
-            torch.cat([each["pixel_values"].flatten(0, -4) for each in media]), device
-        )
+        tiles = _joined((each["pixel_values"].flatten(0, -4) for each in media), device)
         sizes = [torch.cat([each["image_sizes"] for each in media])] if self._newline else []
         output = self._core.get_image_features(tiles.to(self._core.dtype), *sizes, return_dict=True)
         rows, token = torch.cat(list(output.pooler_output)), self._model.config.image_token_id
