@@ -274,7 +274,8 @@ class RuntimeConfig(Section):
     workers: NonNegativeInt | Literal["auto"] = "auto"
     """Loader processes for each rank and stream."""
     threads: PositiveInt | Literal["auto"] = "auto"
-    """Compute threads for each rank. `auto` divides the cores among a machine's ranks."""
+    """Compute threads for each rank. `auto` divides the cores among a machine's ranks, and
+    takes at most 4 beside a GPU."""
     compile: bool | Literal["auto"] = "auto"
     """Use torch.compile for training. `auto` is off: it has not been measured to help."""
     convolution: Literal["auto", "direct", "winograd"] = "auto"

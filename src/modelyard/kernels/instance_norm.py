@@ -1,6 +1,7 @@
 """Instance norm that keeps the channels-last layout.
 
 On a CPU, torch's backward kernel for that layout takes six times as long as these few passes.
+On CUDA, it returns the other layout, which the layers after it would have to convert.
 """
 
 from typing import Any
@@ -23,7 +24,7 @@ def _mean(rows: Tensor, width: int) -> Tensor:
 
 
 class _InstanceNorm(torch.autograd.Function):
-    """Instance norm with a scalar gain, on channels-last CPU tensors."""
+    """Instance norm with a scalar gain, on channels-last tensors."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: float, bias: Tensor) -> Tensor:
@@ -54,7 +55,7 @@ class _InstanceNorm(torch.autograd.Function):
 
 
 def instance_norm(x: Tensor, gain: float, bias: Tensor) -> Tensor:
-    if x.is_cpu and not torch.compiler.is_compiling():
+    if (x.is_cpu or x.is_cuda) and not torch.compiler.is_compiling():
         wide = torch.promote_types(x.dtype, torch.float32)
         return _InstanceNorm.apply(x.to(wide), gain, bias.to(wide)).to(x.dtype)
     gains = bias.new_full(bias.shape, gain)

@@ -110,6 +110,9 @@ def choose(
     if threads == "auto":
         # torchrun sets one thread for every rank, so torch's own count only holds without it.
         threads = cores if local_ranks > 1 else min(cores, torch.get_num_threads())
+        if device.type != "cpu" and not runtime.parallel.cpu_offload:
+            # Each small copy on the host waits for all threads, and workers hold most of the cores.
+            threads = min(threads, 4)
     return Hardware(device, precision, workers, threads)
 
 

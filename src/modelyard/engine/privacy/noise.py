@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from modelyard.data.threads import cores
 from modelyard.engine.device.hardware import Hardware
 from modelyard.engine.device.transfer import to_device
 from modelyard.engine.privacy.sampling import Secret
@@ -35,7 +36,7 @@ class Noise:
 
     def __init__(self, hardware: Hardware) -> None:
         self.device = hardware.device
-        self._threads = max(1, min(_MOST_THREADS, hardware.threads // 2))
+        self._threads = max(1, min(_MOST_THREADS, cores() // 2))
         self._pool = ThreadPoolExecutor(self._threads, "noise")
         self._ahead: dict[Draw, Future[Tensor]] = {}
 

@@ -28,14 +28,23 @@ class _Filter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, stride: int, padding: int, transposed: bool) -> Tensor:
         ctx.transpose = (stride, padding, not transposed)
-        channels = x.shape[1]
+        # cuDNN's depthwise kernels are 30 times as fast with five taps, so it gets a leading zero.
+        extra = int(x.is_cuda)
+        channels, height, width = x.shape[1:]
         if (key := (channels, x.dtype, x.device)) not in _kernels:
-            taps = x.new_tensor(_TAPS)
+            taps = x.new_tensor((0,) * extra + _TAPS)
             _kernels[key] = taps.outer(taps).repeat(channels, 1, 1, 1)
+        kernel = _kernels[key]
         if transposed and stride > 1:
-            return functional.conv_transpose2d(x, _kernels[key], None, stride, padding, 0, channels)
+            return functional.conv_transpose2d(
+                x, kernel, None, stride, padding + extra, extra, channels
+            )
         padding = 3 - padding if transposed else padding  # the filter is symmetric
-        return functional.conv2d(x, _kernels[key], None, stride, padding, 1, channels)
+        y = functional.conv2d(x, kernel, None, stride, padding + extra, 1, channels)
+        if not extra:
+            return y
+        rows, columns = ((side + 2 * padding - 4) // stride + 1 for side in (height, width))
+        return y[:, :, :rows, :columns].clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
