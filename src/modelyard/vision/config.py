@@ -21,6 +21,8 @@ Portion = Annotated[float, Field(gt=0, le=1)]
 Pixels = Annotated[int, Field(ge=4, le=8192)]
 Geometry = Literal["standard", "garden", "garden_vision"]
 
+GARDEN_CROP = 0.875
+"""The share of the short side in the centre crop of Garden's experiments."""
 DINOV2_SIZE = 168
 """Not the 518 px of its last training phase: docs/heads.md has what other sizes score."""
 

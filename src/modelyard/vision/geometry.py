@@ -8,7 +8,7 @@ import torch
 from timm.data import RandomResizedCropAndInterpolation
 
 from modelyard.data.media.resize import resize
-from modelyard.vision.config import Geometry
+from modelyard.vision.config import GARDEN_CROP, Geometry
 
 Range = tuple[float, float]
 Box = tuple[int, int, int, int]
@@ -19,8 +19,6 @@ INTERPOLATIONS: dict[Geometry, str] = {
     "garden": "tensorflow-bilinear",
     "garden_vision": "tensorflow2-bilinear",
 }
-GARDEN_CROP = 0.875
-"""The share of the short side in the centre crop of Garden's experiments."""
 
 
 def centre_box(height: int, width: int, crop: float, geometry: Geometry) -> tuple[int, int, int]:

@@ -1,11 +1,19 @@
 """The keys that classify and multitask share."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from modelyard.engine.config import TaskConfig
-from modelyard.vision.config import Geometry, L2Config, ModelConfig, Pixels, Portion, Tune
+from modelyard.engine.config import Config, TaskConfig
+from modelyard.vision.config import (
+    GARDEN_CROP,
+    Geometry,
+    L2Config,
+    ModelConfig,
+    Pixels,
+    Portion,
+    Tune,
+)
 
 DATA_KEYS = ("data.train", "data.val", "data.test", "data.exclude", "data.on_error")
 
@@ -93,3 +101,22 @@ class ImageTaskConfig(TaskConfig):
         if isinstance(self.window, tuple) and self.window[0] >= self.window[1]:
             raise ValueError("window is [black, white], with the lower value first")
         return self
+
+
+def eval_crop(task: ImageTaskConfig, size: int) -> float | Literal["whole"]:
+    if task.eval_crop != "auto":
+        return task.eval_crop
+    return {"garden": size / (size + 32), "garden_vision": GARDEN_CROP}.get(task.geometry, 1.0)
+
+
+def asks_for_rich_head(task: ImageTaskConfig) -> bool:
+    return task.head in ("ridge", "kernel") or task.features == "layers"
+
+
+def sets_head_l2(task: ImageTaskConfig) -> bool:
+    return task.head_l2 != ImageTaskConfig.model_fields["head_l2"].default
+
+
+def is_pretrained(config: Config[Any]) -> bool:
+    """Whether the backbone starts from published weights or from those of `init_from`."""
+    return config.task.model.pretrained or config.init_from is not None

@@ -1,7 +1,7 @@
 """Defaults that all image tasks share."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,28 +10,32 @@ from torch import Tensor
 from modelyard.console import log
 from modelyard.engine.config import Config
 from modelyard.errors import InputError
-from modelyard.tasks.image.config import ImageTaskConfig
-from modelyard.vision.geometry import GARDEN_CROP
+from modelyard.tasks.image.config import (
+    asks_for_rich_head,
+    is_pretrained,
+    sets_head_l2,
+)
 from modelyard.vision.spec import BackboneSpec
 
+SOLVE_BELOW = 100_000
+"""With more images, fine-tuning does not start from a linear probe."""
 _FEWEST_IMAGES, _FEWEST_PER_CLASS = 50, 5
-
-
-def eval_crop(task: ImageTaskConfig, size: int) -> float | Literal["whole"]:
-    if task.eval_crop != "auto":
-        return task.eval_crop
-    return {"garden": size / (size + 32), "garden_vision": GARDEN_CROP}.get(task.geometry, 1.0)
 
 
 def lr_factor(config: Config[Any], backbone: BackboneSpec) -> float:
     """The share of the optimiser's usual rate that suits pretrained weights."""
-    if config.task.tune == "head" or not (config.task.model.pretrained or config.init_from):
+    if config.task.tune == "head" or not is_pretrained(config):
         return 1
     # Residual networks with BatchNorm tolerate far larger steps than transformers.
     sturdy = ("resne", "efficientnet", "mobilenet", "regnet", "densenet")
     if not any(family in backbone["architecture"] for family in sturdy):
         return 0.005 if config.task.solve_head else 0.02
     return 0.1 if config.task.freeze_batchnorm else 0.3
+
+
+def warn_of_random_frozen_weights(config: Config[Any]) -> None:
+    if not is_pretrained(config) and config.task.tune not in ("auto", "full"):
+        log.warning(f"task.tune={config.task.tune} freezes weights that are random, not pretrained")
 
 
 def class_weights(
@@ -61,26 +65,21 @@ def class_weights(
     return torch.tensor(weights * len(labels) / (weights @ counts), dtype=torch.float32)
 
 
-def asks_for_rich_head(task: ImageTaskConfig) -> bool:
-    return task.head in ("ridge", "kernel") or task.features == "layers"
-
-
-def resolve_head(config: Config[Any], obstacle: str | None, enough: bool) -> Config[Any]:
+def resolve_head(config: Config[Any], obstacles: Mapping[str, object], enough: bool) -> Config[Any]:
     """Choose `task.head` and `task.features`.
 
-    `obstacle` says why only the logistic probe will do, if so. `enough` is whether there are
-    enough images to cross-validate on.
+    `obstacles` are reasons why only the logistic probe will do, each with whether it holds.
+    `enough` is whether there are enough images to cross-validate on.
     """
     task = config.task
-    if task.head_l2 != ImageTaskConfig.model_fields["head_l2"].default:
-        obstacle = obstacle or "task.head_l2 is the logistic probe's penalty"
-    if task.head == "logistic":
-        obstacle = obstacle or "task.head is logistic"
-    if not enough:
-        obstacle = obstacle or (
-            f"cross-validation needs {_FEWEST_IMAGES} training images, and {_FEWEST_PER_CLASS} "
-            "a class on average"
-        )
+    obstacles = {
+        **obstacles,
+        "task.head_l2 is the logistic probe's penalty": sets_head_l2(task),
+        "task.head is logistic": task.head == "logistic",
+        f"cross-validation needs {_FEWEST_IMAGES} training images, and {_FEWEST_PER_CLASS} a class "
+        "on average": not enough,
+    }
+    obstacle = next((reason for reason, holds in obstacles.items() if holds), None)
     if not obstacle:
         return config.fill({"task.head": "best", "task.features": "best"})
     if asks_for_rich_head(task):

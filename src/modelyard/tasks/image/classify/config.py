@@ -10,18 +10,33 @@ from pydantic import (
     PositiveFloat,
 )
 
+from modelyard.config.dump import changes, outside
 from modelyard.config.paths import Location
 from modelyard.config.section import Section
 from modelyard.data.config import DataConfig, Images
 from modelyard.data.dataset.early import decoding_meanwhile
 from modelyard.engine.config import Config
-from modelyard.tasks.image.config import DATA_KEYS, ImageTaskConfig
+from modelyard.tasks.image.config import (
+    DATA_KEYS,
+    ImageTaskConfig,
+    asks_for_rich_head,
+    eval_crop,
+    is_pretrained,
+)
 from modelyard.vision.config import (
     DINOV2_SIZE,
     AugmentConfig,
     ModelConfig,
     Pixels,
     Portion,
+)
+
+HEAD_BELOW = 100_000
+# What only gradient steps read.
+STEP_KEYS = (
+    *("optimizer", "optimizers", "schedule", "task.augment", "task.model.dropout", "task.l2"),
+    *("task.log_accuracy", "task.transform", "train.ema", "train.recovery", "evaluation.patience"),
+    *("task.teacher", "task.log_top5"),
 )
 
 
@@ -82,20 +97,54 @@ class ClassifyConfig(ImageTaskConfig):
         if not config.privacy:
             return {}
         # The noise is the same for a batch of any size, so batches are large.
-        pretrained = self.model.pretrained or config.init_from
-        head = self.tune == "head" or (self.tune == "auto" and pretrained)
+        head = self.tune == "head" or (self.tune == "auto" and is_pretrained(config))
         return {"train.batch_size": 4096 if head else 256}
 
     def _head_start(self, config: Config[Any]) -> AbstractContextManager[None]:
         """Decode the images, if this looks like a frozen pass at a size that is known already."""
         is_dinov2 = self.model.name == ModelConfig().name
         size = DINOV2_SIZE if self.image_size == "auto" and is_dinov2 else self.image_size
-        takes_steps = config.train.epochs or config.train.steps or config.privacy or self.teacher
-        is_frozen = self.model.pretrained and self.tune in ("auto", "head") and not takes_steps
-        shaping = self.head, self.decode_size, self.eval_crop, self.data.scan
-        is_usual = (
-            {*shaping} == {"auto"} and self.geometry == "standard" and self.jpeg_draft != "all"
-        )
-        if size == "auto" or config.init_from or not (is_frozen and is_usual):
+        is_usual = self.data.scan == "auto" and self.jpeg_draft != "all" and not config.init_from
+        # The images are not counted yet, so they are taken to be few.
+        if size == "auto" or not (is_usual and fits_only_a_head(config, count=0)):
             return nullcontext()
-        return decoding_meanwhile(self.data, size)
+        side = decode_size(self, size, stepless=True)
+        return decoding_meanwhile(self.data, side) if side else nullcontext()
+
+
+ClassifyRun = Config[ClassifyConfig]
+
+
+def decode_size(task: ClassifyConfig, size: int, stepless: bool) -> int | None:
+    """None leaves images as large as they are."""
+    if task.decode_size == "full" or (task.decode_size == "auto" and task.geometry != "standard"):
+        return None
+    if task.decode_size != "auto":
+        return task.decode_size
+    crop = eval_crop(task, size)
+    needed = size if crop == "whole" else round(size / crop)
+    return needed if stepless else max(round(size * 8 / 7), needed)
+
+
+def fits_only_a_head(config: ClassifyRun, count: int) -> bool:
+    """Whether a pretrained model will take no gradient steps on `count` images.
+
+    Not with the logistic probe, whose runs keep the sizes that release 0.2.0 gave them.
+    """
+    task, train = config.task, config.train
+    if config.privacy or train.epochs or train.steps or step_keys_of(config):
+        return False
+    if task.head == "logistic" or not is_pretrained(config):
+        return False
+    chosen = asks_for_rich_head(task) or task.head == "best" or count < HEAD_BELOW
+    return task.tune == "head" or (task.tune == "auto" and chosen)
+
+
+def step_keys_of(config: ClassifyRun) -> list[str]:
+    """The keys that only gradient steps read, and that have another value than their default."""
+    plain = type(config)(task=ClassifyConfig(data=config.task.data))
+    # A saved config has the optimiser's defaults spelled out.
+    if config.optimizer == plain.optimizer.resolve():
+        plain = plain.replace(optimizer=config.optimizer)
+    changed = changes(plain, config)
+    return sorted(set(changed) - set(outside(changed, STEP_KEYS)))

@@ -3,13 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from modelyard.config.dump import changes, outside
 from modelyard.console import log
 from modelyard.errors import InputError, listing
 from modelyard.optim.config import ScheduleConfig
 from modelyard.supplied import PYTHON
-from modelyard.tasks.image.classify.config import ClassifyConfig
-from modelyard.tasks.image.classify.recipe import ClassifyRun
+from modelyard.tasks.image.classify.config import (
+    ClassifyConfig,
+    ClassifyRun,
+    step_keys_of,
+)
+from modelyard.tasks.image.config import is_pretrained, sets_head_l2
+from modelyard.tasks.image.recipe import warn_of_random_frozen_weights
 
 FEATURE_NORM = 4.0
 """Each image's features are scaled to this length, so that one rate suits every backbone."""
@@ -37,9 +41,7 @@ def refuse_leaks(task: ClassifyConfig) -> None:
         "task.features=best is chosen on the training images without noise": (
             task.features == "best"
         ),
-        "task.head_l2 is for a linear probe, which is fitted without noise": (
-            task.head_l2 != ClassifyConfig.model_fields["head_l2"].default
-        ),
+        "task.head_l2 is for a linear probe, which is fitted without noise": sets_head_l2(task),
         "task.freeze_batchnorm=false lets each sample change the others' gradients, and stores "
         "statistics without noise": task.freeze_batchnorm is False,
         "task.l2 would be clipped with each sample's gradient; use optimizer.weight_decay, which "
@@ -55,7 +57,7 @@ def resolve_defaults(config: ClassifyRun, count: int, earlier: Mapping[str, Any]
     `earlier` is the card of `init_from`.
     """
     task, train = config.task, config.train
-    pretrained = task.model.pretrained or config.init_from is not None
+    pretrained = is_pretrained(config)
     tune = task.tune
     if tune == "auto":
         tune = "head" if pretrained else "full"
@@ -64,10 +66,8 @@ def resolve_defaults(config: ClassifyRun, count: int, earlier: Mapping[str, Any]
             if pretrained
             else "Training the whole model, since it starts from scratch."
         )
-    if not pretrained and tune != "full":
-        log.warning(f"task.tune={tune} freezes weights that are random, not pretrained")
-    changed = changes(type(config)(task=ClassifyConfig(data=task.data)), config)
-    augmenting = sorted(set(changed) - set(outside(changed, ["task.augment"])))
+    warn_of_random_frozen_weights(config)
+    augmenting = [key for key in step_keys_of(config) if key.startswith("task.augment.")]
     if tune == "head" and augmenting:
         raise InputError(
             "a private head trains on cached features of centre crops, so these keys would do "

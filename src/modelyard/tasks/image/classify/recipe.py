@@ -4,58 +4,25 @@ import math
 import statistics
 from typing import Any
 
-from modelyard.config.dump import changes, outside
 from modelyard.console import log
 from modelyard.data.dataset.image_set import ImageSet
-from modelyard.engine.config import Config
 from modelyard.errors import InputError, SampleError, listing
-from modelyard.tasks.image.classify.config import ClassifyConfig
+from modelyard.tasks.image.classify.config import (
+    HEAD_BELOW,
+    ClassifyRun,
+    step_keys_of,
+)
+from modelyard.tasks.image.config import asks_for_rich_head, is_pretrained, sets_head_l2
 from modelyard.tasks.image.recipe import (
-    asks_for_rich_head,
+    SOLVE_BELOW,
     can_cross_validate,
-    eval_crop,
     resolve_head,
+    warn_of_random_frozen_weights,
 )
 from modelyard.vision.backbones import backbone
 from modelyard.vision.backbones.backbone import BackboneInfo
 
-ClassifyRun = Config[ClassifyConfig]
-
-HEAD_BELOW = 100_000
-_SOLVE_BELOW = 100_000
 _LEAST_HEAD_SIZE = 128
-# What only gradient steps read.
-STEP_KEYS = (
-    *("optimizer", "optimizers", "schedule", "task.augment", "task.model.dropout", "task.l2"),
-    *("task.log_accuracy", "task.transform", "train.ema", "train.recovery", "evaluation.patience"),
-    *("task.teacher", "task.log_top5"),
-)
-
-
-def decode_size(task: ClassifyConfig, size: int, stepless: bool) -> int | None:
-    """None leaves images as large as they are."""
-    if task.decode_size == "full" or (task.decode_size == "auto" and task.geometry != "standard"):
-        return None
-    if task.decode_size != "auto":
-        return task.decode_size
-    crop = eval_crop(task, size)
-    needed = size if crop == "whole" else round(size / crop)
-    return needed if stepless else max(round(size * 8 / 7), needed)
-
-
-def fits_only_a_head(config: ClassifyRun, count: int) -> bool:
-    """Whether a pretrained model will take no gradient steps on `count` images.
-
-    Not with the logistic probe, whose runs keep the sizes that release 0.2.0 gave them.
-    """
-    task, train = config.task, config.train
-    pretrained = task.model.pretrained or config.init_from is not None
-    if not pretrained or train.epochs or train.steps or step_keys_of(config):
-        return False
-    if task.head == "logistic":
-        return False
-    chosen = asks_for_rich_head(task) or task.head == "best" or count < HEAD_BELOW
-    return task.tune == "head" or (task.tune == "auto" and chosen)
 
 
 def size_step(model: BackboneInfo) -> int | None:
@@ -87,7 +54,7 @@ def typical_side(images: ImageSet, default: int) -> int:
 def resolve_defaults(config: ClassifyRun, count: int, classes: int, has_head: bool) -> ClassifyRun:
     """Choose what to train, and for how long, on `count` images."""
     task, train = config.task, config.train
-    pretrained = task.model.pretrained or config.init_from is not None
+    pretrained = is_pretrained(config)
     step_keys = step_keys_of(config)
     length = train.epochs or train.steps
 
@@ -119,16 +86,15 @@ def resolve_defaults(config: ClassifyRun, count: int, classes: int, has_head: bo
         )
     solve = task.solve_head
     if solve == "auto":
-        solve = stepless or (pretrained and not has_head and count <= _SOLVE_BELOW)
+        solve = stepless or (pretrained and not has_head and count <= SOLVE_BELOW)
     if stepless and not solve and not has_head:
         raise InputError("with task.solve_head off and no train.epochs, nothing would be trained")
-    if not solve and task.head_l2 != ClassifyConfig.model_fields["head_l2"].default:
+    if not solve and sets_head_l2(task):
         raise InputError("task.head_l2 is for a linear probe: remove it, or set task.solve_head")
 
     defaults: dict[str, Any] = {"task.tune": tune, "task.solve_head": solve}
     defaults["task.freeze_batchnorm"] = solve
-    if not pretrained and tune != "full":
-        log.warning(f"task.tune={tune} freezes weights that are random, not pretrained")
+    warn_of_random_frozen_weights(config)
     if stepless:
         defaults["train.steps"] = 0
     elif not length:
@@ -138,15 +104,4 @@ def resolve_defaults(config: ClassifyRun, count: int, classes: int, has_head: bo
         "task.solve_head is off": not solve,
         "task.label_smoothing is for the logistic probe": task.label_smoothing,
     }
-    obstacle = next((reason for reason, holds in obstacles.items() if holds), None)
-    return resolve_head(config.fill(defaults), obstacle, can_cross_validate(count, classes))
-
-
-def step_keys_of(config: ClassifyRun) -> list[str]:
-    """The keys that only gradient steps read, and that have another value than their default."""
-    plain = type(config)(task=ClassifyConfig(data=config.task.data))
-    # A saved config has the optimiser's defaults spelled out.
-    if config.optimizer == plain.optimizer.resolve():
-        plain = plain.replace(optimizer=config.optimizer)
-    changed = changes(plain, config)
-    return sorted(set(changed) - set(outside(changed, STEP_KEYS)))
+    return resolve_head(config.fill(defaults), obstacles, can_cross_validate(count, classes))

@@ -4,8 +4,11 @@ import math
 
 from modelyard.console import log
 from modelyard.errors import InputError
-from modelyard.tasks.image.classify.recipe import ClassifyRun
+from modelyard.tasks.image.classify.config import (
+    ClassifyRun,
+)
 from modelyard.tasks.image.classify.unlabelled import UNLABELLED
+from modelyard.tasks.image.config import is_pretrained
 
 _EPOCHS, _EPOCHS_FROM_SCRATCH = 10, 30
 _SIMILARITY = 8
@@ -22,7 +25,7 @@ def resolve_defaults(config: ClassifyRun, labelled: int, unlabelled: int) -> Cla
         "evaluation.final": "best" if config.evaluation.patience else "last",
     }
     if train.steps is None and task.tune != "head":
-        epochs = _EPOCHS if task.model.pretrained or config.init_from else _EPOCHS_FROM_SCRATCH
+        epochs = _EPOCHS if is_pretrained(config) else _EPOCHS_FROM_SCRATCH
         in_an_epoch = labelled * train.batch_size_of(UNLABELLED) / train.batch_size_of("train")
         defaults["train.epochs"] = max(epochs, math.ceil(unlabelled / in_an_epoch))
     if task.tune == "auto":
@@ -40,7 +43,9 @@ def _with_similarity(config: ClassifyRun) -> ClassifyRun:
     assert teacher
     size = teacher.group_size
     if size == "auto":
-        batches = map(train.batch_size_of, ["train", *[UNLABELLED] * bool(teacher.unlabelled)])
+        batches = map(
+            train.batch_size_of, ["train", UNLABELLED] if teacher.unlabelled else ["train"]
+        )
         common, most = math.gcd(*batches), train.micro_limit or math.inf
         size = next((each for each in _GROUP_SIZES if each <= most and not common % each), None)
 

@@ -29,12 +29,18 @@ from modelyard.runs.weights import Weights
 from modelyard.tasks.image import heads
 from modelyard.tasks.image.base import ImageTask
 from modelyard.tasks.image.classify import export, private, recipe, student, trials
-from modelyard.tasks.image.classify.config import ClassifyConfig
+from modelyard.tasks.image.classify.config import (
+    ClassifyConfig,
+    ClassifyRun,
+    decode_size,
+    fits_only_a_head,
+)
 from modelyard.tasks.image.classify.distillation import Distillation, describe
 from modelyard.tasks.image.classify.model import Classifier, ClassifierCard
 from modelyard.tasks.image.classify.teacher import Teacher
+from modelyard.tasks.image.config import eval_crop, is_pretrained
 from modelyard.tasks.image.panels import duplicate_panels, panels
-from modelyard.tasks.image.recipe import class_weights, eval_crop, lr_factor
+from modelyard.tasks.image.recipe import class_weights, lr_factor
 from modelyard.tasks.image.scoring import Imported, ScoredSet, only_val
 from modelyard.tasks.image.trust.checks import ClassHead
 from modelyard.vision import augment, l2, probe
@@ -50,24 +56,21 @@ class ClassifyTask(ImageTask[ClassifierCard]):
 
     config_class = ClassifyConfig
 
-    config: recipe.ClassifyRun
+    config: ClassifyRun
     model: Classifier
     _distillation: Distillation | None = None
 
-    def _open_for_training(self, config: recipe.ClassifyRun, size: int) -> recipe.ClassifyRun:
-        task, from_scratch = config.task, not (config.task.model.pretrained or config.init_from)
+    def _open_for_training(self, config: ClassifyRun, size: int) -> ClassifyRun:
+        task, from_scratch = config.task, not is_pretrained(config)
         if self.private:
             private.refuse_leaks(task)
         teacher = Teacher(Path(task.teacher.run), self.runtime) if task.teacher else None
         if teacher:
             self._windows = teacher.windows(task.window)
 
-        def is_stepless(count: int) -> bool:
-            return not self.private and recipe.fits_only_a_head(config, count)
-
         def side(count: int) -> int | None:
             largest = max(size, teacher.view.size if teacher else 0)
-            return recipe.decode_size(task, largest, is_stepless(count))
+            return decode_size(task, largest, fits_only_a_head(config, count))
 
         draft = task.jpeg_draft == "all"
         splits = open_splits(
@@ -79,11 +82,14 @@ class ClassifyTask(ImageTask[ClassifierCard]):
 
         if task.image_size == "auto" and from_scratch and not self.private:
             size = min(size, max(32, recipe.typical_side(train, size)))
-        elif task.image_size == "auto" and is_stepless(len(train)) and not config.init_from:
+        elif (
+            task.image_size == "auto"
+            and fits_only_a_head(config, len(train))
+            and not config.init_from
+        ):
             size = recipe.size_for_head(self._info, train)
-        decode_size = train.side
         crop, start_sizes = eval_crop(task, size), [task.augment.start_size]
-        shared = self._image_card(config, size, crop, decode_size, start_sizes)
+        shared = self._image_card(config, size, crop, train.side, start_sizes)
         card: ClassifierCard = {**shared, "classes": classes, "held_out": splits.held_out()}
         self._card = card
         self._open_streams(splits, task)
@@ -104,7 +110,7 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         else:
             has_head = self._head_fits(self._earlier or self._tensorflow_card([classes]))
             config = recipe.resolve_defaults(config, len(train), len(classes), has_head)
-        found = {"image_size": size, "decode_size": decode_size or "full", "eval_crop": crop}
+        found = {"image_size": size, "decode_size": train.side or "full", "eval_crop": crop}
         config = config.fill({f"task.{key}": value for key, value in found.items()})
         if config.task.solve_head and "val" in splits.sets:
             config = config.fill({"evaluation.final": "best"})  # in case fine-tuning does worse
@@ -148,7 +154,7 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         return model
 
     def _head_fits(self, earlier: Mapping[str, Any]) -> bool:
-        keys = ["classes", "feature_norm", *["layers"] * ("feature_norm" in self._card)]
+        keys = ["classes", "feature_norm"] + (["layers"] if "feature_norm" in self._card else [])
         return all(earlier.get(key) == self._card.get(key) for key in keys)
 
     def _adopt_heads(

@@ -11,9 +11,13 @@ from modelyard.console import log
 from modelyard.errors import InputError
 from modelyard.runs.trials import Trials
 from modelyard.tasks.image.classify import recipe
-from modelyard.tasks.image.classify.config import ClassifyConfig
-from modelyard.tasks.image.classify.recipe import ClassifyRun
-from modelyard.tasks.image.recipe import asks_for_rich_head
+from modelyard.tasks.image.classify.config import (
+    STEP_KEYS,
+    ClassifyConfig,
+    ClassifyRun,
+    step_keys_of,
+)
+from modelyard.tasks.image.config import asks_for_rich_head, is_pretrained
 from modelyard.vision.backbones import backbone
 
 Settings = dict[str, Any]
@@ -31,7 +35,7 @@ def trial_config(config: ClassifyRun, settings: Mapping[str, Any]) -> ClassifyRu
     config = config.replace(train=config.train.replace(time=None))
     if "train.epochs" not in settings:
         plain = type(config)(task=ClassifyConfig(data=config.task.data))
-        keys = [*recipe.STEP_KEYS, "task.solve_head"]
+        keys = [*STEP_KEYS, "task.solve_head"]
         config = reduce(lambda merged, key: with_key_of(merged, plain, key), keys, config)
     task = config.task.replace(tune=settings["task.tune"])
     if name := settings.get("task.model"):
@@ -43,7 +47,7 @@ def trial_config(config: ClassifyRun, settings: Mapping[str, Any]) -> ClassifyRu
 
 
 def next_trial(config: ClassifyRun, done: Trials, left: float) -> Settings | None:
-    if not (config.task.model.pretrained or config.init_from):
+    if not is_pretrained(config):
         raise InputError("train.time starts from a pretrained model. From scratch, give epochs.")
     if config.task.teacher:
         raise InputError(
@@ -86,7 +90,7 @@ class _Planner:
     def wishes(self) -> Iterator[Settings]:
         """Those that fit in the time, with the most promising first."""
         config = self.config
-        if config.task.tune in ("auto", "head") and not recipe.step_keys_of(config):
+        if config.task.tune in ("auto", "head") and not step_keys_of(config):
             one_pass = self.costs["train"] + self.costs["final validation"]
             for settings in (*self._larger_backbone(), *self._larger_size()):
                 if self._scale(settings) * one_pass <= self.seconds:
@@ -119,7 +123,7 @@ class _Planner:
 
     def _fine_tuning(self) -> Iterator[Settings]:
         task, costs = self.config.task, self.costs
-        if task.tune == "head" and not recipe.step_keys_of(self.config):
+        if task.tune == "head" and not step_keys_of(self.config):
             return
         epoch = _PASSES_IN_A_STEP * costs["train"] + costs["validation"]
         # The probe and the test for unknown images; the audit, calibration and two scorings.

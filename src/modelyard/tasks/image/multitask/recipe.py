@@ -7,22 +7,21 @@ from typing import Any
 from modelyard.console import log
 from modelyard.engine.config import Config
 from modelyard.errors import InputError
+from modelyard.tasks.image.config import asks_for_rich_head, eval_crop, is_pretrained, sets_head_l2
 from modelyard.tasks.image.multitask.config import MultitaskConfig, ProjectionConfig, TrunkConfig
 from modelyard.tasks.image.multitask.routines.base import Routine
 from modelyard.tasks.image.multitask.routines.contrastive import ContrastiveRoutine
 from modelyard.tasks.image.multitask.routines.linear import LinearRoutine
 from modelyard.tasks.image.multitask.routines.streams import contents
 from modelyard.tasks.image.recipe import (
-    asks_for_rich_head,
+    SOLVE_BELOW,
     can_cross_validate,
-    eval_crop,
     lr_factor,
     resolve_head,
+    warn_of_random_frozen_weights,
 )
 from modelyard.vision.config import AugmentConfig
 from modelyard.vision.spec import BackboneSpec
-
-_SOLVE_BELOW = 100_000
 
 
 def without_steps_if_implied(config: Config[Any]) -> Config[Any]:
@@ -51,8 +50,7 @@ def resolve_heads(config: Config[Any], routines: Mapping[str, Routine]) -> Confi
         can_cross_validate(len(each.splits.sets["train"]), len(each.splits.classes))
         for each in routines.values()
     )
-    obstacle = next((reason for reason, holds in obstacles.items() if holds), None)
-    return resolve_head(config, obstacle, enough)
+    return resolve_head(config, obstacles, enough)
 
 
 def resolve_shapes(config: Config[Any], task: MultitaskConfig, size: int) -> dict[str, Any]:
@@ -93,7 +91,6 @@ def resolve_tuning(
 ) -> Config[Any]:
     """Choose what is trained, and how fast. In a private run, `spec` may get GroupNorm."""
     task: TrunkConfig = config.task
-    pretrained = task.model.pretrained or config.init_from is not None
     zeroed = any(getattr(each.config, "zero_init", False) for each in routines.values())
     solve = task.solve_head
     if solve is True and config.privacy:
@@ -106,15 +103,14 @@ def resolve_tuning(
     if solve == "auto":
         solve = task.model.pretrained and not (config.init_from or config.privacy or zeroed)
         solve &= not getattr(task, "projection", None)
-        solve &= all(len(each.splits.sets["train"]) <= _SOLVE_BELOW for each in routines.values())
-    if not solve and task.head_l2 != TrunkConfig.model_fields["head_l2"].default:
+        solve &= all(len(each.splits.sets["train"]) <= SOLVE_BELOW for each in routines.values())
+    if not solve and sets_head_l2(task):
         raise InputError("task.head_l2 is for linear probes: remove it, or set task.solve_head")
-    if not pretrained and task.tune not in ("auto", "full"):
-        log.warning(f"task.tune={task.tune} freezes weights that are random, not pretrained")
+    warn_of_random_frozen_weights(config)
     if config.privacy and task.l2:
         raise InputError("privacy: task.l2 is no sample's loss. Use optimizer.weight_decay.")
 
-    frozen = solve or bool(config.privacy and pretrained)
+    frozen = solve or bool(config.privacy and is_pretrained(config))
     config = config.fill(
         {"task.tune": "full", "task.solve_head": solve, "task.freeze_batchnorm": frozen}
     )
@@ -195,7 +191,7 @@ def resolve_steps(
             log.warning(f"{name} has weight 0, so its head is scored as it starts: untrained")
     train = train.replace(batch_sizes=own)
     if train.steps is None and train.epochs is None:
-        passes = 5 if task.model.pretrained or config.init_from else 30
+        passes = 5 if is_pretrained(config) else 30
         steps = [
             math.ceil(passes * len(routines[n].splits.sets["train"]) / sizes[n]) for n in groups
         ]

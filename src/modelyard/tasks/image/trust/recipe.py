@@ -7,6 +7,7 @@ from modelyard.console import log
 from modelyard.data.dataset.load import Splits
 from modelyard.engine.config import Config
 from modelyard.errors import InputError, listing
+from modelyard.tasks.image.config import is_pretrained
 
 _USUAL_RATE = 0.05
 _FEWEST_REFERENCES, _FEWEST_TO_CALIBRATE = 20, 50
@@ -37,7 +38,7 @@ def resolve_trust(config: Config[Any], data: Sequence[Splits]) -> Config[Any]:
     if config.privacy or not data:
         return config.fill(off)
 
-    if task.audit is True and not (task.model.pretrained or config.init_from):
+    if task.audit is True and not is_pretrained(config):
         raise InputError("task.audit needs a pretrained backbone. Use `modelyard audit DATA`.")
     if task.audit is True and config.init_from:
         log.warning("If init_from was fine-tuned on these labels, the audit misses wrong ones.")
