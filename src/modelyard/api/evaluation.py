@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modelyard.api.configs import is_config, load_config
-from modelyard.api.loading import Checkpoint, Variant, stored_model, task_of
+from modelyard.api.loading import stored_model, task_of
 from modelyard.api.sources import ModelSource, find_model, is_usage_file
 from modelyard.arguments import DATA, Overrides, StrPath, as_path, as_texts, checked
 from modelyard.config.dump import changes, outside, spelled_out
@@ -21,13 +21,11 @@ from modelyard.console import log
 from modelyard.data.storage.new_folder import new_folder, require_empty
 from modelyard.engine.config import Config, RuntimeConfig
 from modelyard.errors import InputError
-from modelyard.runs.schema import Scores, scores_of
+from modelyard.runs.schema import Checkpoint, Scores, Variant, scores_of
 from modelyard.tasks import registry
 
 if TYPE_CHECKING:
     from torch import nn
-
-    from modelyard.runs.folder import RunFolder
 
 _EVAL_KEYS = (
     *("runtime", "evaluation.sets", "evaluation.limit"),
@@ -78,7 +76,7 @@ def evaluate(
         config = _pretrained_config(source, overrides, location, routine)
         source = replace(source, task=config.task)
     else:
-        config = scoring_config(folder, overrides, location, routine)
+        config = scoring_config(source, overrides, location, routine)
     final = folder.exists() and folder.info()["status"] == "finished" and location is None
     final &= checkpoint is None and weights is None
     final &= not objects.data or bool(objects.data.keys() & {"train", "test"})
@@ -132,16 +130,17 @@ def _pretrained_config(
 
 
 def scoring_config(
-    folder: "RunFolder", overrides: Sequence[str], data: str | None, routine: str | None
+    model: ModelSource, overrides: Sequence[str], data: str | None, routine: str | None
 ) -> Config[Any]:
     """A run's config, or one from an export's card, with the data to score and the overrides."""
+    from modelyard.runs.folder import RunFolder
+
+    folder = RunFolder(model.path)
     if routine and data is None:
         raise InputError("--routine says whose data is to be scored. Give that data too.")
     source: Any = folder.config
     if data is not None or not folder.exists():
-        from modelyard.runs.weights import read_card
-
-        card = read_card(folder.path)
+        card = model.card
         name = task_of(card, folder.path)
         stored = spelled_out(as_stored(load_config(source))) if folder.exists() else {}
         task = registry.task_class(name)._scoring_keys(card, stored.get("task", {}), data, routine)

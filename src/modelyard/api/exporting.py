@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from modelyard.api.evaluation import scoring_config
-from modelyard.api.loading import Checkpoint, Variant, taken, task_of, with_backbone
+from modelyard.api.loading import taken, task_of, with_backbone
 from modelyard.api.sources import ModelSource, find_model, pretrained
 from modelyard.arguments import StrPath, as_path
 from modelyard.data.storage.new_folder import new_folder, require_empty
 from modelyard.engine.config import EvaluationConfig, RuntimeConfig
 from modelyard.errors import InputError
+from modelyard.runs.schema import Checkpoint, Variant
 from modelyard.tasks import registry
 from modelyard.tasks.registry import FORMATS, Format
 
@@ -112,7 +113,7 @@ def _validating(
         )
     if data is None and not folder.exists():
         raise InputError(f"A quantised model is scored, and {run} has no data. Add --data DIR.")
-    config = scoring_config(folder, (), None if data is None else os.fspath(data), None)
+    config = scoring_config(ModelSource(run), (), None if data is None else os.fspath(data), None)
     runtime = RuntimeConfig(device="cpu", precision="fp32")
     config = config.replace(runtime=runtime, evaluation=EvaluationConfig())
     return scoring(kind, config, trained.card, folder)

@@ -4,12 +4,13 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from modelyard.api.configs import load_config
 from modelyard.api.sources import ModelSource, find_model, pretrained
 from modelyard.arguments import StrPath, as_path, checked
 from modelyard.errors import InputError
+from modelyard.runs.schema import Checkpoint, Variant
 from modelyard.tasks import registry
 from modelyard.tasks.inpaint.checkpoint.config import is_checkpoint
 
@@ -18,9 +19,6 @@ if TYPE_CHECKING:
 
     from modelyard.engine.task import Predictor
     from modelyard.runs.weights import Weights
-
-Checkpoint = Literal["best", "last"] | int | None
-Variant = Literal["ema", "raw"] | None
 
 
 def load(
@@ -81,12 +79,12 @@ def stored_model(
     source: ModelSource, checkpoint: Checkpoint, weights: Variant
 ) -> "tuple[dict[str, Any], Weights | Path]":
     """A model's card, and its weights, or else its path if another library must read it."""
-    from modelyard.runs.weights import other_format, read_card, read_weights
+    from modelyard.runs.weights import other_format, read_weights
 
     if source.task:
         trained = pretrained(source.task, checkpoint, weights)
     elif checkpoint is None and weights is None and (other := other_format(source.path)):
-        return read_card(other), other
+        return source.card, other
     else:
         trained = read_weights(source.path, checkpoint, weights)
     return trained.card, trained

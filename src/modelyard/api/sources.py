@@ -1,9 +1,9 @@
 """What a command's MODEL stands for: a run, an export, or a language model from elsewhere."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ from modelyard.api.configs import is_config
 from modelyard.console import log
 from modelyard.errors import InputError
 from modelyard.tasks.vlm.config import VlmConfig
-from modelyard.text import read_text
+from modelyard.text import load_json
 
 if TYPE_CHECKING:
     from modelyard.runs.weights import Weights
@@ -29,6 +29,13 @@ class ModelSource:
     """Options of `load`, from LLaMA-Factory's file."""
     exporting: Mapping[str, Any] = field(default_factory=dict)
     """Options of `export`, from LLaMA-Factory's file."""
+
+    @cached_property
+    def card(self) -> dict[str, Any]:
+        """The stored card, which for ONNX takes parsing the whole file."""
+        from modelyard.runs.weights import other_format, read_card
+
+        return read_card(other_format(self.path) or self.path)
 
 
 def find_model(path: Path, overrides: Sequence[str] = ()) -> ModelSource:
@@ -61,10 +68,7 @@ def find_model(path: Path, overrides: Sequence[str] = ()) -> ModelSource:
 
 
 def _base_of(adapter: Path) -> dict[str, Any]:
-    try:
-        settings = json.loads(read_text(adapter))
-    except ValueError as error:
-        raise InputError(f"{adapter} is not valid JSON: {error}.") from None
+    settings = load_json(adapter)
     name = isinstance(settings, dict) and settings.get("base_model_name_or_path")
     if not name or not isinstance(name, str):
         raise InputError(f"{adapter} must name its base in base_model_name_or_path.")

@@ -9,10 +9,12 @@ import numpy as np
 
 from modelyard.config.signed import unsigned
 from modelyard.console import log
+from modelyard.data.config import DataConfig, FilesConfig
 from modelyard.data.ledger import data_rules
 from modelyard.data.storage.local import File
 from modelyard.data.storage.walk import children
 from modelyard.errors import InputError, listing
+from modelyard.supplied import NO_DATA
 
 T = TypeVar("T")
 
@@ -131,14 +133,39 @@ def split_files(files: Iterable[File]) -> dict[str, list[File]]:
     return splits
 
 
-def choose_split(found: Mapping[str, T], split: str, location: object, or_test: bool = False) -> T:
+def choose_split(found: Mapping[str, T], split: str, location: object) -> T:
     """That split of the data that a key such as task.data.val names, or its only one."""
-    if or_test and split not in found and "test" in found:
-        log.info(f"{unsigned(str(location))} has no {split} split, so its test split is scored.")
-        return found["test"]
     if split not in found and len(found) != 1:
         raise InputError(f"{location} has no {split} split. Point task.data.{split} at one.")
     return found[split] if split in found else next(iter(found.values()))
+
+
+def given_splits(
+    data: DataConfig | FilesConfig,
+    only: Collection[str],
+    read: Callable[[str, str], Mapping[str, T]],
+) -> dict[str, T]:
+    """What `data.val` and `data.test` name. `read` takes a location and the wanted split."""
+    given = {}
+    for split, location in (("val", data.val), ("test", data.test)):
+        if location and split in only:
+            found = read(location, split)
+            if _is_whole_set(data) and split not in found and "test" in found:
+                log.info(f"{unsigned(location)} has no {split} split, so its test split is scored.")
+                given[split] = found["test"]
+            else:
+                given[split] = choose_split(found, split, location)
+    return given
+
+
+def split_of_table(data: DataConfig | FilesConfig, named_as: str) -> str:
+    """The split that a lone table is read as. Only a training table is divided by its folders."""
+    return "train" if _is_whole_set(data) else named_as
+
+
+def _is_whole_set(data: DataConfig | FilesConfig) -> bool:
+    """Whether `data.val` is the DATA of `eval`, which may have splits of its own."""
+    return data.train == NO_DATA
 
 
 def hold_out(labels: np.ndarray, digests: np.ndarray, fraction: float) -> np.ndarray:

@@ -35,7 +35,6 @@ _HARMLESS = (
     *("task.teacher.run", "task.teacher.unlabelled"),  # The fingerprint covers what they hold.
 )
 _LENGTH = ("train.epochs", "train.steps")  # A recipe sets one if the command sets neither.
-_NEWLY_TRANSLATED = ("optimizer.options.legacy",)  # beside those that each task names
 _LEDGER_FORMAT = 1
 
 
@@ -102,7 +101,7 @@ def with_saved_settings(run: RunFolder, config: Config[Any]) -> Config[Any]:
     differing = {key: changed[key][1] for key in outside(changed, harmless)}
     gaps = [key for key, new in differing.items() if new == "auto" or (key in _LENGTH and not new)]
     if first is None:  # Release 0.2.0 kept no record of its command, so use its defaults.
-        newer = [*_NEWLY_TRANSLATED, *(f"task.{key}" for key in config.task._newly_translated)]
+        newer = config.task._newly_translated
         now = {key: value for key, value in now.items() if key not in newer}
         asked = outside(changes(saved, as_stored(config)), newer)
         asked = [key for key in asked if key in now or key not in gaps]

@@ -9,8 +9,12 @@ from typing import Any
 
 from modelyard.console import log
 
-# An operator still reports its scores under these names too, which do not explain themselves.
-_FORMER_NAMES = re.compile(r"(recall|cosine|text_cosine)(_a|_b|_mean)?")
+FORMER_NAMES = {
+    "goal_cosine": "text_cosine",
+    "retrieval_accuracy": "recall",
+    "target_cosine": "cosine",
+}
+"""An operator also logs each score under its name in release 0.2.0, which is never shown."""
 
 
 def headline(values: Mapping[str, float]) -> dict[str, float]:
@@ -34,7 +38,8 @@ def _ends(values: Mapping[str, float]) -> list[str]:
 
 def is_former_name(name: str, names: Container[str]) -> bool:
     """Whether a score repeats another among `names`."""
-    return "retrieval_accuracy" in names and bool(_FORMER_NAMES.fullmatch(name))
+    score = re.sub(r"_(a|b|mean)$", "", name)  # without the ending of a baseline
+    return any(score == old and new in names for new, old in FORMER_NAMES.items())
 
 
 def worth_showing(values: Mapping[str, float]) -> dict[str, float]:

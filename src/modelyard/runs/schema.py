@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NotRequired, TypedDict
 
+Checkpoint = Literal["best", "last"] | int | None
+Variant = Literal["ema", "raw"] | None
+
 
 class Result(TypedDict):
     """The scores of one held-out set."""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,6 +17,7 @@ from modelyard.errors import InputError, ModelyardError, import_extra, listing
 from modelyard.runs import shards
 from modelyard.runs.files import read_json, replacing, require_version, write_json
 from modelyard.runs.folder import WEIGHTS, RunFolder
+from modelyard.runs.schema import Checkpoint, Variant
 
 FORMAT = 1
 CARD_KEY = "modelyard"
@@ -24,8 +25,6 @@ CARD_FILE = "card.json"
 ONNX = "model.onnx"
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
-Checkpoint = Literal["best", "last"] | int | None
-Variant = Literal["ema", "raw"] | None
 
 
 class BaseCard(TypedDict, total=False):

@@ -22,10 +22,16 @@ from modelyard.data.sources.tar.find import find_shards
 from modelyard.data.sources.tfrecord.find import find_records
 from modelyard.data.sources.tfrecord.source import RecordSource
 from modelyard.data.sources.tfrecord.tfds import find_tfds
-from modelyard.data.splits import SPLITS, choose_split, named_splits, warn_of_split_lists
+from modelyard.data.splits import (
+    SPLITS,
+    given_splits,
+    named_splits,
+    split_of_table,
+    warn_of_split_lists,
+)
 from modelyard.data.storage.walk import children
 from modelyard.errors import InputError
-from modelyard.supplied import NO_DATA, PYTHON, supplied
+from modelyard.supplied import PYTHON, supplied
 
 _FOR_TABLES = ("path_column", "label_column", "label_columns", "group_column", "images")
 
@@ -53,9 +59,7 @@ def _open(
         return _described(location, "tar shards", shards)
     path = Path(location)
     if path.is_file():
-        # A table that `eval` is given may be a whole data set, which is split as in training.
-        split = "train" if config.train == NO_DATA else wanted[0]
-        return read_classes({split: tables.open([path])}, config)
+        return read_classes({split_of_table(config, wanted[0]): tables.open([path])}, config)
     if not path.is_dir():
         raise not_found(location, "folder, table or shard")
     if data_rules() > 1 and not config.label_pattern:
@@ -133,12 +137,7 @@ def _found(config: DataConfig, known: Collection[str]) -> dict[str, Source]:
 
 
 def _given(config: DataConfig, only: Collection[str], known: Collection[str]) -> dict[str, Source]:
-    sources = {}
-    for split, location in (("val", config.val), ("test", config.test)):
-        if location is not None and split in only:
-            found = _open(location, config, [split], known)
-            sources[split] = choose_split(found, split, location, config.train == NO_DATA)
-    return sources
+    return given_splits(config, only, lambda place, split: _open(place, config, [split], known))
 
 
 def evaluation_sources(

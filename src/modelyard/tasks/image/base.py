@@ -274,8 +274,13 @@ class ImageTask(Task[CardT]):
         then = TrainTransform(base, without_changes(config), draws, patch, **options)
         return OwnTransform(supplied().transform, then)
 
+    @cached_property
+    def _tf_checkpoint(self) -> TfCheckpoint | None:
+        """What `init_from` names, if TensorFlow wrote it."""
+        return TfCheckpoint.find(Path(self.config.init_from)) if self.config.init_from else None
+
     def _initial_weights(self, path: Path) -> Weights:
-        if not (checkpoint := TfCheckpoint.find(path)):
+        if not (checkpoint := self._tf_checkpoint):
             return super()._initial_weights(path)
         spec, view = self._card["backbone"], self._card["input"]
         tensors = garden_weights.read(checkpoint, spec)
@@ -286,10 +291,6 @@ class ImageTask(Task[CardT]):
         )
         classes = [head.splits.classes for head in self._class_heads()]
         return Weights(garden_weights.card(checkpoint, classes), tensors)
-
-    def _tensorflow_card(self, classes: Sequence[Sequence[str]]) -> dict[str, Any]:
-        source = self.config.init_from
-        return garden_weights.card(TfCheckpoint.find(Path(source)) if source else None, classes)
 
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         if not any(name.startswith("backbone.") for name in tensors):  # a plain timm file

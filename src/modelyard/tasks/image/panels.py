@@ -20,11 +20,7 @@ Explainer = Callable[[list[Image.Image]], list[Image.Image]]
 
 
 def panels(
-    name: str,
-    result: Result,
-    classes: Sequence[str],
-    images: ImageSet,
-    explain: Explainer | None = None,
+    name: str, result: Result, classes: Sequence[str], images: ImageSet, explain: Explainer
 ) -> list[Panel]:
     values, details = result["values"], result["details"]
     counts: Counter[int] = Counter()
@@ -48,7 +44,7 @@ def panels(
         "cells": details["confusion"],
     }
     photos = [image_of(images, index) for _, index, _, _ in details["mistakes"]]
-    heat_maps = explain(photos) if explain and photos else []
+    heat_maps = explain(photos) if photos else []
     items: list[GalleryItem] = [
         {
             "jpeg": side_by_side([photos[number], *heat_maps[number : number + 1]]),

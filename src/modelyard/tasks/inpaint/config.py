@@ -173,8 +173,9 @@ class InpaintConfig(TaskConfig):
         "data.train_keypoints", "data.val_keypoints",
     )  # fmt: skip
     _newly_translated = (
-        "generator.round_keypoints", "discriminator.strided_groups", "loss.r1.times_size",
-    )  # fmt: skip
+        *("task.generator.round_keypoints", "task.discriminator.strided_groups"),
+        "task.loss.r1.times_size",
+    )
 
     type: Literal["anonymize"] = "anonymize"
     """The task."""

@@ -172,7 +172,7 @@ class OperatorConfig(TaskConfig):
         f"data.{key}" for key in ("train", "val", "test", "backgrounds", "randoms", "on_error")
     )
 
-    _newly_translated = ("previews.every", "previews.size")
+    _newly_translated = ("task.previews.every", "task.previews.size")
 
     type: Literal["operator"] = "operator"
     """The task."""

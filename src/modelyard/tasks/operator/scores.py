@@ -9,10 +9,11 @@ from torch.nn.functional import normalize
 
 from modelyard.metrics.intervals import wilson
 from modelyard.metrics.metric import Metric
+from modelyard.runs.log import FORMER_NAMES
 
 _ROWS = 1024
-SCORES = {"goal_cosine": "text_cosine", "retrieval_accuracy": "recall", "target_cosine": "cosine"}
-"""Each score with its name in release 0.2.0, which is reported too. The first ranks the steps."""
+SCORES = tuple(FORMER_NAMES)
+"""The first that a run has ranks its steps."""
 
 
 class Retrieval(Metric):
@@ -56,7 +57,7 @@ class Retrieval(Metric):
             scores["target_cosine"] = _cosine(guess, rows["target"])
             values |= {name + suffix: value for name, value in scores.items()}
             if old is not None:
-                former |= {SCORES[name] + old: value for name, value in scores.items()}
+                former |= {FORMER_NAMES[name] + old: value for name, value in scores.items()}
         _, low, high = wilson(values["retrieval_accuracy"], len(inputs))
         values |= {"retrieval_accuracy_low": low, "retrieval_accuracy_high": high}
         return values | {"loss": rows["loss"].double().mean().item()} | former

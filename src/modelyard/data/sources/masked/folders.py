@@ -8,6 +8,7 @@ from pathlib import Path
 
 from modelyard.console import log
 from modelyard.data.media.images import is_image
+from modelyard.data.sources.folder_roles import has_images
 from modelyard.data.sources.masked.label_map import LabelMap, find_label_map, read_label_map
 from modelyard.data.sources.masked.names import match, role, side_by_side, stem
 from modelyard.data.splits import named_splits, split_in
@@ -87,7 +88,7 @@ class FolderSearch:
                 return
         if not any(each.kind == "masks" for each in roles.values()):
             return
-        roles = {name: each for name, each in roles.items() if _has_images(folder / name)}
+        roles = {name: each for name, each in roles.items() if has_images(folder / name)}
         for split in dict.fromkeys(each.split for each in roles.values()):
             here = {name: each for name, each in roles.items() if each.split == split}
             if here.keys() >= {"images", "masks"}:  # Others are copies, such as images_old.
@@ -161,10 +162,6 @@ class FolderSearch:
 def _images_in(folder: Path) -> list[str]:
     names = [name for name in walk(folder) if is_image(f"{folder}/{name}")]
     return sorted(names, key=lambda name: name.split("/"))
-
-
-def _has_images(folder: Path) -> bool:
-    return any(is_image(f"{folder}/{name}") for name in walk(folder))
 
 
 def _one(folder: Path, names: Sequence[str], key: str) -> Path:

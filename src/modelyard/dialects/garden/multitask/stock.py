@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from modelyard.config.tree import Origin, from_python
 from modelyard.dialects.garden.multitask.routines import read_data
-from modelyard.dialects.garden.multitask.trunk import read_backbone, read_size
+from modelyard.dialects.garden.multitask.trunk import l2_term, read_backbone, read_size
 from modelyard.dialects.keys import Amount, Keys, agreed, given
 from modelyard.optim.config import Factor, Share
 
@@ -213,5 +213,5 @@ def read_trunk(task: Keys, routines: Sequence[Keys]) -> dict[str, Any]:
         "image_size": read_size(models),
         "geometry": "garden_vision",
         "eval_crop": "whole" if crops == {False} else crop,
-        "l2": {"weight": decay / 2, "depthwise": False} if decay else None,
+        "l2": l2_term(decay),
     }

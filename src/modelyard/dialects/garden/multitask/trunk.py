@@ -36,9 +36,14 @@ def read_trunk(task: Keys, routines: Sequence[Keys], simclr: bool) -> dict[str, 
         freeze_batchnorm=False,
         image_size=size,
         eval_crop=0.875 if cropped else "whole",
-        l2={"weight": decay / 2, "depthwise": False} if decay else None,
+        l2=l2_term(decay),
         projection=_projection(model / "projection_head") if simclr else None,
     )
+
+
+def l2_term(decay: float | None) -> dict[str, Any] | None:
+    """The native `l2` for `l2_weight_decay`, which multiplies half the sum of squares."""
+    return {"weight": decay / 2, "depthwise": False} if decay else None
 
 
 def read_size(models: Sequence[Keys]) -> int:

@@ -67,7 +67,7 @@ class ClassifyConfig(ImageTaskConfig):
 
     data_keys = DATA_KEYS
     former_defaults: ClassVar = {"teacher": None, "log_top5": False}
-    _newly_translated = ("log_top5",)
+    _newly_translated = ("task.log_top5",)
     _tries_recipes: ClassVar[bool] = True
 
     type: Literal["classify"] = "classify"

@@ -37,6 +37,7 @@ from modelyard.tasks.image.classify.config import (
 )
 from modelyard.tasks.image.classify.distillation import Distillation, describe
 from modelyard.tasks.image.classify.model import Classifier, ClassifierCard
+from modelyard.tasks.image.classify.predict import ClassPredictor
 from modelyard.tasks.image.classify.teacher import Teacher
 from modelyard.tasks.image.config import eval_crop, is_pretrained
 from modelyard.tasks.image.panels import duplicate_panels, panels
@@ -44,9 +45,9 @@ from modelyard.tasks.image.recipe import class_weights, lr_factor
 from modelyard.tasks.image.scoring import Imported, ScoredSet, only_val
 from modelyard.tasks.image.trust.checks import ClassHead
 from modelyard.vision import augment, l2, probe
+from modelyard.vision.backbones import garden_weights
 from modelyard.vision.heads.targets import Classes
 from modelyard.vision.onnx import Outputs
-from modelyard.vision.predictor import ImagePredictor, top_class
 from modelyard.vision.spec import has_draft
 from modelyard.vision.transforms import EvalTransform, ImageStream
 
@@ -108,8 +109,10 @@ class ClassifyTask(ImageTask[ClassifierCard]):
             if config.task.tune == "head":
                 card["feature_norm"] = private.FEATURE_NORM
         else:
-            has_head = self._head_fits(self._earlier or self._tensorflow_card([classes]))
-            config = recipe.resolve_defaults(config, len(train), len(classes), has_head)
+            earlier = self._earlier or garden_weights.card(self._tf_checkpoint, [classes])
+            config = recipe.resolve_defaults(
+                config, len(train), len(classes), self._head_fits(earlier)
+            )
         found = {"image_size": size, "decode_size": train.side or "full", "eval_crop": crop}
         config = config.fill({f"task.{key}": value for key, value in found.items()})
         if config.task.solve_head and "val" in splits.sets:
@@ -388,16 +391,3 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         if "linear_scores" in card and "rich_heads" not in card:
             info.scores = card["linear_scores"], f"{export.LINEAR_INSTEAD} These are its scores."
         return export.hf_info(info, card, name) if format == "hf" else info
-
-
-class ClassPredictor(ImagePredictor):
-    """Gives each image its likeliest class, and every class's probability."""
-
-    def __init__(self, card: ClassifierCard, outputs: Outputs, **options: Any) -> None:
-        super().__init__(card, outputs, ["head"], **options)
-        self.classes = card["classes"]
-
-    def _result(
-        self, item: Any, shape: tuple[int, ...], outputs: Sequence[Tensor]
-    ) -> dict[str, Any]:
-        return top_class(self.classes, outputs[0])

@@ -16,11 +16,11 @@ from modelyard.data.dataset.load import Splits
 from modelyard.data.dataset.scan import scan
 from modelyard.data.dataset.window import WindowFinder
 from modelyard.data.groups import group_in
-from modelyard.data.media.images import find_images, is_image
+from modelyard.data.media.images import find_images
 from modelyard.data.sources.base import Source
 from modelyard.data.sources.files import FileSource
+from modelyard.data.sources.folder_roles import has_images
 from modelyard.data.sources.locate import locate
-from modelyard.data.storage.walk import walk
 from modelyard.data.validate import report_bad
 from modelyard.errors import InputError, counted
 
@@ -57,7 +57,7 @@ def _source(location: str) -> Source:
     """Every image in a folder, at any depth; or the training split of any other data."""
     try:
         root = Path(locate(location))
-        if root.is_dir() and any(is_image(f"{root}/{name}") for name in walk(root, quiet=True)):
+        if root.is_dir() and has_images(root):
             names = (path.relative_to(root).as_posix() for path in find_images(root))
             return FileSource(root, ((name, "") for name in names))
         return open_sources(DataConfig(train=location))["train"]

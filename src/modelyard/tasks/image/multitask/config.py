@@ -90,7 +90,10 @@ class _Projected(TrunkConfig):
 class MultitaskConfig(_Projected):
     """One backbone, and named routines that each have a head and data."""
 
-    _newly_translated = ("model.options.variant", "model.options.se_ratio", "l2.depthwise")
+    _newly_translated = (
+        *("task.model.options.variant", "task.model.options.se_ratio", "task.l2.depthwise"),
+        "optimizer.options.legacy",
+    )
 
     type: Literal["multitask"] = "multitask"
     """The task."""

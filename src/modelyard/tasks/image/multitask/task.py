@@ -36,7 +36,6 @@ from modelyard.tasks.image.multitask.routines.streams import FLIP_ORDER, PairStr
 from modelyard.tasks.image.multitask.routines.tabular import MultilabelRoutine, RegressRoutine
 from modelyard.tasks.image.multitask.sampler import RoutineSampler
 from modelyard.tasks.image.panels import duplicate_panels
-from modelyard.tasks.image.panels import panels as class_panels
 from modelyard.tasks.image.scoring import Imported, ScoredSet, only_val
 from modelyard.tasks.image.trust.checks import ClassHead
 from modelyard.vision.backbones import own
@@ -303,12 +302,8 @@ class MultitaskTask(ImageTask[MultitaskCard]):
     def panels(self, results: Results) -> list[Panel]:
         panels = [self._shares()] if len(self.routines) > 1 and not self._trained else []
         for name, (routine, split) in self._sets().items():
-            if name in results and routine.config.type == "classify":
-                images, explainer = routine.splits.sets[split], self._explainer(routine.name)
-                labels = routine.card["labels"]
-                panels += class_panels(name, results[name], labels, images, explainer)
-            elif name in results:
-                panels += routine.panels(name, results[name], split)
+            if name in results:
+                panels += routine.panels(name, results[name], split, self._explainer(routine.name))
         for name, routine in self.routines.items():
             copies = duplicate_panels(routine.splits.duplicates, name if self.prefixed else "")
             panels += self._trust.panels(name) or copies

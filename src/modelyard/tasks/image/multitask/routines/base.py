@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from modelyard.data.dataset.load import Splits
+from modelyard.data.config import DataConfig, FilesConfig
+from modelyard.data.dataset.load import Splits, check_sources
 from modelyard.data.dataset.window import WindowFinder
 from modelyard.data.splits import require_same_split
 from modelyard.data.stream import Batch
@@ -19,10 +20,11 @@ from modelyard.tasks.image.multitask.model import MultitaskModel, RoutineCard
 from modelyard.tasks.image.multitask.routines.sources import (
     FolderReader,
     Reader,
+    find_sources,
     in_folder,
-    open_files,
 )
 from modelyard.tasks.image.multitask.routines.streams import RoutineStream
+from modelyard.tasks.image.panels import Explainer
 from modelyard.vision.transforms import Crop, EvalTransform
 
 
@@ -75,15 +77,18 @@ class Routine(ABC):
         self._open_with(in_folder(read), only)
 
     def _open_with(self, read: Reader, only: Collection[str]) -> None:
-        context = self.context
-        self.splits = open_files(
-            self.config.data,
-            read,
+        """Images are held out by their content alone, whatever their targets."""
+        data, context = self.config.data, self.context
+        self.splits = check_sources(
+            find_sources(data, read, only),
+            ("",),
+            DataConfig(**data.model_dump(include=set(FilesConfig.model_fields))),
             context.side,
             only,
-            context.private,
-            context.draft,
-            context.windows,
+            stratify=False,
+            private=context.private,
+            draft=context.draft,
+            windows=context.windows,
         )
 
     @abstractmethod
@@ -124,7 +129,7 @@ class Routine(ABC):
         return self.splits.fingerprint()
 
     @abstractmethod
-    def panels(self, title: str, result: Result, split: str) -> list[Panel]: ...
+    def panels(self, title: str, result: Result, split: str, explain: Explainer) -> list[Panel]: ...
 
     def previews(self, result: Result, split: str) -> list[GalleryItem]:
         return []

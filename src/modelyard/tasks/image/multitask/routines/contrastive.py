@@ -18,6 +18,7 @@ from modelyard.tasks.image.multitask.model import MultitaskModel, RoutineCard
 from modelyard.tasks.image.multitask.routines.linear import ClassifyRoutine
 from modelyard.tasks.image.multitask.routines.sources import is_unlabelled, read_unlabelled
 from modelyard.tasks.image.multitask.routines.streams import FLIP_ORDER, PairStream
+from modelyard.tasks.image.panels import Explainer
 from modelyard.vision.augment import TrainTransform
 from modelyard.vision.transforms import Crop
 
@@ -143,5 +144,6 @@ class ContrastiveRoutine(ClassifyRoutine):
     def solve(self, model: MultitaskModel, bench: Workbench, l2: float) -> dict[str, Tensor]:
         return super().solve(model, bench, l2) if self.probe else {}
 
-    def panels(self, title: str, result: Result, split: str) -> list[Panel]:
-        return super().panels(title, result, split) if self.probe else []
+    def panels(self, title: str, result: Result, split: str, explain: Explainer) -> list[Panel]:
+        """A probe gets no heat maps."""
+        return super().panels(title, result, split, lambda photos: []) if self.probe else []

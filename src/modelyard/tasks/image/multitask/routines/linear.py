@@ -20,7 +20,7 @@ from modelyard.runs.schema import Panel, Result
 from modelyard.tasks.image.multitask.model import MultitaskModel, RoutineCard
 from modelyard.tasks.image.multitask.routines.base import Routine
 from modelyard.tasks.image.multitask.routines.streams import RoutineStream
-from modelyard.tasks.image.panels import panels
+from modelyard.tasks.image.panels import Explainer, panels
 from modelyard.tasks.image.recipe import class_weights
 from modelyard.vision import probe
 from modelyard.vision.augment import partners
@@ -133,5 +133,5 @@ class ClassifyRoutine(LinearRoutine):
         metric.means.pairs = {"accuracy": pairs["accuracy"], f"top{k}": top, "loss": pairs["loss"]}
         return metric
 
-    def panels(self, title: str, result: Result, split: str) -> list[Panel]:
-        return panels(title, result, self.card["labels"], self.splits.sets[split])
+    def panels(self, title: str, result: Result, split: str, explain: Explainer) -> list[Panel]:
+        return panels(title, result, self.card["labels"], self.splits.sets[split], explain)

@@ -35,6 +35,7 @@ from modelyard.tasks.image.multitask.model import MultitaskModel, RoutineCard
 from modelyard.tasks.image.multitask.routines import masks
 from modelyard.tasks.image.multitask.routines.base import Routine, table
 from modelyard.tasks.image.multitask.routines.streams import RoutineStream
+from modelyard.tasks.image.panels import Explainer
 from modelyard.vision import probe
 from modelyard.vision.augment import partners
 from modelyard.vision.geometry import nearest
@@ -253,7 +254,7 @@ class SegmentRoutine(Routine):
             "masks": xxhash.xxh3_128_hexdigest(serialise(digests).encode())
         }
 
-    def panels(self, title: str, result: Result, split: str) -> list[Panel]:
+    def panels(self, title: str, result: Result, split: str, explain: Explainer) -> list[Panel]:
         colours = [show(value, as_colour=True) for value in pack(self._colours()).tolist()]
         pixels = result["details"]["pixels"]
         labels = {"class": self.card["labels"], "colour": colours, "pixels": pixels}

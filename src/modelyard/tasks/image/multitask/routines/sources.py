@@ -1,60 +1,39 @@
-"""Finds the splits of data that has no single class for each image, and checks its images."""
+"""Finds the splits of data that has no single class for each image."""
 
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from modelyard.data.config import DataConfig, FilesConfig
-from modelyard.data.dataset.load import Splits, check_sources
-from modelyard.data.dataset.window import WindowFinder
-from modelyard.data.media.images import find_images, is_image
+from modelyard.data.media.images import find_images
 from modelyard.data.sources.base import Source
 from modelyard.data.sources.files import FileSource
+from modelyard.data.sources.folder_roles import has_images
 from modelyard.data.sources.locate import locate
-from modelyard.data.splits import SPLIT_NAMES, choose_split, find_splits
-from modelyard.data.storage.walk import children, walk
+from modelyard.data.splits import (
+    SPLIT_NAMES,
+    find_splits,
+    given_splits,
+)
+from modelyard.data.storage.walk import children
 from modelyard.errors import InputError
-from modelyard.supplied import NO_DATA, PYTHON, supplied
+from modelyard.supplied import PYTHON, supplied
 
 Reader = Callable[[str], Mapping[str, Source]]
 """The splits at a location. Data without any is "train"."""
 FolderReader = Callable[[Path], Mapping[str, Source]]
 
 
-def open_files(
-    data: FilesConfig | DataConfig,
-    read: Reader,
-    side: int | None,
-    only: Collection[str],
-    private: bool,
-    draft: bool,
-    windows: WindowFinder,
-) -> Splits:
-    """The splits in `only`. Images are held out by their content alone, whatever their targets."""
-    given = {split: getattr(data, split) for split in ("val", "test") if split in only}
+def find_sources(
+    data: FilesConfig | DataConfig, read: Reader, only: Collection[str]
+) -> dict[str, Source]:
+    """The stored splits that those in `only` need."""
     sources: dict[str, Source] = {}
     # To score a given validation set, the training data need no longer be there.
     if "train" in only or not data.val or ("test" in only and _is_there(data.train)):
         sources |= read(locate(data.train))
         if "train" not in sources:
             raise InputError(f"{data.train} has no train split. Point data.train at training data.")
-    for split, location in given.items():
-        if location:
-            sources[split] = choose_split(
-                read(locate(location)), split, location, data.train == NO_DATA
-            )
-    shared = data.model_dump(include=set(FilesConfig.model_fields))
-    config = DataConfig(**shared)
-    return check_sources(
-        sources,
-        ("",),
-        config,
-        side,
-        only,
-        stratify=False,
-        private=private,
-        draft=draft,
-        windows=windows,
-    )
+    return sources | given_splits(data, only, lambda location, _: read(locate(location)))
 
 
 def _is_there(location: str) -> bool:
@@ -88,7 +67,7 @@ def is_unlabelled(location: str) -> bool:
     trains = [name for name in children(root)[0] if SPLIT_NAMES.get(name.lower()) == "train"]
     splits_alone = all(name.lower() in SPLIT_NAMES for name in children(root)[0])
     folder = root / trains[0] if trains and splits_alone else root
-    return len(children(folder)[0]) < 2 and any(is_image(f"{folder}/{n}") for n in walk(folder))
+    return len(children(folder)[0]) < 2 and has_images(folder)
 
 
 def read_unlabelled(root: Path) -> dict[str, Source]:

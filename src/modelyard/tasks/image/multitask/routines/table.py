@@ -20,9 +20,8 @@ from modelyard.data.sources.table.find import Tables, find_tables, warn_of_unrea
 from modelyard.data.sources.table.labels import as_list
 from modelyard.data.sources.table.rows import Row, TableRows, read_tables, same_columns
 from modelyard.data.sources.table.sheet import cell_of
-from modelyard.data.splits import SPLITS
+from modelyard.data.splits import SPLITS, split_of_table
 from modelyard.errors import InputError, listing
-from modelyard.supplied import NO_DATA
 
 T = TypeVar("T")
 
@@ -92,8 +91,7 @@ class TargetReader:
         if (path := Path(location)).is_file():
             given = {split: getattr(self._config, split) for split in SPLITS}
             split = next(key for key, each in given.items() if each and locate(each) == location)
-            # A table that `eval` is given may be a whole data set, which is split as in training.
-            return {"train" if self._config.train == NO_DATA else split: self._tables.open([path])}
+            return {split_of_table(self._config, split): self._tables.open([path])}
         if not path.is_dir():
             raise not_found(path, "table")
         if not (places := find_tables(unwrap(path))):

@@ -29,6 +29,7 @@ from modelyard.tasks.image.multitask.model import MultitaskModel, RoutineCard
 from modelyard.tasks.image.multitask.routines.base import table
 from modelyard.tasks.image.multitask.routines.linear import LinearRoutine
 from modelyard.tasks.image.multitask.routines.table import TargetReader, Targets
+from modelyard.tasks.image.panels import Explainer
 from modelyard.vision.heads.targets import Labels, Numbers
 
 
@@ -123,7 +124,7 @@ class MultilabelRoutine(_TableRoutine):
         real, card = batch["weight"] > 0, self.card
         return Multilabel(card["labels"], card["threshold"], output[real], batch[self.key][real])
 
-    def panels(self, title: str, result: Result, split: str) -> list[Panel]:
+    def panels(self, title: str, result: Result, split: str, explain: Explainer) -> list[Panel]:
         labels = {"label": self.card["labels"], "images": result["details"]["positives"]}
         return [table(f"Labels ({title})", result, labels, ["ap", "f1"])]
 
@@ -196,6 +197,6 @@ class RegressRoutine(_TableRoutine):
         targets = self.values[split][batch["index"][real].cpu()]
         return Regression(card["labels"], card["scale"], output[real].cpu() * scale + mean, targets)
 
-    def panels(self, title: str, result: Result, split: str) -> list[Panel]:
+    def panels(self, title: str, result: Result, split: str, explain: Explainer) -> list[Panel]:
         labels = {"target": self.card["labels"]}
         return [table(f"Targets ({title})", result, labels, ["abs_error", "rms_error", "r2"])]
