@@ -1,6 +1,5 @@
 """Pretrained models, in a folder or on the Hugging Face Hub: finding, fetching and loading them."""
 
-import json
 import os
 import sys
 import traceback
@@ -25,6 +24,7 @@ from modelyard.data.fingerprint import file_digest
 from modelyard.data.storage.walk import is_run
 from modelyard.errors import InputError, ModelyardError, import_extra
 from modelyard.optim.bitsandbytes import import_bitsandbytes
+from modelyard.runs.files import read_json
 
 _KERNELS = "USE_HUB_KERNELS"
 SETTINGS = ("*.json", "*.txt", "*.model", "*.jinja")
@@ -163,10 +163,7 @@ class ModelFiles:
     """The Hub's commit, or None for a local folder."""
 
     def settings(self, name: str = "config.json") -> dict[str, Any]:
-        try:
-            return json.loads((self.folder / name).read_bytes())
-        except (OSError, ValueError) as error:
-            raise InputError(f"{self.folder / name} cannot be read: {error}") from error
+        return read_json(self.folder / name)
 
     def weights(self) -> list[Path]:
         """The full-precision files, as safetensors if there are any."""

@@ -173,6 +173,7 @@ class Cache:
         return FileLock(self._root / "lock")
 
     def _reserve(self, size: int) -> bool:
+        """Only eviction is locked, so the bound may be passed by one value for each writer."""
         if not self._tidied or not self._fits(size):
             with self._lock():
                 self._remove_abandoned()

@@ -222,3 +222,8 @@ def warn_of_split_lists(root: Path) -> None:
 
 def _split_words(path: str) -> set[str]:
     return {SPLIT_NAMES.get(word, word) for word in name_words(Path(path).stem)}
+
+
+def warn_of_unused(names: Iterable[str]) -> None:
+    if unused := sorted(names):
+        log.warning(f"These belong to no split, and are left out:{listing(unused)}")

@@ -1,6 +1,5 @@
 """What the files of MindSpeed-MM and LLaMA-Factory have in common: mostly their data keys."""
 
-import os
 from collections.abc import Callable
 from typing import Annotated, Any, NoReturn, get_args
 
@@ -31,12 +30,6 @@ _TEMPLATES = {
 _NO_MODELS_OWN = ("default", "empty", "alpaca", "vicuna", "fewshot")
 _USUAL_SAMPLING_RATE = 16000  # Files spell it out for models that take no audio, too.
 _QWEN_SYSTEM = "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
-
-
-def launched_ranks() -> int | None:
-    """The number of processes that torchrun or `--nproc` has started."""
-    text = os.environ.get("WORLD_SIZE", "")
-    return int(text) if text.isdecimal() and int(text) else None
 
 
 def global_batch(file: SourceConfig, micro: int, accumulation: int, copies: int, why: str) -> int:

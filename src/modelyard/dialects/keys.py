@@ -1,5 +1,6 @@
 """Reading, refusing and ignoring the keys in one section of another trainer's file."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -117,3 +118,9 @@ def agreed(file: SourceConfig, keys: Sequence[str], kind: Any, default: Any = No
         where = ", ".join(f"{key} is {value}" for key, value in written.items())
         file.error(next(iter(written)), f"these disagree: {where}. Make them equal.")
     return values[0] if values else default
+
+
+def launched_ranks() -> int | None:
+    """The number of processes that torchrun or `--nproc` has started."""
+    text = os.environ.get("WORLD_SIZE", "")
+    return int(text) if text.isdecimal() and int(text) else None

@@ -1,6 +1,5 @@
 """pOps' training and inference files, and its `--field=value` flags."""
 
-import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,6 +8,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from modelyard.config.layers import read_override
 from modelyard.config.spellings import one_or_more
+from modelyard.dialects.keys import launched_ranks
 from modelyard.dialects.source_config import SourceConfig, Translation
 from modelyard.engine.config import Device
 from modelyard.optim.config import Share
@@ -148,7 +148,7 @@ def _steps(file: SourceConfig) -> dict[str, Any]:
     return {
         "steps": max(0, steps - done),
         # pOps' batch is per device.
-        "batch_size": micro * turns * int(os.environ.get("WORLD_SIZE", 1)),
+        "batch_size": micro * turns * (launched_ranks() or 1),
         "micro_batch_size": micro,
         "ema": 0.9999 if file.get("use_ema", bool) else None,
     }

@@ -13,15 +13,14 @@ from modelyard.vision.config import L2Config
 _LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.Linear)
 
 
-def penalty(model: nn.Module, config: L2Config, head: str = "head") -> Tensor:
+def penalty(model: nn.Module, config: L2Config) -> Tensor:
     """Lambda times the sum of squares. Call it inside a loss, equally often on every rank.
 
     Add it once for each sample, so that the mean over any split of the batch holds it once.
-    `head` names the module whose biases `biases: head` means.
     """
     total = torch.zeros(())
     shards = []
-    for tensor in _penalised(model, config, head):
+    for tensor in _penalised(model, config):
         if isinstance(tensor, DTensor):
             shards.append(tensor)
         else:
@@ -33,13 +32,13 @@ def penalty(model: nn.Module, config: L2Config, head: str = "head") -> Tensor:
     return config.weight * total
 
 
-def _penalised(model: nn.Module, config: L2Config, head: str) -> Iterator[Tensor]:
+def _penalised(model: nn.Module, config: L2Config) -> Iterator[Tensor]:
     for name, layer in model.named_modules():
         if not isinstance(layer, _LAYERS) or not layer.weight.requires_grad:
             continue
         if config.depthwise or isinstance(layer, nn.Linear) or not _is_depthwise(layer):
             yield layer.weight
-        in_head = f"{name}.".startswith(f"{head}.")
+        in_head = f"{name}.".startswith("head.")
         if layer.bias is not None and config.biases in ("all", "head" if in_head else "all"):
             yield layer.bias
 

@@ -113,7 +113,7 @@ def frozen_in(backbone: nn.Module, dtype: torch.dtype) -> Iterator[str]:
         _in_bf16(backbone) if half else nullcontext(),
         frozen.sped_up(backbone, half and not has_amx()) if packs else nullcontext(),
     ):
-        yield " packed" * packs
+        yield " packed" if packs else ""
 
 
 @contextmanager

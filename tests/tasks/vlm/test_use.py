@@ -72,7 +72,7 @@ def test_sampling_options(kind):
         answer(top_p=2)
 
 
-def test_a_run_its_exports_and_its_base_are_scored_alike():
+def test_a_run_its_exports_and_its_base_are_scored_alike(caplog):
     records = mixed("idefics3")
     settings = config("idefics3", records, records[1:], **TRAINING)
     Path("config.json").write_text(json.dumps(settings))
@@ -91,9 +91,10 @@ def test_a_run_its_exports_and_its_base_are_scored_alike():
     assert rows[1]["media"].endswith("a.png")
 
     first = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[0])["val/loss"]
-    metrics = ["task.answers.metrics=[cer]", "task.answers.max_new_tokens=2"]
+    metrics = ["task.answers.metrics=[cer,json_fields]", "task.answers.max_new_tokens=2"]
     base = modelyard.evaluate(tiny("idefics3"), FP32 + metrics, data="val.jsonl")
     assert base["val"]["loss"] == pytest.approx(first) and set(base["answers"]) == {"count", "cer"}
+    assert caplog.text.count("json_fields will not be reported") == 1
     assert modelyard.evaluate("config.json")["val"]["loss"] == pytest.approx(first)
     assert "cer" in modelyard.evaluate("run", metrics)["answers"]
     with pytest.raises(InputError, match="has no data"):

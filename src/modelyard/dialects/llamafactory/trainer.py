@@ -14,7 +14,7 @@ from pydantic import (
 
 from modelyard.dialects import conversations as common
 from modelyard.dialects.conversations import Names
-from modelyard.dialects.keys import ONLY_SPEED, Keys, given
+from modelyard.dialects.keys import ONLY_SPEED, Keys, given, launched_ranks
 from modelyard.dialects.llamafactory import deepspeed
 from modelyard.dialects.llamafactory.scope import starting
 from modelyard.dialects.source_config import SourceConfig
@@ -115,7 +115,7 @@ def sections(file: SourceConfig) -> dict[str, Any]:
     if ranks := theirs.ranks:
         why = "DeepSpeed's train_batch_size"
     else:
-        ranks = common.launched_ranks()
+        ranks = launched_ranks()
         why = f"WORLD_SIZE is {ranks}" if ranks else "one process, since WORLD_SIZE is not set"
     batch = common.global_batch(file, micro, accumulation, ranks or 1, why)
     if search := file.get("auto_find_batch_size", bool, False):

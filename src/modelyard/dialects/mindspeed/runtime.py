@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from modelyard.dialects.conversations import launched_ranks
-from modelyard.dialects.keys import ONLY_SPEED, Keys, given
+from modelyard.dialects.keys import ONLY_SPEED, Keys, given, launched_ranks
 from modelyard.dialects.mindspeed.scope import PLACES
 from modelyard.dialects.source_config import SourceConfig
 from modelyard.engine.config import Precision

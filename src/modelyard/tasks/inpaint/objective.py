@@ -16,9 +16,6 @@ from modelyard.tasks.inpaint.model.networks import Gan
 from modelyard.tasks.inpaint.model.projected import ProjectedDiscriminator
 from modelyard.tasks.inpaint.recipe import InpaintRun
 
-Logits = Sequence[Tensor]
-"""For each backbone, N x cells. StyleGAN2's discriminator counts as one backbone with one cell."""
-
 
 class Objective:
     """Makes the updates of each step, from the config's losses."""

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
+from modelyard.console import log
 from modelyard.errors import import_extra
 from modelyard.metrics.intervals import wilson
 from modelyard.metrics.metric import Means, Metric
@@ -107,6 +108,14 @@ def _json_fields(answer: str, truth: str) -> Share:
         return 0, 0
     found, wanted = set() if given is None else _fields(given), _fields(true)
     return 2 * len(found & wanted) / (len(found) + len(wanted)), 1
+
+
+def warn_without_json(truths: Iterable[str]) -> None:
+    if all(_json(truth) is None for truth in truths):
+        log.warning(
+            "json_fields will not be reported, since no right answer is a JSON object or list. "
+            "Check the validation records, or remove it from task.answers.metrics."
+        )
 
 
 _METRICS: dict[AnswerMetric, Callable[[str, str], Share]] = {

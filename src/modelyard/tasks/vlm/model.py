@@ -114,7 +114,9 @@ class VlmModel:
         found = [
             key for name, key in scales.items() if (theirs.get(name) or 0) != (ours.get(name) or 0)
         ]
-        return found + ["task.chat_template"] * (card.get("chat_template") != self._template)
+        if card.get("chat_template") != self._template:
+            found.append("task.chat_template")
+        return found
 
     def card(self) -> VlmCard:
         return self.description() | {"precision": self.precision}

@@ -20,7 +20,7 @@ from modelyard.runs.export.model_card import ModelInfo
 from modelyard.runs.schema import Panel, Results
 from modelyard.runs.weights import Weights
 from modelyard.tasks.vlm import export, panels, recipe
-from modelyard.tasks.vlm.answers import Answers, answer_rows
+from modelyard.tasks.vlm.answers import Answers, answer_rows, warn_without_json
 from modelyard.tasks.vlm.config import VlmConfig
 from modelyard.tasks.vlm.data import packing, streams
 from modelyard.tasks.vlm.data.corpus import Corpus
@@ -204,10 +204,12 @@ class VlmTask(Task[VlmCard]):
     @cached_property
     def _questions(self) -> Records:
         """The validation records whose replies are right answers."""
-        records = self.corpora["val"].records
-        if self.config.task.stage != "kto":
-            return records
-        return records.select([n for n, record in enumerate(records) if record.desirable])
+        records, task = self.corpora["val"].records, self.config.task
+        if task.stage == "kto":
+            records = records.select([n for n, record in enumerate(records) if record.desirable])
+        if task.answers and "json_fields" in task.answers.metrics:
+            warn_without_json(truth for record in records for truth in streams.truths_of(record))
+        return records
 
     def _answer(self, batch: Batch) -> Answers:
         config = self.config.task.answers

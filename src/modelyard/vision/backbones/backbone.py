@@ -271,7 +271,7 @@ class _Pooled(nn.Module):
 
 
 def _pretrained(kind: Any, source: str, **arguments: Any) -> nn.Module:
-    """Unlike `pretrained.load`, this lets weights be missing: options may add layers."""
+    """Unlike `hub.load`, this lets weights be missing: options may add layers."""
     with hub.loading("transformers", f"The model {source}"):
         model, found = kind.from_pretrained(
             source, dtype=torch.float32, output_loading_info=True, use_kernels=False, **arguments

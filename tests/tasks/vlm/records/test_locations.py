@@ -46,8 +46,10 @@ def test_tables_as_people_save_them(text):
 
 
 def test_lists_and_long_cells_in_a_table_from_pandas():
+    limit = csv.field_size_limit()
     pd.DataFrame([chat("q" * 200_000, "it's", images=[write_image("x.png")])]).to_csv("a.csv.gz")
     assert pairs(opened("a.csv.gz")[0]) == [("<image>" + "q" * 200_000, "it's")]
+    assert csv.field_size_limit() == limit
 
 
 @pytest.mark.parametrize(

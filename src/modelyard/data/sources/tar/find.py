@@ -15,7 +15,7 @@ from modelyard.data.sources.locate import unwrap
 from modelyard.data.sources.tar.index import compressed, report_unclosed, truncated
 from modelyard.data.sources.tar.manifest import MANIFEST, Manifest, read_manifest
 from modelyard.data.sources.tar.source import TarSource
-from modelyard.data.splits import named_splits, split_files
+from modelyard.data.splits import named_splits, split_files, warn_of_unused
 from modelyard.data.storage.braces import expand_braces
 from modelyard.data.storage.local import Disk, File, Storage, is_url
 from modelyard.data.storage.remote import AccessError, Remote
@@ -161,9 +161,7 @@ def in_folder(storage: Storage, folder: str) -> dict[str, list[File]]:
             f"There are no .tar shards in {folder}. Check the address; data behind a URL "
             "must be shards, which `modelyard pack` writes."
         )
-    if unused := sorted(set(tars).difference(*splits.values())):
-        urls = [file.url for file in unused]
-        log.warning(f"These belong to no split, and are left out:{listing(urls)}")
+    warn_of_unused(file.url for file in set(tars).difference(*splits.values()))
     return splits
 
 

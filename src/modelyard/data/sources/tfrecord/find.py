@@ -15,7 +15,14 @@ from modelyard.data.sources.locate import unwrap
 from modelyard.data.sources.tfrecord.records import RecordFile, starts_with_record
 from modelyard.data.sources.tfrecord.schema import imagenet_schema, schema_of
 from modelyard.data.sources.tfrecord.source import RecordSource
-from modelyard.data.splits import SPLIT_NAMES, SPLITS, named_splits, split_files, split_in
+from modelyard.data.splits import (
+    SPLIT_NAMES,
+    SPLITS,
+    named_splits,
+    split_files,
+    split_in,
+    warn_of_unused,
+)
 from modelyard.data.storage.local import Disk, File, is_url
 from modelyard.data.storage.walk import children, walk
 from modelyard.errors import InputError, listing
@@ -153,10 +160,7 @@ def _by_name(files: list[File]) -> dict[str, list[File]]:
 
 
 def _checked(splits: dict[str, list[File]], files: list[File]) -> dict[str, list[File]]:
-    if unused := sorted(set(files).difference(*splits.values())):
-        log.warning(
-            f"These belong to no split, and are left out:{listing([f.url for f in unused])}"
-        )
+    warn_of_unused(file.url for file in set(files).difference(*splits.values()))
     for named in splits.values():
         _require_all_shards(named)
     return splits

@@ -36,7 +36,7 @@ from modelyard.data.validate import check_each, report_bad
 from modelyard.errors import InputError, ModelyardError, SampleError
 from modelyard.tasks.inpaint.data import members
 from modelyard.tasks.inpaint.data.sources import MaskedCrops, hole_around
-from modelyard.text import read_text
+from modelyard.text import load_json
 
 _MIN_SCALE = 32  # in pixels: the square root of the area of a person's box
 
@@ -153,7 +153,7 @@ def _masked(photos: MaskedCrops, index: int, name: str) -> tuple[str, np.ndarray
 def _annotated(path: Path) -> list[_Photo]:
     file = coco.read(path)
     try:
-        poses = _Poses.model_validate(json.loads(read_text(path))).annotations
+        poses = _Poses.model_validate(load_json(path)).annotations
     except ValidationError as error:
         place = ".".join(map(str, error.errors()[0]["loc"]))
         raise InputError(f"{path}: {place} must be a number. Repair the file.") from error

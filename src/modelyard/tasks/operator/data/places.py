@@ -4,10 +4,16 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from modelyard.console import log
 from modelyard.data.ledger import data_rules
 from modelyard.data.sources.locate import locate, unwrap
-from modelyard.data.splits import SPLIT_NAMES, SPLITS, find_splits, named_splits, split_in
+from modelyard.data.splits import (
+    SPLIT_NAMES,
+    SPLITS,
+    find_splits,
+    named_splits,
+    split_in,
+    warn_of_unused,
+)
 from modelyard.data.storage.walk import children
 from modelyard.errors import InputError, listing
 from modelyard.tasks.operator.data import table
@@ -80,7 +86,7 @@ def _tables(root: Path) -> dict[str, list[Path]]:
                 f"{root} has several tables that could be the {split} split. "
                 f"Set task.data.{split} to one of:{listing([str(path) for path in paths])}"
             )
-    _report_unused(tables, found)
+    warn_of_unused(map(str, set(tables).difference(*found.values())))
     return found
 
 
@@ -98,7 +104,7 @@ def _parquet(root: Path) -> dict[str, list[Path]]:
         return found
     found = _by_split(files, named_splits({file.stem for file in files}, lenient=True))
     if "train" in found:
-        _report_unused(files, found)
+        warn_of_unused(map(str, set(files).difference(*found.values())))
     return found
 
 
@@ -108,8 +114,3 @@ def _by_split(paths: list[Path], named: dict[str, str]) -> dict[str, list[Path]]
         for split in SPLITS
         if split in named.values()
     }
-
-
-def _report_unused(paths: list[Path], found: dict[str, list[Path]]) -> None:
-    if unused := sorted(map(str, set(paths).difference(*found.values()))):
-        log.warning(f"These belong to no split, and are left out:{listing(unused)}")

@@ -221,10 +221,14 @@ def _warn(message: str) -> None:
 
 
 class QuestionStream(_Untokenised):
-    """Serves each record as a prompt. Its last or chosen reply is the first of its `truths`."""
+    """Serves each record as a prompt, with its right answers."""
 
     def load(self, index: int, draw: int) -> Mapping[str, Any]:
         record = self.records[index]
         row = self._with_media(self.encoder.encode(record, prompt=True).examples, record)
-        truths = [written(record.chosen or record.messages[-1]), *record.answers]
-        return {"rows": row, "index": index, "truths": truths}
+        return {"rows": row, "index": index, "truths": truths_of(record)}
+
+
+def truths_of(record: Record) -> list[str]:
+    """The right answers, of which its last or chosen reply is the first."""
+    return [written(record.chosen or record.messages[-1]), *record.answers]

@@ -1,6 +1,5 @@
 """LLaMA-Factory's dataset_info.json, which gives sets their names."""
 
-import json
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args
@@ -13,7 +12,7 @@ from modelyard.errors import InputError
 from modelyard.tasks.vlm.records.config import Column, SetConfig, Tag
 from modelyard.tasks.vlm.records.discovery import INFO
 from modelyard.tasks.vlm.records.record import Purpose
-from modelyard.text import read_text
+from modelyard.text import load_json
 
 # An entry with no `columns` reads these fields and no others.
 _COLUMNS = {
@@ -79,10 +78,7 @@ def _location(entry: dict[str, Any], folder: Path, where: str) -> str:
 
 
 def _entry(path: Path, name: str) -> dict[str, Any]:
-    try:
-        entries = json.loads(read_text(path))
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    entries = load_json(path)
     if not isinstance(entries, dict) or not entries:
         raise InputError(f"{path} must map the names of sets to their entries.")
     if not isinstance(entries.get(name), dict):

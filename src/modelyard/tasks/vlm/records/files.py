@@ -19,7 +19,7 @@ from modelyard.data.storage.archives import gunzipped
 from modelyard.data.storage.local import Disk, File
 from modelyard.errors import InputError, SampleError
 from modelyard.tasks.vlm.records.discovery import is_table
-from modelyard.tasks.vlm.records.spreadsheet import TextTable
+from modelyard.tasks.vlm.records.spreadsheet import read_rows
 from modelyard.text import read_text
 
 _WRAPPERS = ("data", "questions", "annotations", "records", "examples", "samples", "items")
@@ -115,7 +115,7 @@ class TableFile(RowFile):
 
     def __init__(self, file: File, names: Iterable[str]) -> None:
         super().__init__(file)
-        self._rows = list(TextTable(Path(file.url), names).records())
+        self._rows = read_rows(Path(file.url), names)
 
     def __len__(self) -> int:
         return len(self._rows)

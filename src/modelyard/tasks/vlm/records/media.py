@@ -116,7 +116,7 @@ def verify(record: Record) -> list[str]:
         raise SampleError(f"{record.label}: unreadable media: {error}") from error
 
 
-def _resized(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def resized(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     if pixels.shape[1::-1] == size:
         return pixels
     return np.array(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC))
@@ -132,7 +132,7 @@ def load_image(image: Media, limits: MediaConfig) -> np.ndarray:
     """Upright sRGB pixels, uint8 HxWx3."""
     pixels = _pixels(image)
     height, width = pixels.shape[:2]
-    return _resized(pixels, fit(width, height, limits.image_max_pixels, limits.image_min_pixels))
+    return resized(pixels, fit(width, height, limits.image_max_pixels, limits.image_min_pixels))
 
 
 def _plan(video: Video, limits: MediaConfig) -> tuple[VideoShape, list[int]]:
@@ -157,10 +157,10 @@ def load_video(video: Video, limits: MediaConfig) -> np.ndarray:
     shape, numbers = _plan(video, limits)
     size = (shape.width, shape.height)
     if isinstance(video, tuple):
-        return np.stack([_resized(_pixels(video[number]), size) for number in numbers])
+        return np.stack([resized(_pixels(video[number]), size) for number in numbers])
     key, cache = f"video frames {VERSION} {identity(video)} {size} {numbers}", shared_cache()
     if entry := cache.get(key):
         return np.frombuffer(entry, np.uint8).reshape(-1, shape.height, shape.width, 3)
-    frames = np.ascontiguousarray([_resized(f, size) for f in read_frames(video, numbers)])
+    frames = np.ascontiguousarray([resized(f, size) for f in read_frames(video, numbers)])
     cache.put(key, frames)
     return frames

@@ -13,12 +13,20 @@ from modelyard.text import folded
 _LONGEST_CELL = 2**31 - 1  # A cell may hold a whole image, in base64.
 
 
-class TextTable(CsvFile):
+def read_rows(file: Path, names: Iterable[str]) -> list[tuple[int, dict[str, str] | SampleError]]:
+    """The line of each row below the header, and its cells that are not empty, by name."""
+    limit = csv.field_size_limit(_LONGEST_CELL)  # It applies to the whole process.
+    try:
+        return list(_TextTable(file, names).records())
+    finally:
+        csv.field_size_limit(limit)
+
+
+class _TextTable(CsvFile):
     """Its header is known by the names in it, and its cells stay as they were written."""
 
     def __init__(self, file: Path, names: Iterable[str]) -> None:
         self._names = set(map(folded, names))
-        csv.field_size_limit(_LONGEST_CELL)
         super().__init__(file)
 
     def _header(self, delimiter: str) -> tuple[int, list[str]]:
@@ -35,7 +43,6 @@ class TextTable(CsvFile):
         return self._likeness(header)[0], len(header)
 
     def records(self) -> Iterator[tuple[int, dict[str, str] | SampleError]]:
-        """The line of each row below the header, and its cells that are not empty, by name."""
         start, header = self._header(self.delimiter)
         if twice := [name for name, count in Counter(header).items() if name and count > 1]:
             raise InputError(f"{self.file}, line {start}: two columns are named {twice[0]}.")

@@ -162,9 +162,7 @@ class MediaProcessor:
 
     def _fitted(self, pixels: np.ndarray) -> np.ndarray:
         height, width = pixels.shape[:2]
-        if not self._qwen or (size := qwen_size(width, height)) == (width, height):
-            return pixels
-        return np.array(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC))
+        return media.resized(pixels, qwen_size(width, height)) if self._qwen else pixels
 
     def process(self, loaded: Sequence[LoadedMedia]) -> Inputs:
         """What the processor makes of these media, and of their slots as the only text."""
