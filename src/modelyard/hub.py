@@ -13,11 +13,7 @@ from typing import Any
 
 import huggingface_hub
 import xxhash
-from huggingface_hub.utils import (
-    are_progress_bars_disabled,
-    enable_progress_bars,
-    tqdm,
-)
+from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars, tqdm
 
 from modelyard.console import log
 from modelyard.data.fingerprint import file_digest

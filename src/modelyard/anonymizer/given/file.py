@@ -41,7 +41,6 @@ def _unless_foreign(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 _EXTRA = WrapValidator(_unless_foreign)
 _BOX_MODES = ("XYXY_ABS", "XYWH_ABS", "XYXY_REL", "XYWH_REL", "XYWHA_ABS")
 _Id = Annotated[str, BeforeValidator(_as_text)]
-_Number = Annotated[float, Field(gt=-1e6, lt=1e6)]
 
 
 class Entry(coco.CocoImage):
@@ -76,7 +75,7 @@ class _Category(BaseModel):
 class _Attributes(BaseModel):
     """What CVAT adds to an annotation."""
 
-    rotation: Annotated[_Number | None, _EXTRA] = None
+    rotation: Annotated[coco.Coordinate | None, _EXTRA] = None
     """Degrees clockwise about the centre of the box."""
 
 
@@ -85,12 +84,12 @@ class Annotation(coco.Annotation):
 
     image_id: _Id
     category_id: _Id
-    bbox: list[_Number] | None = None  # type: ignore[assignment]
+    bbox: list[coco.Coordinate] | None = None  # type: ignore[assignment]
     bbox_mode: int | None = Field(None, ge=0, le=4)
     """Detectron2's number for the form of the box."""
-    keypoints: Annotated[list[_Number] | None, _EXTRA] = None
+    keypoints: Annotated[list[coco.Coordinate] | None, _EXTRA] = None
     attributes: _Attributes | None = None
-    angle: Annotated[_Number | None, _EXTRA] = Field(
+    angle: Annotated[coco.Coordinate | None, _EXTRA] = Field(
         None, validation_alias=AliasChoices("rotation", "angle", "theta")
     )
 

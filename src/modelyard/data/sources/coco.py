@@ -9,17 +9,11 @@ from PIL import Image, ImageDraw
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from modelyard.console import log
-from modelyard.data.media.regions import (
-    Detection,
-    area,
-    from_mask,
-    hull,
-    intersection,
-)
+from modelyard.data.media.regions import Detection, area, from_mask, hull, intersection
 from modelyard.errors import InputError, listing
 from modelyard.text import load_json
 
-_Coordinate = Annotated[float, Field(gt=-1e6, lt=1e6)]
+Coordinate = Annotated[float, Field(gt=-1e6, lt=1e6)]
 _Side = Annotated[float, Field(ge=0, lt=1e6)]
 _File = TypeVar("_File", bound=BaseModel)
 
@@ -54,8 +48,8 @@ class Annotation(BaseModel):
 
     image_id: int | str
     category_id: int | str
-    bbox: tuple[_Coordinate, _Coordinate, _Side, _Side] | tuple[()] | None = None
-    segmentation: list[list[_Coordinate]] | Runs | None = None
+    bbox: tuple[Coordinate, Coordinate, _Side, _Side] | tuple[()] | None = None
+    segmentation: list[list[Coordinate]] | Runs | None = None
     score: float = Field(1, allow_inf_nan=False)
 
 

@@ -10,11 +10,7 @@ from torch import Tensor
 from modelyard.console import log
 from modelyard.engine.config import Config
 from modelyard.errors import InputError
-from modelyard.tasks.image.config import (
-    asks_for_rich_head,
-    is_pretrained,
-    sets_head_l2,
-)
+from modelyard.tasks.image.config import asks_for_rich_head, is_pretrained, sets_head_l2
 from modelyard.vision.spec import BackboneSpec
 
 SOLVE_BELOW = 100_000

@@ -103,11 +103,16 @@ class VlmPredictor(Predictor):
     def _example(self, record: Record, media: dict[str, Inputs]) -> Example:
         if self._rewarding and record.messages[-1].role != "assistant":
             raise SampleError(f"{record.label}: it has no last reply to score")
-        tokens = self._vlm.encoder.encode(record, prompt=not self._rewarding)
-        if tokens.truncated:
+        example = self._encode(record, prompt=not self._rewarding, truncate=True)
+        self._vlm.media_loader.load(example, record, media)
+        return example
+
+    def _encode(self, record: Record, prompt: bool, truncate: bool) -> Example:
+        with self._encoding:
+            encoded = self._vlm.encoder.encode(record, prompt, truncate)
+        if encoded.truncated:
             log.warning(f"{record.label} is truncated to {self._vlm.task.max_length:,} tokens")
-        self._vlm.media_loader.load(tokens.examples[0], record, media)
-        return tokens.examples[0]
+        return encoded.examples[0]
 
     def _run(self, examples: list[Example], media: dict[str, Inputs]) -> list[dict[str, Any]]:
         with torch.no_grad(), self._hardware.autocast():
@@ -119,11 +124,7 @@ class VlmPredictor(Predictor):
     def _question(self, record: Record, decoding: Decoding, truncate: bool = False) -> Question:
         """Check and encode a conversation, in any thread."""
         verify(record)
-        with self._encoding:
-            encoded = self._vlm.encoder.encode(record, prompt=True, truncate=truncate)
-        if encoded.truncated:
-            log.warning(f"{record.label} is truncated to {self._vlm.task.max_length:,} tokens")
-        return Question(record, encoded.examples[0], decoding)
+        return Question(record, self._encode(record, prompt=True, truncate=truncate), decoding)
 
     def _generate(
         self, questions: Sequence[Question], listeners: Sequence[Callable[[Generation], bool]]

@@ -4,11 +4,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-)
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from modelyard.config.dump import changes, outside
 from modelyard.config.paths import Location
@@ -23,13 +19,7 @@ from modelyard.tasks.image.config import (
     eval_crop,
     is_pretrained,
 )
-from modelyard.vision.config import (
-    DINOV2_SIZE,
-    AugmentConfig,
-    ModelConfig,
-    Pixels,
-    Portion,
-)
+from modelyard.vision.config import DINOV2_SIZE, AugmentConfig, ModelConfig, Pixels, Portion
 
 HEAD_BELOW = 100_000
 # What only gradient steps read.

@@ -19,10 +19,7 @@ from modelyard.data.validate import check_each
 from modelyard.engine.task import Losses, Term, summed
 from modelyard.errors import SampleError, counted
 from modelyard.tasks.image.classify import student
-from modelyard.tasks.image.classify.config import (
-    ClassifyRun,
-    TeacherConfig,
-)
+from modelyard.tasks.image.classify.config import ClassifyRun, TeacherConfig
 from modelyard.tasks.image.classify.model import Classifier, TeacherSpec
 from modelyard.tasks.image.classify.teacher import Teacher
 from modelyard.tasks.image.classify.unlabelled import UNLABELLED, open_unlabelled

@@ -7,11 +7,7 @@ from modelyard.console import log
 from modelyard.errors import InputError, listing
 from modelyard.optim.config import ScheduleConfig
 from modelyard.supplied import PYTHON
-from modelyard.tasks.image.classify.config import (
-    ClassifyConfig,
-    ClassifyRun,
-    step_keys_of,
-)
+from modelyard.tasks.image.classify.config import ClassifyConfig, ClassifyRun, step_keys_of
 from modelyard.tasks.image.config import is_pretrained, sets_head_l2
 from modelyard.tasks.image.recipe import warn_of_random_frozen_weights
 

@@ -7,11 +7,7 @@ from typing import Any
 from modelyard.console import log
 from modelyard.data.dataset.image_set import ImageSet
 from modelyard.errors import InputError, SampleError, listing
-from modelyard.tasks.image.classify.config import (
-    HEAD_BELOW,
-    ClassifyRun,
-    step_keys_of,
-)
+from modelyard.tasks.image.classify.config import HEAD_BELOW, ClassifyRun, step_keys_of
 from modelyard.tasks.image.config import asks_for_rich_head, is_pretrained, sets_head_l2
 from modelyard.tasks.image.recipe import (
     SOLVE_BELOW,

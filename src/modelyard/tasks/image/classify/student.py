@@ -4,9 +4,7 @@ import math
 
 from modelyard.console import log
 from modelyard.errors import InputError
-from modelyard.tasks.image.classify.config import (
-    ClassifyRun,
-)
+from modelyard.tasks.image.classify.config import ClassifyRun
 from modelyard.tasks.image.classify.unlabelled import UNLABELLED
 from modelyard.tasks.image.config import is_pretrained
 

@@ -2,12 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from modelyard.config.paths import Written
 from modelyard.config.section import Section

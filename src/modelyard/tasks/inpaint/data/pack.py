@@ -18,13 +18,7 @@ from modelyard.console import log
 from modelyard.data.config import LABELS
 from modelyard.data.media.crops import crop_window
 from modelyard.data.media.images import decode
-from modelyard.data.media.regions import (
-    Detection,
-    from_mask,
-    reframe,
-    region,
-    stretch,
-)
+from modelyard.data.media.regions import Detection, from_mask, reframe, region, stretch
 from modelyard.data.sources import coco
 from modelyard.data.sources.files import read_file
 from modelyard.data.sources.locate import locate, not_found, unwrap

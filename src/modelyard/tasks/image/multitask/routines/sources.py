@@ -9,11 +9,7 @@ from modelyard.data.sources.base import Source
 from modelyard.data.sources.files import FileSource
 from modelyard.data.sources.folder_roles import has_images
 from modelyard.data.sources.locate import locate
-from modelyard.data.splits import (
-    SPLIT_NAMES,
-    find_splits,
-    given_splits,
-)
+from modelyard.data.splits import SPLIT_NAMES, find_splits, given_splits
 from modelyard.data.storage.walk import children
 from modelyard.errors import InputError
 from modelyard.supplied import PYTHON, supplied
