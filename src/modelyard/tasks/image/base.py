@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from modelyard.engine.config import Config
 from modelyard.engine.device.hardware import DTYPES
 from modelyard.engine.init_from import source_card
 from modelyard.engine.scorer import Scorer
-from modelyard.engine.task import Task, Workbench
+from modelyard.engine.task import Predictor, Task, Workbench
 from modelyard.errors import InputError
 from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo, Quantized
@@ -67,6 +67,7 @@ class ImageTask(Task[CardT]):
     supports_privacy = True
     predicts_in_fp32 = True
 
+    _predictor_class: ClassVar[type[Any]]
     _card: CardT
     _info: BackboneInfo
     _earlier: Mapping[str, Any]
@@ -139,7 +140,7 @@ class ImageTask(Task[CardT]):
 
     def _sample_rows(self, sets: Results, weights: Weights | Path) -> Iterator[dict[str, Any]]:
         stored = weights if isinstance(weights, Path) else weights.tensors
-        predictor = self.predictor(self._card, stored, device=self.config.runtime.device)  # type: ignore[call-arg]
+        predictor = self.predictor(self._card, stored, device=self.config.runtime.device)
         for name in sets:
             if self.private and self._scored_set(name).keys.train != NO_DATA:
                 log.info(f"privacy: {name} gets no rows, which would name images. Give it as DATA.")
@@ -171,6 +172,21 @@ class ImageTask(Task[CardT]):
         assert self._final
         final = self._final()
         return self._restored(cast(CardT, final.card), final.tensors).to(self.runtime.device)
+
+    @classmethod
+    def predictor(
+        cls,
+        card: CardT,
+        weights: dict[str, Tensor] | Path,
+        device: str = "auto",
+        to: Path | None = None,
+        explain: bool = False,
+        unknown_rate: float | None = None,
+    ) -> Predictor:
+        outputs = cls._runner(card, weights, device)
+        return cls._predictor_class(
+            card, outputs, to=to, explain=explain, unknown_rate=unknown_rate
+        )
 
     @classmethod
     @abstractmethod

@@ -18,7 +18,7 @@ from modelyard.engine.config import Config
 from modelyard.engine.device.transfer import Pending, on_host
 from modelyard.engine.distributed.layers import batch_norms
 from modelyard.engine.features import whole
-from modelyard.engine.task import Evaluation, Losses, Predictor, Term, Update, Workbench, summed
+from modelyard.engine.task import Evaluation, Losses, Term, Update, Workbench, summed
 from modelyard.errors import InputError
 from modelyard.metrics.classification import Classification
 from modelyard.runs.export.model_card import ModelInfo
@@ -56,6 +56,7 @@ class ClassifyTask(ImageTask[ClassifierCard]):
     """One label for each image. By default a linear probe on a pretrained backbone."""
 
     config_class = ClassifyConfig
+    _predictor_class = ClassPredictor
 
     config: ClassifyRun
     model: Classifier
@@ -341,19 +342,6 @@ class ClassifyTask(ImageTask[ClassifierCard]):
     @classmethod
     def _trial_config(cls, config: Config[Any], settings: Mapping[str, Any]) -> Config[Any]:
         return trials.trial_config(config, settings)
-
-    @classmethod
-    def predictor(
-        cls,
-        card: ClassifierCard,
-        weights: dict[str, Tensor] | Path,
-        device: str = "auto",
-        to: Path | None = None,
-        explain: bool = False,
-        unknown_rate: float | None = None,
-    ) -> Predictor:
-        outputs = cls._runner(card, weights, device)
-        return ClassPredictor(card, outputs, to=to, explain=explain, unknown_rate=unknown_rate)
 
     @classmethod
     def _runner(

@@ -16,7 +16,7 @@ from modelyard.console import log
 from modelyard.data.splits import SPLITS
 from modelyard.data.stream import Stream, TensorStream
 from modelyard.engine.config import Config
-from modelyard.engine.task import Evaluation, Predictor, Update, Workbench
+from modelyard.engine.task import Evaluation, Update, Workbench
 from modelyard.errors import InputError, counted
 from modelyard.runs.schema import GalleryItem, Panel, Results
 from modelyard.supplied import NO_DATA
@@ -58,6 +58,7 @@ class MultitaskTask(ImageTask[MultitaskCard]):
     """Named routines, each with its data and head, that take turns or train jointly."""
 
     config_class = MultitaskConfig
+    _predictor_class = RoutinePredictor
     prefixed: ClassVar[bool] = True
     """Whether losses, evaluations and messages carry their routine's name."""
 
@@ -359,19 +360,6 @@ class MultitaskTask(ImageTask[MultitaskCard]):
         title = f"Routines, over the {self.steps:,} scheduled steps"
         columns = ["routine", "type", "weight", "steps", "share", "samples"]
         return {"type": "table", "title": title, "columns": columns, "rows": rows}
-
-    @classmethod
-    def predictor(
-        cls,
-        card: MultitaskCard,
-        weights: dict[str, Tensor] | Path,
-        to: Path | None = None,
-        device: str = "auto",
-        explain: bool = False,
-        unknown_rate: float | None = None,
-    ) -> Predictor:
-        outputs = cls._runner(card, weights, device)
-        return RoutinePredictor(card, outputs, to=to, explain=explain, unknown_rate=unknown_rate)
 
     @classmethod
     def _restored(cls, card: MultitaskCard, tensors: dict[str, Tensor]) -> MultitaskModel:
