@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from modelyard.engine.config import Config
 from modelyard.engine.device.hardware import DTYPES
 from modelyard.engine.init_from import source_card
 from modelyard.engine.scorer import Scorer
-from modelyard.engine.task import Task, Workbench
+from modelyard.engine.task import Predictor, Task, Workbench
 from modelyard.errors import InputError
 from modelyard.runs.export import snippets
 from modelyard.runs.export.model_card import ModelInfo, Quantized
@@ -67,6 +67,7 @@ class ImageTask(Task[CardT]):
     supports_privacy = True
     predicts_in_fp32 = True
 
+    _predictor_class: ClassVar[type[Any]]
     _card: CardT
     _info: BackboneInfo
     _earlier: Mapping[str, Any]
@@ -139,7 +140,7 @@ class ImageTask(Task[CardT]):
 
     def _sample_rows(self, sets: Results, weights: Weights | Path) -> Iterator[dict[str, Any]]:
         stored = weights if isinstance(weights, Path) else weights.tensors
-        predictor = self.predictor(self._card, stored, device=self.config.runtime.device)  # type: ignore[call-arg]
+        predictor = self.predictor(self._card, stored, device=self.config.runtime.device)
         for name in sets:
             if self.private and self._scored_set(name).keys.train != NO_DATA:
                 log.info(f"privacy: {name} gets no rows, which would name images. Give it as DATA.")
@@ -171,6 +172,21 @@ class ImageTask(Task[CardT]):
         assert self._final
         final = self._final()
         return self._restored(cast(CardT, final.card), final.tensors).to(self.runtime.device)
+
+    @classmethod
+    def predictor(
+        cls,
+        card: CardT,
+        weights: dict[str, Tensor] | Path,
+        device: str = "auto",
+        to: Path | None = None,
+        explain: bool = False,
+        unknown_rate: float | None = None,
+    ) -> Predictor:
+        outputs = cls._runner(card, weights, device)
+        return cls._predictor_class(
+            card, outputs, to=to, explain=explain, unknown_rate=unknown_rate
+        )
 
     @classmethod
     @abstractmethod
@@ -274,8 +290,13 @@ class ImageTask(Task[CardT]):
         then = TrainTransform(base, without_changes(config), draws, patch, **options)
         return OwnTransform(supplied().transform, then)
 
+    @cached_property
+    def _tf_checkpoint(self) -> TfCheckpoint | None:
+        """What `init_from` names, if TensorFlow wrote it."""
+        return TfCheckpoint.find(Path(self.config.init_from)) if self.config.init_from else None
+
     def _initial_weights(self, path: Path) -> Weights:
-        if not (checkpoint := TfCheckpoint.find(path)):
+        if not (checkpoint := self._tf_checkpoint):
             return super()._initial_weights(path)
         spec, view = self._card["backbone"], self._card["input"]
         tensors = garden_weights.read(checkpoint, spec)
@@ -286,10 +307,6 @@ class ImageTask(Task[CardT]):
         )
         classes = [head.splits.classes for head in self._class_heads()]
         return Weights(garden_weights.card(checkpoint, classes), tensors)
-
-    def _tensorflow_card(self, classes: Sequence[Sequence[str]]) -> dict[str, Any]:
-        source = self.config.init_from
-        return garden_weights.card(TfCheckpoint.find(Path(source)) if source else None, classes)
 
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         if not any(name.startswith("backbone.") for name in tensors):  # a plain timm file

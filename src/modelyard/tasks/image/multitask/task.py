@@ -16,7 +16,7 @@ from modelyard.console import log
 from modelyard.data.splits import SPLITS
 from modelyard.data.stream import Stream, TensorStream
 from modelyard.engine.config import Config
-from modelyard.engine.task import Evaluation, Predictor, Update, Workbench
+from modelyard.engine.task import Evaluation, Update, Workbench
 from modelyard.errors import InputError, counted
 from modelyard.runs.schema import GalleryItem, Panel, Results
 from modelyard.supplied import NO_DATA
@@ -36,7 +36,6 @@ from modelyard.tasks.image.multitask.routines.streams import FLIP_ORDER, PairStr
 from modelyard.tasks.image.multitask.routines.tabular import MultilabelRoutine, RegressRoutine
 from modelyard.tasks.image.multitask.sampler import RoutineSampler
 from modelyard.tasks.image.panels import duplicate_panels
-from modelyard.tasks.image.panels import panels as class_panels
 from modelyard.tasks.image.scoring import Imported, ScoredSet, only_val
 from modelyard.tasks.image.trust.checks import ClassHead
 from modelyard.vision.backbones import own
@@ -59,6 +58,7 @@ class MultitaskTask(ImageTask[MultitaskCard]):
     """Named routines, each with its data and head, that take turns or train jointly."""
 
     config_class = MultitaskConfig
+    _predictor_class = RoutinePredictor
     prefixed: ClassVar[bool] = True
     """Whether losses, evaluations and messages carry their routine's name."""
 
@@ -303,12 +303,8 @@ class MultitaskTask(ImageTask[MultitaskCard]):
     def panels(self, results: Results) -> list[Panel]:
         panels = [self._shares()] if len(self.routines) > 1 and not self._trained else []
         for name, (routine, split) in self._sets().items():
-            if name in results and routine.config.type == "classify":
-                images, explainer = routine.splits.sets[split], self._explainer(routine.name)
-                labels = routine.card["labels"]
-                panels += class_panels(name, results[name], labels, images, explainer)
-            elif name in results:
-                panels += routine.panels(name, results[name], split)
+            if name in results:
+                panels += routine.panels(name, results[name], split, self._explainer(routine.name))
         for name, routine in self.routines.items():
             copies = duplicate_panels(routine.splits.duplicates, name if self.prefixed else "")
             panels += self._trust.panels(name) or copies
@@ -364,19 +360,6 @@ class MultitaskTask(ImageTask[MultitaskCard]):
         title = f"Routines, over the {self.steps:,} scheduled steps"
         columns = ["routine", "type", "weight", "steps", "share", "samples"]
         return {"type": "table", "title": title, "columns": columns, "rows": rows}
-
-    @classmethod
-    def predictor(
-        cls,
-        card: MultitaskCard,
-        weights: dict[str, Tensor] | Path,
-        to: Path | None = None,
-        device: str = "auto",
-        explain: bool = False,
-        unknown_rate: float | None = None,
-    ) -> Predictor:
-        outputs = cls._runner(card, weights, device)
-        return RoutinePredictor(card, outputs, to=to, explain=explain, unknown_rate=unknown_rate)
 
     @classmethod
     def _restored(cls, card: MultitaskCard, tensors: dict[str, Tensor]) -> MultitaskModel:

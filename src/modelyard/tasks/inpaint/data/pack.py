@@ -18,13 +18,7 @@ from modelyard.console import log
 from modelyard.data.config import LABELS
 from modelyard.data.media.crops import crop_window
 from modelyard.data.media.images import decode
-from modelyard.data.media.regions import (
-    Detection,
-    from_mask,
-    reframe,
-    region,
-    stretch,
-)
+from modelyard.data.media.regions import Detection, from_mask, reframe, region, stretch
 from modelyard.data.sources import coco
 from modelyard.data.sources.files import read_file
 from modelyard.data.sources.locate import locate, not_found, unwrap
@@ -36,7 +30,7 @@ from modelyard.data.validate import check_each, report_bad
 from modelyard.errors import InputError, ModelyardError, SampleError
 from modelyard.tasks.inpaint.data import members
 from modelyard.tasks.inpaint.data.sources import MaskedCrops, hole_around
-from modelyard.text import read_text
+from modelyard.text import load_json
 
 _MIN_SCALE = 32  # in pixels: the square root of the area of a person's box
 
@@ -153,7 +147,7 @@ def _masked(photos: MaskedCrops, index: int, name: str) -> tuple[str, np.ndarray
 def _annotated(path: Path) -> list[_Photo]:
     file = coco.read(path)
     try:
-        poses = _Poses.model_validate(json.loads(read_text(path))).annotations
+        poses = _Poses.model_validate(load_json(path)).annotations
     except ValidationError as error:
         place = ".".join(map(str, error.errors()[0]["loc"]))
         raise InputError(f"{path}: {place} must be a number. Repair the file.") from error
