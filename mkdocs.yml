@@ -51,8 +51,13 @@ nav:
       - privacy.md
       - scaling.md
       - gpu.md
-  - Keys: keys.md
+  - Reference:
+      - keys.md
+      - api.md
+      - glossary.md
   - About:
       - guarantees.md
       - speed.md
       - architecture.md
+      - contributing.md
+      - upgrading.md

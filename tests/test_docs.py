@@ -26,8 +26,10 @@ from PIL import Image
 import modelyard
 from modelyard import api
 from modelyard.cli.group import split_arguments
+from modelyard.cli.keys import config_of, keys_of
 from modelyard.cli.main import _run
 from modelyard.cli.main import modelyard as cli
+from modelyard.tasks import registry
 from modelyard.tasks.operator.compose.tree import parse
 
 ROOT = Path(__file__).parents[1]
@@ -143,10 +145,24 @@ def test_links_that_leave_the_manual_or_enter_it_lead_to_files():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
-def test_the_reference_is_current():
-    written = runpy.run_path(str(DOCS / "keys.py"))["render"]()
-    is_current = written == (DOCS / "keys.md").read_text("utf-8")
-    assert is_current, "run: python docs/keys.py"
+@pytest.mark.parametrize("name", ["keys", "api"])
+def test_the_reference_is_current(name):
+    written = runpy.run_path(str(DOCS / f"{name}.py"))["render"]()
+    is_current = written == (DOCS / f"{name}.md").read_text("utf-8")
+    assert is_current, f"run: python docs/{name}.py"
+
+
+def test_every_public_name_is_in_the_reference():
+    described = re.findall(r"^### `(\w+)`", (DOCS / "api.md").read_text(), re.MULTILINE)
+    assert not set(modelyard.__all__) - set(described), "add them to CHAPTERS in docs/api.py"
+
+
+def test_the_glossary_names_keys_that_exist():
+    first_cells = re.findall(r"^\| ([^|]+)", (DOCS / "glossary.md").read_text(), re.MULTILINE)
+    named = set(re.findall(r"`([a-z][\w.]*)", " ".join(first_cells)))
+    known = {key for task in registry.BUILT_IN for key in keys_of(config_of(task))}
+    known |= {key for job in registry.JOBS for key in keys_of(registry.job_class(job))}
+    assert "runtime.parallel.recompute" in named and not named - known
 
 
 def test_the_task_pages_have_the_same_headings():

@@ -16,8 +16,10 @@ from modelyard.errors import InputError
 from modelyard.supplied import PYTHON, Supplied
 
 StrPath = str | os.PathLike[str]
+"""A path, as text or as an object."""
 Overrides = Sequence[str] | Mapping[str, Any]
-"""Each `dotted.key=value`, or a mapping from dotted or nested keys to values."""
+"""Texts such as `"train.epochs=3"`, or a mapping from dotted or nested keys to values, such as
+`{"train.epochs": 3}`."""
 
 DATA = f"{PYTHON}data"
 

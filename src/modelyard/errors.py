@@ -6,9 +6,10 @@ from types import ModuleType
 
 
 class ModelyardError(Exception):
-    """A failure whose message says what went wrong and what to do."""
+    """The base class of modelyard's errors. The message says what went wrong and what to do."""
 
     exit_status = 1
+    """The status with which a command exits after this error."""
 
 
 class InputError(ModelyardError):
@@ -18,7 +19,7 @@ class InputError(ModelyardError):
 
 
 class SampleError(InputError):
-    """One sample cannot be read. The message names it; a run may skip it."""
+    """One sample cannot be read. Raise it in `Stream.load`, with a message that names the file."""
 
 
 class Stopped(ModelyardError):

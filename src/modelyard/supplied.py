@@ -12,7 +12,8 @@ NO_DATA = f"{PYTHON}none"
 """Stands for training data that scoring does not need."""
 
 Callback = Callable[[int, Mapping[str, Any]], object]
-"""Is given a step and a line of metrics.jsonl. By returning True, it ends the run early."""
+"""A function of a step and the values of a line of `metrics.jsonl`. If it returns True, the run
+ends at that step."""
 
 
 @dataclass(frozen=True)

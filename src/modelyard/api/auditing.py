@@ -22,8 +22,9 @@ _AUDIT_ADVICE = (
 def audit(data: Any, to: StrPath, overrides: Overrides = ()) -> None:
     """Look for wrong labels, near-duplicates and outliers, without changing the data.
 
-    `data` is a config, or labelled images in a form that `train` takes. The new folder `to` gets
-    audit.csv and a page.
+    - `data`: a classifier's config, or labelled images in a form that `train` takes.
+    - `to`: a new folder, which gets `audit.csv` and `report.html`.
+    - `overrides`: changes to the config's keys.
     """
     source, given = config_or_data(data, "audit")
     objects, to, overrides = checked(given), as_path(to, "to"), as_texts(overrides)

@@ -27,10 +27,14 @@ _DATA_SUFFIXES = (
 def load_config(
     source: StrPath | Mapping[str, Any], overrides: Overrides = (), dialect: str | None = None
 ) -> Config[Any]:
-    """Read and check a config: a file in any dialect, a mapping, or where labelled images are.
+    """Read and check a config, without training. Raises `InputError` with all that is wrong.
 
-    Each override is `dotted.key=value`, or another trainer's `--flag=value`. They may also be a
-    mapping, as in `{"train.epochs": 3}`. Raises InputError with all that is wrong.
+    - `source`: a config file of modelyard or of another trainer, a mapping with the same keys, or
+      the location of labelled images.
+    - `overrides`: changes to the config's keys. With another trainer's file, a text may also be one
+      of that trainer's flags, as `--flag=value`.
+    - `dialect`: which trainer the file is for, as `--dialect` names it. By default it is recognised
+      from the file's contents.
     """
     if not isinstance(source, Mapping):
         as_path(source, "A config that is no mapping")

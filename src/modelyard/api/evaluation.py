@@ -46,13 +46,19 @@ def evaluate(
     routine: str | None = None,
     to: StrPath | None = None,
 ) -> Scores:
-    """Score a run's weights on its held-out sets, or a run or an export on other data.
+    """Score a run on its held-out sets, or a run or an export on other data.
 
-    Test sets are scored for the final weights only, so that they cannot choose a checkpoint.
-    `data` is scored in their place: a location, or a form that `train` takes. Of a multitask model,
-    it is for the `routine`. The new folder `to` gets a report, and a row for each sample. A run
-    with a `backbone` of your own needs it again. A language model may be anything that `load`
-    takes, or a training config, whose model is then scored as it is before step 1.
+    - `run`: a run or an export. A language model may be anything that `load` takes, or a training
+      config, whose model is then scored as it is before step 1.
+    - `overrides`: changes to the keys that say where the data is and how it is scored, such as
+      `task.data.val`, `evaluation.limit` and `runtime`.
+    - `checkpoint`, `weights`: which of a run's weights to score. Test sets are scored for the final
+      weights only, so that they cannot be used to choose a checkpoint.
+    - `data`: what to score in place of the held-out sets. It is a location, or data in a form that
+      `train` takes.
+    - `backbone`: the module that `train` was given, if any.
+    - `routine`: for a multitask model, the routine that `data` is for.
+    - `to`: a new folder, which gets a report and a row for each sample.
     """
     from modelyard.runs.folder import RunFolder
 

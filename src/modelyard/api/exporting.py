@@ -38,10 +38,15 @@ def export(
     max_drop: float | None = None,
     **options: Any,
 ) -> None:
-    """Write a run's model into the folder `to`, with a model card and a card.json.
+    """Write a run's model into the new folder `to`, with a model card and a `card.json`.
 
-    With `quantize`, an ONNX model is made smaller, and is scored on the run's validation data or
-    on `data`. It is refused if its first score falls by more than `max_drop`, by default 0.05.
+    - `format`: each task's page says which formats it writes.
+    - `checkpoint`, `weights`: which of the run's weights to write.
+    - `backbone`: the module that `train` was given, if any.
+    - `quantize`: makes an ONNX model smaller. The result is scored on `data`, or else on the run's
+      validation data. Nothing is written if its first score falls by more than `max_drop`, which is
+      0.05 by default.
+    - `options`: the task's own, such as `merge` and `dtype` for a `vlm`.
     """
     from modelyard.runs.export.model_card import write_model_card
     from modelyard.runs.files import require_utf8

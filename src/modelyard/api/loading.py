@@ -20,7 +20,10 @@ if TYPE_CHECKING:
     from modelyard.runs.weights import Weights
 
 Checkpoint = Literal["best", "last"] | int | None
+"""One of a run's checkpoints: the best, the newest, or that of a step. None means the final
+weights, or the newest checkpoint if the run has no final weights yet."""
 Variant = Literal["ema", "raw"] | None
+"""For a run with `train.ema`: the averaged weights, or those that the optimiser updated."""
 
 
 def load(
@@ -33,11 +36,15 @@ def load(
 ) -> "Predictor":
     """Open a run or an export for prediction. No code in it is run.
 
-    `options` are the task's, named as the flags of `predict` are. Nothing is downloaded but the
-    frozen base of an adapter or an operator. A run with a `backbone` of your own needs it again.
-    A language model may also be `hf://OWNER/NAME`, a folder of transformers or peft, or
-    LLaMA-Factory's inference file. A generator may be a DeepPrivacy2 checkpoint, with the option
-    `config` for the config that trained it.
+    - `path`: a run or an export. A language model may also be `hf://OWNER/NAME`, a folder that
+      transformers or peft saved, or LLaMA-Factory's inference file. A generator may be a
+      DeepPrivacy2 checkpoint, with the option `config` for the config that trained it.
+    - `checkpoint`, `weights`: which of a run's weights to open.
+    - `backbone`: the module that `train` was given, if any.
+    - `options`: the flags of the command `predict` that the task takes, with underscores for
+      hyphens, such as `device`, `unknown_rate` or `max_new_tokens`.
+
+    For a run or an export, only the frozen base model of an adapter or an operator is downloaded.
     """
     return open_predictor(
         find_model(as_path(path, "path")), checkpoint, weights, backbone, **options
@@ -119,11 +126,15 @@ def compose(
     inputs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> list[dict[str, Any]]:
-    """Run a tree such as `scene(texture(a.jpg, b.jpg), c.jpg)` on runs or exports by name.
+    """Run a tree of operators, and return a result with an `embedding` for each combination.
 
-    `texture`, `scene`, `union` and `instruct` are pOps' published operators, unless they are given.
-    `inputs` gives words of the tree their values: paths, Pillow images, bytes, tensors or texts.
-    The options are those of `modelyard compose`. Each result has its `embedding`.
+    - `expression`: the tree, such as `scene(texture(a.jpg, b.jpg), c.jpg)`.
+    - `operators`: a run or an export for each operator that the tree names. Unless they are given
+      here, `texture`, `scene`, `union` and `instruct` are pOps' published operators.
+    - `inputs`: values for the other words of the tree. Each is a path, a Pillow image, bytes, an
+      embedding as a tensor, or a text.
+    - `options`: the flags of the command `compose`, such as `seed`, `gallery` and `to`, or the keys
+      of the job `compose`.
     """
     from modelyard.tasks.operator.compose.composer import compose
 

@@ -25,9 +25,10 @@ TaskClassT = TypeVar("TaskClassT", bound="type[Task]")
 
 
 def register(task: "TaskClassT") -> "TaskClassT":
-    """Let this process use a Task class without installing a package. It can be a decorator.
+    """Make a `Task` class of your own known to this process, and return it. It can be a decorator.
 
-    Configs name it by the default of its config's `type`, or else by its own name in lower case.
+    Configs name the task by the default of `type` in its config class, or else by the task class's
+    name in lower case.
     """
     registry.register(task)
     return task
@@ -45,14 +46,17 @@ def train(
 ) -> Scores:
     """Train into the folder `out`, or resume the run that it holds. Returns the final scores.
 
-    `config` may also be the data: a DataFrame, a datasets.Dataset, a sequence of (image, label),
-    or a mapping of these by split. `task` is a Task class of your own, which is then registered.
-    It may stand for `config` too.
+    - `config`: a `Config`, or anything that `load_config` takes. It may also be the data itself: a
+      DataFrame, a `datasets.Dataset`, a sequence of (image, label), or a mapping of these by split.
+    - `overrides`: changes to the config's keys.
+    - `task`: a `Task` class of your own, which is then registered. The class may also be passed as
+      `config`.
+    - `transform`: changes each training image, in place of `task.augment`.
+    - `backbone`: a module to use in place of `task.model`.
+    - `callbacks`: functions that are called for each line of `metrics.jsonl`.
 
-    `transform` changes each training image in place of `task.augment`, and `backbone` is used in
-    place of `task.model`. Each of `callbacks` is given the step and the values of every line of
-    the log, and ends the run early by returning True. No such object is stored, so a run that
-    had data, a transform or a backbone needs it again to resume.
+    None of these objects is stored with the run. To resume a run that was given data, a transform
+    or a backbone, pass it again.
     """
     if isinstance(config, type):
         return train(

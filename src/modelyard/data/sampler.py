@@ -48,11 +48,14 @@ def _permuted_block(seed: int, epoch: int, size: int, block: int) -> list[int]:
 
 
 class Slot(NamedTuple):
-    """A sample in a batch, with its seed. One that is not `real` is padding, of weight 0."""
+    """One place in a batch."""
 
     sample: int
+    """The sample's index in its stream."""
     seed: int
+    """The seed for the random numbers that loading it draws."""
     real: bool = True
+    """False for padding, which gets weight 0."""
 
 
 class Request(NamedTuple):
@@ -85,26 +88,37 @@ class _Slots(Sequence[Slot]):
 
 @dataclass(frozen=True)
 class Sampler:
-    """An endless sequence of shuffled epochs, cut into batches. Each batch is one *draw*."""
+    """An endless sequence of shuffled epochs, cut into global batches, which are called draws.
+
+    It has no state: each position is computed from the seed, so a resume replays nothing.
+    """
 
     seed: int
+    """The seed of the shuffle and of each sample."""
     size: int
+    """The number of samples in the stream."""
     batch_size: int
+    """The number of samples in a draw, over all ranks."""
     micro_batch_size: int | None = None
+    """The most samples on one device at a time, if there is a limit."""
     group: int = 1
+    """The stream's `group`."""
     rank: int = 0
+    """This process's number, from 0."""
     ranks: int = 1
+    """The number of processes."""
     seeded: bool = True
     """Whether loading a sample may draw random numbers."""
 
     def slot(self, position: int) -> Slot:
+        """The sample at a position in the sequence. Positions count from 0, across epochs."""
         epoch, place = divmod(position, self.size)
         block = _permuted_block(self.seed, epoch, self.size, place // _BLOCK)
         seed = derive_seed(self.seed, "sample", position) if self.seeded else 0
         return Slot(block[place % _BLOCK], seed)
 
     def slots(self, draw: int) -> Sequence[Slot]:
-        """The global batch."""
+        """The samples of the global batch number `draw`."""
         return _Slots(self.slot, range(draw * self.batch_size, (draw + 1) * self.batch_size))
 
     def requests(self, draw: int) -> list[Request]:

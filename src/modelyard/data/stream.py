@@ -11,19 +11,21 @@ from torch.utils.data import default_collate
 from modelyard.data.sampler import Sampler
 
 Batch = dict[str, Any]
+"""What `Stream.collate` returns, with `weight` added: a tensor that has 1 for each real sample, and
+0 for padding and for unreadable samples."""
 
 LEFT_OUT = "_left_out"
 """A sample's key for why a part of it is missing. It keeps its weight, and counts as a fault."""
 
 
 class Stream(ABC):
-    """Samples with random access. Must be picklable, since worker processes load them."""
+    """A map-style data set. It must be picklable, since worker processes load its samples."""
 
     group: int = 1
-    """Micro-batches never split this many neighbours, for losses that couple samples."""
+    """For a loss that couples neighbouring samples: how many of them stay in one micro-batch."""
 
     coupled: bool = False
-    """Whether a loss couples all samples of the global batch, so that it cannot be accumulated."""
+    """Whether a loss couples all samples of the global batch. Accumulation is then refused."""
 
     skip_errors: bool = True
     """Whether a sample that raises SampleError gets weight zero, rather than ending the run."""
@@ -32,34 +34,42 @@ class Stream(ABC):
     """Whether loading is so cheap that worker processes would only slow it."""
 
     @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """The number of samples."""
 
     @abstractmethod
     def load(self, index: int, draw: int) -> Mapping[str, Any]:
-        """One sample, for the stream's batch number `draw`.
+        """Load the sample `index`. `draw` is the number of the batch that it is loaded for.
 
-        The generators of `random`, NumPy and torch are seeded by the sample's position.
+        The generators of `random`, NumPy and torch are seeded by the sample's position in the run,
+        so random augmentation repeats after a resume.
         """
 
     def arrange(self, order: Sampler) -> Sampler:
-        """The order of training. A Sampler with its own `slot` may replace shuffling."""
+        """The sampler for training. By default it is `order`, which shuffles each epoch.
+
+        For another order, return a subclass of `Sampler` that overrides `slot`.
+        """
         return order
 
     def some(self, count: int) -> Sequence[int]:
-        """The samples of a limited evaluation: spread evenly, since sets are often sorted."""
+        """The indices that a limited evaluation scores. By default they are spread evenly."""
         return [number * len(self) // count for number in range(count)]
 
     def largest(self, count: int) -> Sequence[int]:
-        """The samples that take the most memory, on which `micro_batch_size: auto` is tried."""
+        """The indices of the samples that take the most memory, for `micro_batch_size: auto`."""
         return self.some(count)
 
     def collate(self, samples: list[Mapping[str, Any]]) -> Batch:
-        """Join samples. The loader then adds `weight`: 1 for each real sample, otherwise 0."""
+        """Join samples into a batch, by default as torch does. The loader then adds `weight`."""
         return default_collate(samples)
 
 
 class TensorStream(Stream):
-    """The rows of some tensors. An optional `weight` column marks rows that do not count."""
+    """A stream whose samples are the rows of some tensors, given by name.
+
+    An optional column `weight` has 0 for rows that do not count.
+    """
 
     in_memory = True
 

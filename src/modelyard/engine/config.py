@@ -20,14 +20,20 @@ from modelyard.runs.config import TrackingConfig
 
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d{1,4})?)$", examples=["cuda:1"])]
 Precision = Literal["fp32", "bf16", "fp16"]
+"""The floating-point type that a run computes in."""
 Name = Annotated[str, Field(pattern=r"^\w[\w-]*$")]
 
 
 class TaskConfig(Section):
-    """What to train. Each task adds its own keys."""
+    """The `task` section of a config. Each task has a subclass with its own keys.
+
+    It is a frozen pydantic model that refuses unknown keys. A field's docstring becomes the key's
+    description in the schema.
+    """
 
     data_keys: ClassVar[tuple[str, ...]] = ()
-    """Keys that only say where data is. They may change on resume, and in `eval`."""
+    """The keys that only say where the data is, such as `data.val`. They may change when a run
+    resumes, and in `eval`."""
 
     _newly_translated: ClassVar[tuple[str, ...]] = ()
     """Keys that a dialect sets but did not in release 0.2.0, whose runs keep their own values."""
@@ -45,11 +51,11 @@ class TaskConfig(Section):
     """The name under which the task is registered."""
 
     def usual(self, config: "Config[Any]") -> Mapping[str, Any]:
-        """This task's defaults for other sections, by dotted key. `convert` shows them."""
+        """This task's defaults for keys of other sections, as in `{"evaluation.every": 500}`."""
         return {}
 
     def precision_on(self, device: str) -> "Precision | None":
-        """What `runtime.precision: auto` means on this kind of device, if not the usual."""
+        """What `runtime.precision: auto` means on this kind of device. None keeps the default."""
         return None
 
     def _head_start(self, config: "Config[Any]") -> AbstractContextManager[None]:
@@ -304,7 +310,10 @@ TaskConfigT = TypeVar("TaskConfigT", bound=TaskConfig)
 
 
 class Config(Section, Generic[TaskConfigT]):
-    """A run."""
+    """A run's whole config, as `load_config` returns it.
+
+    It is frozen. Its keys are attributes, as in `config.train.batch_size`.
+    """
 
     former_defaults: ClassVar = {"schedule": ScheduleConfig()}  # A recipe may now choose another.
 

@@ -12,12 +12,16 @@ from modelyard.engine.device.hardware import choose, choose_device
 
 @dataclass(frozen=True)
 class Runtime:
-    """What `auto` came to on this rank."""
+    """Where this process runs, with each `auto` of the config's `runtime` resolved."""
 
     device: torch.device
+    """The device that holds the model and its batches."""
     precision: Precision
+    """The precision of the forward pass."""
     rank: int = 0
+    """This process's number, from 0."""
     world_size: int = 1
+    """The number of processes."""
 
 
 active_runtime: ContextVar[Runtime | None] = ContextVar("runtime", default=None)

@@ -35,7 +35,8 @@ T = TypeVar("T")
 CardT = TypeVar("CardT", bound=Mapping[str, Any])
 
 Losses = Mapping[str, tuple[Tensor, Tensor | float]]
-"""By name, a loss summed over a micro-batch and the number of things summed."""
+"""For each loss's name, its sum over a micro-batch and the number of things that were summed. The
+engine divides by the count of the whole step."""
 
 
 def summed(batch: Batch, **losses: Tensor) -> Losses:
@@ -50,14 +51,17 @@ def _count_samples(batch: Batch) -> Tensor:
 
 @dataclass(frozen=True)
 class Term:
-    """Losses on one stream. Multiply each sample's loss by `batch["weight"]`, which is 1 or 0."""
+    """One or more losses on the batches of one stream."""
 
     stream: str
+    """The stream's name in `Task.streams`."""
     loss: Callable[[Batch], Losses]
+    """Runs the forward pass. It must multiply each sample's loss by `batch["weight"]`."""
     weight: float | Mapping[str, float] = 1.0
-    """One for all its losses, or one a name. A loss of weight 0 is only logged."""
+    """One weight for all the losses, or one for each name. A loss of weight 0 is only logged."""
     count: Callable[[Batch], Tensor | float | Mapping[str, Tensor | float]] = _count_samples
-    """The counts that `loss` will return, known before the forward pass; one, or one a name."""
+    """Returns the counts that `loss` will return, without a forward pass: one for all the losses,
+    or one for each name. By default it counts the batch's real samples."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,10 +74,12 @@ class SurveyedTerm(Term):
 
 @dataclass(frozen=True)
 class Update:
-    """One step of one optimiser, on the weighted sum of its terms' means."""
+    """One step of one optimiser."""
 
     optimizer: str
+    """The optimiser's name in `Task.optimizers`."""
     terms: Sequence[Term]
+    """The step minimises the weighted sum of these terms' mean losses."""
     total: str | None = None
     """A name under which the weighted sum is logged too."""
 
@@ -83,27 +89,30 @@ class Evaluation:
     """A held-out set, and how to score one batch of it."""
 
     stream: Stream
+    """The samples."""
     score: Callable[[Batch], Metric | Losses | Pending[Any]]
+    """Scores one batch. Sums and counts are averaged over the set, and `Metric`s are merged."""
     test: bool = False
-    """Scored once, on the final weights, and never used to choose anything."""
+    """Whether it is a test set, which is scored once, on the final weights, and chooses nothing."""
     before: bool = False
-    """Also scored before step 1. Its final result then has that one under `before`."""
+    """Whether it is also scored before step 1. The final result holds that one under `before`."""
     limit: int | None = None
-    """Score only so many samples, which the stream's `some` picks."""
+    """Score only this many samples, which `Stream.some` picks."""
     batch_size: int | None = None
-    """Samples on a device at a time, if not as many as in training."""
+    """The samples on a device at a time. By default as many as in training."""
     every: int | str | None = None
-    """How often it is scored, if not as `evaluation.every` says."""
+    """How often it is scored. By default as `evaluation.every` says."""
 
 
 class Workbench(Protocol):
-    """What `Task.prepare` may ask of the engine."""
+    """The services that the engine offers to `Task.prepare`."""
 
     device: torch.device
+    """The device that holds the model."""
 
     @property
     def arithmetic(self) -> str:
-        """For cache keys: all that can change how this machine rounds."""
+        """A text for cache keys. It names all that can change how this machine rounds."""
 
     def encode(
         self,
@@ -115,17 +124,23 @@ class Workbench(Protocol):
         key: Callable[[int], str] | None,
         fp32: bool = False,
     ) -> dict[str, Tensor]:
-        """The encoder's outputs, and `weight`, for a whole stream: shared among ranks and cached.
+        """Run a frozen encoder over a whole stream, and return its outputs and `weight`.
 
-        Each output has a row for each sample, and is cached by sample. A row may depend only on
-        the weights under `module`, and on what `key(index)` says.
-        For an encoder outside the model, `module` is None, and the key must name it.
-        Without a key, nothing is cached.
-        With `fp32`, it does not compute in the run's half precision.
+        The ranks share the work, and each gets a row for every sample.
+
+        - `title`: the label of the progress bar.
+        - `module`: the name of the submodule whose weights the encoder uses. For an encoder outside
+          the model it is None, and `key` must name the encoder.
+        - `key`: gives a sample's cache key from its index. A row may depend only on that key and on
+          the weights under `module`. With None, nothing is cached.
+        - `fp32`: compute in fp32, even if the run uses half precision.
         """
 
     def on_main(self, work: Callable[[Callable[[], None]], T]) -> T:
-        """Do long work on rank 0 for all. It should often call its argument, to let signals in."""
+        """Run `work` on rank 0, and return its result on every rank.
+
+        `work` is given a function that it should call often, so that Ctrl-C can stop it.
+        """
 
     def assign(self, tensors: Mapping[str, Tensor]) -> None:
         """Overwrite some of the model's weights, by name, with rank 0's values."""
@@ -156,16 +171,17 @@ class Splitter(Protocol):
 
 
 class Predictor(ABC):
-    """A trained model, ready for inputs."""
+    """A trained model that is ready for inputs, as `load` returns it."""
 
     @abstractmethod
     def stream(self, inputs: Iterable[Any]) -> Iterator[dict[str, Any]]:
-        """One result for each input, as it is ready. An unreadable input's has an `error`."""
+        """Yield one result for each input as it is ready. An unreadable input gets an `error`."""
 
     def predict(self, *inputs: Any, **options: Any) -> list[dict[str, Any]]:
-        """One result for each input. Raises InputError if one cannot be read.
+        """Return one result for each input. Raises `InputError` if one cannot be read.
 
-        `options`, such as a `prompt`, hold for this call in place of those that `load` was given.
+        A `vlm` and an operator take `options`, such as a `prompt`, which replace those that `load`
+        was given, for this call only.
         """
         results = list((self._with(options) if options else self).stream(inputs))
         if errors := [result["error"] for result in results if "error" in result]:
@@ -179,7 +195,7 @@ class Predictor(ABC):
         )
 
     def embed(self, *inputs: Any) -> np.ndarray:
-        """The backbone's features, with a row for each image."""
+        """For the image tasks: the backbone's features, with a row for each image."""
         raise InputError("Only the models of image tasks, such as classify, can embed images.")
 
     @cached_property
@@ -189,21 +205,24 @@ class Predictor(ABC):
 
 
 class Task(ABC, Generic[CardT]):
-    """What is trained. Give a subclass to `modelyard.train`, or register it as an entry point."""
+    """A model with its data and losses, which the engine trains.
+
+    Pass a subclass to `train` or `register`, or name it in an entry point of your package.
+    """
 
     config_class: ClassVar[type[TaskConfig]] = TaskConfig
     """The class of the config's `task` section."""
 
     supports_privacy: ClassVar[bool] = False
-    """Whether the task reads `config.privacy`, and then learns nothing from the training data
-    but through its terms, whose losses are sums over samples that do not see each other."""
+    """Whether the task can train with `privacy`. It must then learn from the training data only
+    through its terms, and each loss must be a sum over samples that do not influence each other."""
 
     predicts_in_fp32: ClassVar[bool] = False
     """Whether the predictor and the exports compute in fp32, whatever the run's precision. The
     final weights are then scored in fp32 too, so that the run's scores are theirs."""
 
     host_keys: ClassVar[Collection[str]] = ()
-    """Tensors of a batch that stay on the host, because the task reads their values there."""
+    """The tensors of a batch that stay on the host, so that reading them never waits for a GPU."""
 
     _is_trial = False
     """Whether `train.time` may discard this model, which must then be scored on no test set."""
@@ -223,12 +242,15 @@ class Task(ABC, Generic[CardT]):
 
     @cached_property
     def runtime(self) -> Runtime:
-        """The device, the precision and the ranks. They are known from `__init__` on."""
+        """The device, the precision and the ranks. It can be read in `__init__` already."""
         return current_runtime(self)
 
     @abstractmethod
     def build(self, load: bool) -> nn.Module:
-        """All modules, under one parent. Without `load`, the weights will be overwritten."""
+        """Return one module that holds all the others. The engine stores it as `model`.
+
+        If `load` is false, the weights will be overwritten, so pretrained ones need not be loaded.
+        """
 
     @abstractmethod
     def streams(self) -> Mapping[str, Stream]:
@@ -236,20 +258,24 @@ class Task(ABC, Generic[CardT]):
 
     @abstractmethod
     def plan(self, step: int) -> Sequence[Update]:
-        """The updates that follow `step` finished steps. It must depend on nothing else.
+        """The updates to make after `step` finished steps. They must depend on `step` alone.
 
-        Each stream that the plan names gives one batch, which all its terms share.
+        Each stream that the plan names gives one batch, which all the terms on that stream share.
         """
 
     def optimizers(self) -> Mapping[str, Iterable[nn.Parameter]]:
-        """The parameters of each optimiser, by name."""
+        """The parameters of each optimiser, by name. By default `main` has them all."""
         return {"main": self.model.parameters()}
 
     def evaluations(self) -> Mapping[str, Evaluation]:
+        """The held-out sets by name. By default there are none."""
         return {}
 
     def evaluation_on(self, data: str, routine: str | None) -> Evaluation:
-        """Score the model on further data: by default, as if `task.data.val` named it."""
+        """The held-out set for an entry of `evaluation.sets`, which is at the location `data`.
+
+        By default it is read as if `task.data.val` named it.
+        """
         if routine or "data.val" not in self.config.task.data_keys:
             wanted = "routines" if routine else "validation data to replace"
             raise InputError(f"evaluation.sets: the task {self.config.task.type} has no {wanted}")
@@ -260,7 +286,10 @@ class Task(ABC, Generic[CardT]):
         return twin.evaluations()["val"]
 
     def prepare(self, bench: Workbench, fresh: bool) -> None:
-        """Work with the model before the loop. If `fresh` is false, a checkpoint is loaded."""
+        """Work with the model before the first step, such as caching frozen features.
+
+        `fresh` is false when the run resumes from a checkpoint.
+        """
 
     def _needs_start(self, run: Path) -> bool:
         """Whether `eval` of this run must first call `prepare` on the model that it began with."""
@@ -278,7 +307,7 @@ class Task(ABC, Generic[CardT]):
         return read_weights(path)
 
     def adopt(self, card: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The part of `init_from`'s weights that applies here."""
+        """Choose which of `init_from`'s tensors are loaded, given its card. By default all are."""
         return tensors
 
     def _starting_tensors(
@@ -288,11 +317,14 @@ class Task(ABC, Generic[CardT]):
         return adopted
 
     def borrowed(self, model: nn.Module) -> Collection[str]:
-        """Frozen tensors that `build` always loads from their source, and that are never saved."""
+        """The names of frozen tensors that checkpoints leave out, such as a base model's.
+
+        `build` must always load them from their source.
+        """
         return ()
 
     def unsharded(self) -> Collection[str]:
-        """Frozen modules that stay whole on every rank, so that ranks may run them unequally."""
+        """The names of frozen modules that FSDP leaves whole, so that a rank may skip them."""
         return ()
 
     def _splitter(self) -> Splitter | None:
@@ -300,7 +332,10 @@ class Task(ABC, Generic[CardT]):
         return None
 
     def shard_units(self) -> list[str]:
-        """The names of the model's repeated blocks: by default, of the outermost in a list."""
+        """The names of the blocks that FSDP gathers one at a time.
+
+        By default they are the children of each outermost `ModuleList` or `Sequential`.
+        """
         units: list[str] = []
         for name, module in self.model.named_modules():
             if isinstance(module, nn.ModuleList | nn.Sequential) and not any(
@@ -314,34 +349,37 @@ class Task(ABC, Generic[CardT]):
         return units
 
     def fingerprint(self) -> dict[str, Any]:
-        """JSON that differs whenever the data does. A run refuses to resume on other data."""
+        """JSON that identifies the data. A run refuses to resume if it has changed.
+
+        By default it holds only the length of each stream.
+        """
         return {name: {"count": len(stream)} for name, stream in self.streams().items()}
 
     def records(self) -> Iterable[Mapping[str, str]]:
-        """Rows for the run's data.csv, which also lets a refusal name the samples that changed."""
+        """The rows of the run's `data.csv`. A refused resume uses them to name changed samples."""
         return ()
 
     def card(self) -> CardT:
-        """JSON that is stored with the weights: all that `predictor` needs besides them.
+        """JSON that is stored with the weights. It holds all else that `predictor` needs.
 
         If it names the `precision` that the predictor computes in, `eval` uses that too.
         """
         return cast(CardT, {})
 
     def share_samples(self, a: str, b: str) -> bool:
-        """Whether a sample may be in both streams, so that their privacy costs add up."""
+        """Whether the streams `a` and `b` may share a sample, so that privacy costs add up."""
         return True
 
     def describe(self) -> str:
-        """What `check` shows of the data, beyond what opening it has logged."""
+        """Text about the data that `check` prints, beyond what opening the data has logged."""
         return ""
 
     def previews(self, results: Results) -> Sequence[GalleryItem | dict[str, Any]]:
-        """Gallery items from one evaluation's results, which the report shows over time."""
+        """Images from one evaluation's results. The report shows how they change over the run."""
         return []
 
     def panels(self, results: Results) -> Sequence[Panel | dict[str, Any]]:
-        """Views for the report, from each set's final `values` and `details`."""
+        """Tables, charts and galleries for the report, made from the final results."""
         return []
 
     def _audit_panels(self, most: int) -> list[Panel]:
@@ -390,16 +428,20 @@ class Task(ABC, Generic[CardT]):
 
     @classmethod
     def predictor(cls, card: CardT, weights: dict[str, Tensor] | Path) -> Predictor:
-        """`weights` is a path for an export in a format of the task's own.
+        """Make the predictor that `load` returns.
 
-        Keyword arguments that a task adds, such as `prompt`, are options of `predict` and `load`.
-        One named `to` gets the folder for files that come with the results.
+        `weights` holds the tensors, or is a path if the export is in a format that `export` wrote.
+        Keyword arguments that a task adds, such as `prompt`, become options of `predict` and
+        `load`. One named `to` gets the folder for files that come with the results.
         """
         raise InputError(f"the task {card['task']} makes no predictions")
 
     @classmethod
     def export(cls, card: CardT, tensors: dict[str, Tensor], folder: Path, format: str) -> None:
-        """Write the model in a format other than plain safetensors. It too may add options."""
+        """Write the model into `folder`, in a format other than plain safetensors.
+
+        Keyword arguments that a task adds become options of `modelyard.export`.
+        """
         raise InputError(f"the task {card['task']} can be exported as safetensors only")
 
     def _quantize(self, scorer: "Scorer", folder: Path, kind: str, max_drop: float) -> Quantized:

@@ -6,7 +6,11 @@ from typing import Any, Self, SupportsFloat
 
 
 class Metric(ABC):
-    """A metric's mergeable state. It must be picklable, to be sent between ranks."""
+    """A metric's state over some samples, for scores that are not plain means.
+
+    An `Evaluation` returns one for each batch, and the engine merges them. It must be picklable,
+    since it is sent between ranks.
+    """
 
     @abstractmethod
     def merge(self, other: Self) -> None:
@@ -17,7 +21,7 @@ class Metric(ABC):
         """The scores. Names with a slash, such as `recall/cat`, stay out of the metric log."""
 
     def details(self) -> dict[str, Any]:
-        """JSON for the task's panels in the report."""
+        """JSON that `Task.panels` and `Task.previews` get beside the scores."""
         return {}
 
 

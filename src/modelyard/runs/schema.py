@@ -10,12 +10,15 @@ class Result(TypedDict):
     values: dict[str, float]
     """`count`, each metric, and `metric/class` for single classes."""
     details: dict[str, Any]
+    """What `Metric.details` returned."""
     before: NotRequired["Result"]
     """The same set before step 1, if it was scored then."""
 
 
 Results = dict[str, Result]
+"""Each held-out set's result, by the set's name."""
 Scores = dict[str, dict[str, float]]
+"""Each held-out set's scores by name, as in `scores["val"]["accuracy"]`."""
 
 
 def scores_of(results: Results) -> Scores:
@@ -35,9 +38,11 @@ class GalleryItem(TypedDict):
     """An image in the report."""
 
     jpeg: str
-    """In base64."""
+    """The bytes of a JPEG file, in base64."""
     caption: list[str]
+    """The lines of text under the image."""
     wide: NotRequired[bool]
+    """Whether the image is a wide sheet of several, which needs more room."""
 
 
 class GalleryPanel(TypedDict):
@@ -81,6 +86,7 @@ class CurvePanel(TypedDict):
 
 
 Panel = GalleryPanel | TablePanel | MatrixPanel | CurvePanel
+"""One view in the report. It is a plain dictionary, whose `type` says which kind."""
 
 
 def gallery(title: str, items: list[GalleryItem], pairs: bool = False) -> list[Panel]:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 ENTRY_POINTS = "modelyard.tasks"
 
 Format = Literal["safetensors", "onnx", "hf", "pops"]
+"""The formats of an export. Each task writes some of them."""
 FORMATS: tuple[Format, ...] = get_args(Format)
 """What a run can be exported as. Each task writes some of them."""
 
