@@ -84,7 +84,7 @@ class FacesConfig(SearchConfig):
     """The padding around a box or mask, as a fraction of the square root of the box's area. With
     a `generator.faces.crop`, the default is 0."""
     sideways: bool | Literal["auto"] = "auto"
-    """Also search the image turned by one, two and three quarters. `auto` is for photos only."""
+    """Also search the image rotated by 90, 180 and 270 degrees. `auto` is for photos only."""
 
 
 class SubjectConfig(SearchConfig):
@@ -137,11 +137,11 @@ class CocoConfig(Section):
     units: Literal["auto", "pixels", "fractions", "percent"] = "auto"
     """The units of boxes and polygons. `auto` is pixels, unless they look like another."""
     angle: Literal["degrees", "radians", "ignore"] | None = None
-    """The unit of a box's fifth number, or of a `rotation`, `angle` or `theta` beside it. The box
-    is covered as if turned either way about its centre.
-    `ignore` is for a number beside the box that means something else, such as a head's pose."""
+    """The unit of a box's fifth number, or of a `rotation`, `angle` or `theta` beside it. The cover
+    includes the box rotated both ways about its centre. `ignore` is for a number beside the box
+    that means something else, such as a head's pose."""
     orientation: Literal["auto", "upright", "stored"] = "auto"
-    """For inputs that are stored turned: whether coordinates are those of the upright image or of
+    """For inputs that are stored rotated: whether coordinates are those of the upright image or of
     the stored pixels. `auto` is `upright`, unless the listed size contradicts it."""
     resized: bool = False
     """Stretch the coordinates from an image's listed size to the input's. This is wrong if the
@@ -203,7 +203,8 @@ class AnonymizeJob(JobConfig):
     coco: CocoConfig = CocoConfig()
     """How `detections` is read, where the file itself does not say."""
     tile: Annotated[int, Field(ge=64)] | None = 1280
-    """An image over 1.5 times as long as this is also searched in tiles of this side."""
+    """The side of a tile, in pixels. An image over 1.5 times as long is also searched tile by
+    tile."""
     closer: bool | Literal["auto"] = "auto"
     """Search again at other scales: enlarged where subjects are small or many, and reduced for
     close-ups. Also cover the gaps in a crowd. `auto` is for photos only."""
@@ -211,7 +212,8 @@ class AnonymizeJob(JobConfig):
     """A hub id or folder of a SAM or SAM 2 model, which draws the outlines. If neither this nor a
     `shape` is set and it cannot be loaded, boxes are covered, with a warning."""
     feather: Annotated[float, Field(ge=0, le=1)] = 0.03
-    """The width over which blur and pixelation fade out beyond the margin, in the margin's unit."""
+    """The width over which blur and pixelation fade out beyond the margin, as a fraction of the
+    square root of the box's area."""
     runs: Annotated[tuple[Location, ...], one_or_more(str)] = ()
     """Trained generators, as runs or exports: one for bodies, one for faces, or both."""
     truncation: Annotated[float, Field(ge=0, le=2)] = 0.7
@@ -219,11 +221,11 @@ class AnonymizeJob(JobConfig):
     multi_modal: bool = False
     """Truncate towards one of several typical people instead of the average."""
     generator: GenerateConfig = GenerateConfig()
-    """What applies to `generate` alone."""
+    """Settings for the method `generate`."""
     seed: NonNegativeInt = 0
     """Chooses the generated people and the noise."""
     video: VideoConfig = VideoConfig()
-    """What applies to video alone."""
+    """Settings for video."""
     review: ReviewConfig = ReviewConfig()
     """The second search, of the outputs, for the review page."""
     review_originals: bool = False

@@ -21,7 +21,7 @@ ADDED_KEYS: dict[str, Any] = {
 
 
 class GenerateConfig(Section):
-    """What applies to `generate` alone."""
+    """Settings for the method `generate`."""
 
     keypoints: bool = True
     """Give each person's keypoints to a generator that takes them: those in `detections`, or else

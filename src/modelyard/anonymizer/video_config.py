@@ -36,22 +36,23 @@ Time = Annotated[float, Field(ge=0), BeforeValidator(_seconds, json_schema_input
 
 
 class VideoConfig(Section):
-    """What applies to video alone."""
+    """Settings for video."""
 
     start: Time = 0.0
     """Where the output begins: seconds into the input, or a time such as 1:30 or 1m30s."""
     end: Time | None = None
     """Where the output ends, as a time in the input. By default at the input's end."""
     every: PositiveInt | Literal["auto"] = "auto"
-    """Search one frame in so many, and at least one in `bridge` seconds. `auto` searches one in
-    0.5 seconds, and more wherever the picture changes outside the covers; faces in every frame."""
+    """Search every Nth frame, and at least one in `bridge` seconds. `auto` searches one in 0.5
+    seconds, and more wherever the picture changes outside the covers. It searches every frame for
+    faces."""
     sound: bool = True
     """Keep the sound, in which voices stay recognisable."""
     bridge: Annotated[float, Field(ge=0, le=60)] = 1.0
     """Seconds for which a person stays hidden before and after the frames they are found in."""
     hold: Annotated[float, Field(ge=0, le=60)] = 5.0
-    """Seconds for which a person stays hidden who is lost inside the picture and then found there
-    again, as behind a sign. `bridge: 0` turns this off too."""
+    """For how many seconds a cover stays if a person is lost inside the picture and then found
+    there again, as behind a sign. `bridge: 0` turns this off too."""
 
     @model_validator(mode="after")
     def _ends_after_start(self) -> Self:

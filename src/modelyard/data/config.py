@@ -168,7 +168,8 @@ class TableKeys(GroupKeys):
 
 
 class TableConfig(TableKeys, FilesConfig):
-    """A table with a row for each image, or a folder with such. A location alone is `train`."""
+    """A table with a row for each image, or a folder of such tables. A location alone is
+    `train`."""
 
 
 class DataConfig(TableKeys, SubsetKeys):
@@ -195,17 +196,19 @@ class DataConfig(TableKeys, SubsetKeys):
     """Whether an unreadable image is skipped or stops the run."""
 
     scan: bool | Literal["auto"] = "auto"
-    """Decode every image before training. `auto` scans files, and shards only to split them."""
+    """Decode every image before training. `auto` always scans image files, and scans shards only if
+    a split must be made."""
 
     label_column: str | None = None
     """The column of labels. By default it is found by its name, or is the only one left."""
 
     label_pattern: Pattern | None = None
-    """For images in no class folders: a regular expression that finds the class in each one's
-    path, such as `(cat|dog)`."""
+    """For images that are not in class folders: a regular expression that finds the class in each
+    one's path, such as `(cat|dog)`."""
 
     num_classes: Annotated[int, Field(ge=2, le=MAX_CLASSES)] | None = None
-    """The number of classes. Numbered labels must lie below it; named classes must be so many."""
+    """The number of classes. Numbered labels must be below it. With named classes, it must equal
+    their number."""
 
     train_count: PositiveInt | None = None
     """The number of training examples that are stored, which is checked before training. For
@@ -215,7 +218,8 @@ class DataConfig(TableKeys, SubsetKeys):
     """The same for validation examples."""
 
     label_offset: NonNegativeInt | None = None
-    """Subtracted from the labels in TFRecords. If left out, 1 as in ImageNet's, and 0 for TFDS."""
+    """Subtracted from the labels in TFRecords. By default it is 1 for the feature
+    `image/class/label`, as in ImageNet's records, and otherwise 0."""
 
     train_split: str | None = None
     """The split of a TFDS folder to train on, if not `train`."""

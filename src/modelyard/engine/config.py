@@ -64,14 +64,14 @@ class TaskConfig(Section):
 
 
 class RecoveryConfig(Section):
-    """After a NaN or a spike, reload the last checkpoint and go past the batch at fault."""
+    """After a NaN or a spike, reload the last checkpoint and skip the batch at fault."""
 
     shorthand = "attempts"
 
     former_defaults: ClassVar = {"max_loss": None, "max_loss_from": 0}
 
     attempts: NonNegativeInt = 3
-    """How many batches may be passed over before the run stops."""
+    """How many batches may be skipped before the run stops."""
     spike: Annotated[float, Field(gt=1)] | None = None
     """Also recover when a step's loss is this many times the recent mean, from step 21 on."""
     max_loss: PositiveFloat | None = None
@@ -92,19 +92,22 @@ class TrainConfig(Section):
     former_defaults: ClassVar = {"time": None}
 
     epochs: PositiveFloat | None = None
-    """Passes over the task's first stream. With neither this nor `steps`, the task chooses."""
+    """Passes over the training data, or over the first stream of a task that has several. If
+    neither this nor `steps` is set, the task chooses."""
     steps: NonNegativeInt | None = None
     """Optimiser steps, instead of `epochs`."""
     time: Duration | None = None
-    """For `classify`, instead of either: a budget such as 10m. A quick model comes first. The rest
-    of the time goes to slower ones, and the run keeps the one that validates best."""
+    """For `classify`: a time budget such as 10m, instead of `epochs` or `steps`. The run trains a
+    quick model first, spends the rest of the time on slower ones, and keeps the one that validates
+    best."""
     batch_size: PositiveInt = 32
-    """Samples in a step, over all processes. Unless it is set, a `vlm` takes 8 for a small set."""
+    """The global batch: the samples in one step, over all processes. If it is not set, a `vlm`
+    takes 8 for a small data set."""
     batch_sizes: dict[str, PositiveInt] = Field(default_factory=dict)
     """Batch sizes by stream name, for tasks with several streams."""
     micro_batch_size: PositiveInt | Literal["auto"] | None = None
-    """The most samples on one device at a time. Gradients are accumulated up to the batch. `auto`
-    finds the most that fit in memory, once, and saves the number with the run."""
+    """The most samples on one device at a time. Gradients are accumulated until the whole batch is
+    done. `auto` finds the most that fit in memory, once, and saves the number with the run."""
     log_every: Interval = 10
     """How often the mean training loss goes to metrics.jsonl."""
     ema: EmaConfig | None = None
@@ -144,7 +147,7 @@ class EvaluationSetConfig(Section):
     every: Interval | None = None
     """How often it is scored, if not as often as the rest."""
     limit: PositiveInt | None = None
-    """Score only so many of its samples, spread evenly."""
+    """Score only this many of its samples, spread evenly."""
     routine: str | None = None
     """In a multitask run, the routine whose head is scored."""
 
@@ -153,16 +156,17 @@ class EvaluationConfig(Section):
     """When held-out data is scored, and what follows from the scores."""
 
     every: Interval = "1 epoch"
-    """How often. The last step is always evaluated."""
+    """How often to evaluate. The last step is always evaluated."""
     limit: PositiveInt | None = None
-    """Score only so many samples, spread evenly, of each of the task's validation sets."""
+    """Score only this many samples of each of the task's validation sets, spread evenly."""
     sets: dict[Name, EvaluationSetConfig] = Field(default_factory=dict)
     """Further sets by name, each with its own interval."""
     metric: str | None = None
-    """What ranks checkpoints: `accuracy`, or `val|accuracy` to name the set too. By default the
-    first metric of the first set."""
+    """The metric that ranks checkpoints, such as `accuracy`, or `val|accuracy` to name the set too.
+    By default the first metric of the first set."""
     goal: Literal["auto", "max", "min"] = "auto"
-    """Which way is better. `auto` minimises a metric with `loss` or `error` in its name."""
+    """Whether a higher or a lower metric is better. `auto` minimises `cer`, `wer`, a metric with
+    `loss` or `error` in its name, and a generator's metrics except diversity."""
     patience: PositiveInt | None = None
     """Stop early after this many evaluations without a new best."""
     final: Literal["auto", "best", "last"] = "auto"
@@ -174,7 +178,7 @@ class CheckpointConfig(Section):
     """When the run's state is saved. The last step and each new best are always saved."""
 
     every: TimedInterval = "10m"
-    """Steps, epochs, samples, or a time such as 30s, 10m or 2h."""
+    """How often to save: in steps, epochs or samples, or as a time such as 30s, 10m or 2h."""
     keep: PositiveInt = 3
     """How many of the newest checkpoints stay."""
     keep_best: PositiveInt = 1
@@ -187,13 +191,14 @@ class PrivacyConfig(Section):
     shorthand = "epsilon"
 
     epsilon: PositiveFloat | None = None
-    """The budget. Alone, it sets the noise; with `noise_multiplier`, the run stops at it."""
+    """The privacy budget. The noise is chosen so that the whole run spends it. If
+    `noise_multiplier` is set too, the run stops when the budget is spent."""
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
     """The chance that the guarantee fails. Keep it below one over the number of samples."""
     clip: PositiveFloat = 1.0
     """Each sample's gradient is scaled down to at most this norm."""
     noise_multiplier: PositiveFloat | None = None
-    """The noise's standard deviation over `clip`."""
+    """The noise's standard deviation, divided by `clip`."""
 
     @model_validator(mode="after")
     def _has_noise(self) -> Self:
@@ -208,7 +213,7 @@ class ProfileConfig(Section):
     shorthand = "steps"
 
     start: NonNegativeInt = 3
-    """Steps to let pass first."""
+    """Steps to run before recording starts."""
     steps: PositiveInt = 3
     """Steps to record."""
     memory: bool = False
@@ -231,25 +236,30 @@ class ParallelConfig(Section):
     shard_size: PositiveInt | None = None
     """For hybrid: the ranks that share one copy. By default those of one machine."""
     expert_size: PositiveInt = 1
-    """Expert parallelism: so many ranks divide each layer's experts, and send tokens to them."""
+    """Expert parallelism: the number of ranks that divide each layer's experts among them."""
     sequence_size: PositiveInt = 1
-    """Ulysses sequence parallelism: so many ranks read the same samples and divide their tokens."""
+    """Ulysses sequence parallelism: the number of ranks that read the same samples and divide their
+    tokens."""
     units: tuple[str, ...] = ()
-    """Patterns of the modules that are gathered one at a time. By default the task's blocks."""
+    """Patterns of the modules whose shards FSDP gathers one at a time. By default they are the
+    model's repeated blocks."""
     param_dtype: Precision | None = None
     """The type in which sharded parameters are gathered and used. They are stored in fp32."""
     reduce_dtype: Precision = "fp32"
     """The type in which gradients travel between ranks."""
     reduce_every: Literal["step", "micro_batch"] = "step"
-    """With `micro_batch`, a sharded model never holds whole gradients, for more traffic."""
+    """When gradients are reduced across ranks. With `micro_batch`, a sharded model never holds
+    unsharded gradients, at the cost of more communication."""
     cpu_offload: bool = False
     """Keep sharded parameters, gradients and optimiser state in host memory."""
     meta_init: bool = False
     """Build the whole model on rank 0's host alone; other ranks only ever hold their shards."""
     recompute: bool | tuple[str, ...] = False
-    """Compute activations again in the backward pass: in the units, or in modules by pattern."""
+    """Gradient checkpointing: compute activations again in the backward pass. True applies it to
+    the `units`, and a list of patterns to those modules."""
     offload_activations: bool = False
-    """Keep the inputs of recomputed modules in host memory. Alone, it recomputes the units."""
+    """Keep the inputs of recomputed modules in host memory. It turns `recompute` on if that is
+    off."""
     sync_batchnorm: bool = False
     """Take BatchNorm's statistics over the micro-batches of all ranks."""
     timeout: PositiveInt = 15
@@ -284,9 +294,10 @@ class RuntimeConfig(Section):
     compile: bool | Literal["auto"] = "auto"
     """Use torch.compile for training. `auto` is off: it has not been measured to help."""
     convolution: Literal["auto", "direct", "winograd"] = "auto"
-    """How a CPU computes 3x3 convolutions in fp32. `winograd` takes fewer products, and rounds
-    differently by a few parts in a million. `auto` takes it on CPUs with AVX2 at most. In bf16
-    with AMX, `auto` computes some weight gradients as matrix products, and `direct` does not."""
+    """How a CPU computes 3x3 convolutions in fp32. `winograd` needs fewer multiplications, and
+    rounds differently by a few parts in a million. `auto` takes it on CPUs with AVX2 and no
+    AVX-512. In bf16 with AMX, `auto` computes some weight gradients as matrix products, and
+    `direct` does not."""
     deterministic: bool = False
     """Use only kernels that repeat bit for bit. CPU kernels do so anyway."""
     tf32: bool = False

@@ -86,9 +86,10 @@ class OptimizerConfig(Section):
     no_decay: tuple[str, ...] = ("biases", "norms")
     """Parameters without weight decay: patterns, or `biases`, `norms` and `kernels`."""
     no_adaptation: tuple[str, ...] | None = None
-    """Parameters, as in `no_decay`, that keras_lamb and keras_lars do not scale (by default
-    `no_decay`), or that muon, galore and apollo leave to AdamW (by default those with embed or head
-    in the name)."""
+    """Parameters that do not get the rule's special treatment, named as in `no_decay`. keras_lamb
+    and keras_lars apply no trust ratio to them; by default they are those of `no_decay`. muon,
+    galore and apollo leave them to AdamW; by default they are those with embed or head in the
+    name."""
     momentum: Share | None = None
     """For the sgd, rmsprop and lars rules, 0.9 if left out; for muon, 0.95."""
     nesterov: bool | None = None
@@ -100,9 +101,11 @@ class OptimizerConfig(Section):
     options: dict[str, bool | NonNegativeFloat] = Field(default_factory=dict)
     """The rarer settings of galore, apollo and Keras' rules, such as `{amsgrad: true}`."""
     clip_value: PositiveFloat | None = None
-    """First limit each element of the gradients to this size."""
+    """Limit each element of the gradients to this size. It is applied before the other two kinds of
+    clipping."""
     clip_tensor_norm: PositiveFloat | None = None
-    """Then scale each parameter's gradient down so that its own norm is at most this."""
+    """Scale each parameter's gradient down so that its own norm is at most this. It is applied
+    before `clip_norm`."""
     clip_norm: PositiveFloat | None = None
     """Scale the gradients down so that their joint norm is at most this."""
     lookahead: bool = False
@@ -183,7 +186,8 @@ class ScheduleConfig(Section):
     floor: Annotated[float, Field(ge=0, le=1)] = 0
     """The lowest rate after the warm-up."""
     power: PositiveFloat | None = None
-    """For polynomial, 2 if left out. For power, the rate is 1 / steps ** this; 0.5 if left out."""
+    """The exponent. For polynomial it is 2 if left out. For power, where the rate is 1 / steps **
+    this, it is 0.5."""
     gamma: Factor | None = None
     """For step, the factor at each milestone; for exponential, the factor from `start` to `end`.
     0.1 if left out."""
@@ -231,9 +235,11 @@ class EmaConfig(Section):
     warmup: bool = True
     """Cap the decay at (1 + n) / (10 + n) after n steps, so that early weights fade quickly."""
     ramp: PositiveFloat | None = None
-    """Use StyleGAN's warm-up instead: the half-life is at most this fraction of n."""
+    """Use StyleGAN's warm-up instead: the half-life is at most this fraction of the steps so
+    far."""
     start: NonNegativeInt = 0
-    """The step from which n counts. Before it, the average is the weights."""
+    """The step at which averaging and its warm-up begin. Before it, the average equals the
+    weights."""
     modules: tuple[str, ...] = ()
     """Patterns of the modules to average, if not the whole model."""
     buffers: Literal["average", "copy"] = "average"

@@ -55,7 +55,8 @@ class ModelConfig(Section):
     mean: tuple[float, float, float] | None = None
     """Subtracted from red, green and blue, which run from 0 to 1. By default the model's own."""
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
-    """Divides them after that; 1/255 gives back the range 0 to 255. By default the model's own."""
+    """Each colour is divided by this, after `mean` is subtracted. 1/255 gives back the range 0 to
+    255. By default the model's own."""
 
 
 class L2Config(Section):
@@ -64,7 +65,7 @@ class L2Config(Section):
     shorthand = "weight"
 
     weight: PositiveFloat
-    """Lambda. The gradient is twice this times each weight."""
+    """The term's coefficient. The gradient is twice this times each weight."""
     biases: Literal["none", "head", "all"] = "none"
     """Which biases count as well. Those of normalisation layers never do."""
     depthwise: bool = True
@@ -131,7 +132,7 @@ class AugmentConfig(Section):
     """The strength s of SimCLR's colour distortion: 80% of images get brightness, contrast and
     saturation within 1 +- 0.8 s and hue within +- 0.2 s, and 20% turn grey. 0 is off."""
     brightness: Literal["multiply", "add"] = "multiply"
-    """How that changes brightness: as SimCLR v2 does, or as v1."""
+    """How `color` changes brightness: as SimCLR v2 does, or as v1 does."""
     blur: Probability = 0
     """The chance of a Gaussian blur, with a sigma from 0.1 to 2 pixels."""
     mixup: PositiveFloat | None = None

@@ -36,37 +36,42 @@ class ImageTaskConfig(TaskConfig):
     stages keep their BatchNorm statistics. `auto` is full, except that `classify` trains only the
     head of a pretrained model on fewer than 100,000 images."""
     solve_head: bool | Literal["auto"] = "auto"
-    """Fit each head as a linear probe on frozen features before any step. `auto` does so for a
-    pretrained backbone, unless there are over 100,000 images to fine-tune on, or `init_from`,
-    privacy, a projection head or `zero_init` decides how the head starts."""
+    """Fit each head to frozen features before any gradient step. `auto` does so for a pretrained
+    backbone, unless there are over 100,000 images to fine-tune on, or `init_from`, privacy, a
+    projection head or `zero_init` decides how the head starts."""
     head: Literal["auto", "best", "logistic", "ridge", "kernel"] = "auto"
-    """The form of a head on frozen features. `ridge` is linear and `kernel` is not. Both take their
-    penalty from cross-validation, and `best` lets it choose between them. They are for runs with no
-    gradient steps, at least 50 images and 5 a class, where `auto` means `best`. Otherwise `auto`
-    and `best` mean `logistic`, the linear probe that `head_l2` is for."""
+    """The kind of head that is fitted to frozen features. `logistic` is a linear probe with the
+    penalty `head_l2`. `ridge` is linear and `kernel` is not; both get their penalty from
+    cross-validation, and `best` lets it choose between them too. `ridge` and `kernel` need a run
+    with no gradient steps, at least 50 images, and 5 for each class on average. In such a run
+    `auto` means `best`. In any other, `auto` and `best` mean `logistic`."""
     features: Literal["auto", "best", "pooled", "layers"] = "auto"
-    """What such a head reads: the backbone's `pooled` output, or also the means of up to four
-    `layers` inside it. With `best`, cross-validation chooses, as with `auto` where it can. A
-    private head takes layers if the number of images times epsilon is at least 2,000."""
+    """What that head reads: the backbone's `pooled` output, or also the means of up to four
+    `layers` inside it. `best` lets cross-validation choose, and so does `auto` if the head is
+    cross-validated. A private head takes layers if the number of images times epsilon is at least
+    2,000."""
     head_l2: PositiveFloat = 10
-    """A logistic probe minimises the summed loss plus half this times its squared weights. For
-    regression it counts tenfold."""
+    """The L2 penalty of a logistic probe, which minimises the summed loss plus half this times its
+    squared weights. For regression it counts tenfold."""
     audit: bool | Literal["auto"] = "auto"
     """Look for wrong labels, near-duplicates and outliers in a classifier's data, on the frozen
-    backbone's features. `auto` does so where the head is cross-validated, and so costs little."""
+    backbone's features. `auto` does so if the head is cross-validated, since it then costs
+    little."""
     calibrate: bool | Literal["auto"] = "auto"
     """Scale a classifier's final head so that its probabilities fit the validation set. `auto`
     needs 50 validation images, and a held-out loss without `l2` or smoothing. A cross-validated
     head is always calibrated, on the training set."""
     unknown: bool | Annotated[float, Field(gt=0, lt=1)] | Literal["auto"] = "auto"
-    """The share of ordinary images that a classifier may call `unknown`. `auto` is 0.05, given 20
-    training images. The weights then hold the features of up to 3,000 of them."""
+    """The rate of false alarms: the share of ordinary images that a classifier may call `unknown`.
+    False turns the check off. `auto` is 0.05 if there are at least 20 training images. The weights
+    then hold the features of up to 3,000 of them."""
     freeze_batchnorm: bool | Literal["auto"] = "auto"
     """Train with BatchNorm's stored statistics. `auto` does so after a linear probe, which was
     fitted to those statistics and does badly with a batch's own."""
     image_size: Pixels | Literal["auto"] = "auto"
-    """The side of the model's input. `auto` is the model's own, but less for a classifier of small
-    images: from scratch, their size; with only a head to fit, twice that, and at least 128."""
+    """The side of the model's input. `auto` is the model's own, or less for a classifier of small
+    images. From scratch it is then their size. If only a head is fitted, it is twice their size,
+    and at least 128."""
     geometry: Geometry = "standard"
     """How images are cropped and resized. `garden` is the way of Model Garden's legacy classifier,
     and `garden_vision` that of its experiments: TensorFlow's random crop, and a bilinear resize
@@ -77,13 +82,15 @@ class ImageTaskConfig(TaskConfig):
     with the geometry `garden`, 0.875 with `garden_vision`, and otherwise 1."""
     jpeg_draft: Literal["train", "all"] = "train"
     """Which large JPEGs are decoded at a fraction of their size, which is faster. With `all`,
-    held-out and predicted ones are too, and a file may score unlike its pixels given directly."""
+    held-out and predicted ones are too, so a file may score a little differently from its decoded
+    pixels."""
     window: tuple[float, float] | Literal["auto"] | None = "auto"
     """The values of 16-bit and float images that the model sees as black and white. With null
     they are 0 and 65535, or 0 and 1. `auto` takes the training images' own range, if that is
     under half of the usual one or exceeds it."""
     transform: str | None = None
-    """Describes the `transform=` that `modelyard.train` was given, which sets this key."""
+    """A description of the `transform=` that `modelyard.train` was given. That function sets this
+    key itself."""
     l2: L2Config | None = None
     """An L2 term on the layers that a step trains, which a classifier's held-out loss includes
     too. A number alone is its weight."""

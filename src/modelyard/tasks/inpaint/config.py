@@ -65,12 +65,13 @@ class CropDataConfig(PathGroupKeys):
     """The chance that a training sample is mirrored, with its keypoints and vertices."""
     boxes: Probability = 0
     """The chance that a training sample's hole is widened to its bounding box. With 0, the
-    generator does badly on detectors that give boxes, such as the default one."""
+    generator does badly wherever the anonymiser has only a box, as in crowds and in video."""
     embed_map: Location | None = None
     """The surface embedding of each vertex. By default `embed_map.torch` near the shards."""
     symmetry: Location | None = None
-    """Each vertex's left-right twin: DensePose's .pkl, or a .npy file. By default
-    `symmetry_smpl_27554.pkl` beside `embed_map`. Without it, vertices cannot be flipped."""
+    """Each vertex's mirror image on the other side of the body: DensePose's .pkl, or a .npy file.
+    By default `symmetry_smpl_27554.pkl` beside `embed_map`. Without it, vertices cannot be
+    flipped."""
     stored_condition: bool = False
     """Read the generator's input from each sample's `condition.png`, as low-resolution copies of
     FDH need, instead of masking the image."""

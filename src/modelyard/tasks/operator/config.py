@@ -148,13 +148,14 @@ class PreviewConfig(Section):
     count: NonNegativeInt = 6
     """The number of sheets at each evaluation."""
     every: Interval | None = None
-    """This often, also score up to 64 training examples, as `train_sample`, and show one."""
+    """At this interval, also score up to 64 training examples, as the set `train_sample`, and show
+    one of them."""
     size: Annotated[int, Field(ge=16)] = 128
     """The side of a sheet's tiles."""
     a: Location | None = None
     """Images to use as first inputs, instead of validation examples."""
     b: Location | None = None
-    """Images to pair those with. By default they are paired with each other."""
+    """Images to use as second inputs. By default those of `a` are paired with each other."""
     decoder: DecoderConfig | None = None
     """Render the results. Without it, each is shown as its nearest validation target."""
 
@@ -183,10 +184,11 @@ class OperatorConfig(TaskConfig):
     encoder: EncoderConfig = EncoderConfig()
     model: PriorConfig = PriorConfig()
     tune: Annotated[str, Field(pattern=r"^(full|(first|lora):[1-9]\d*)$")] = "full"
-    """What is trained: `full`, `first:N` blocks with the input projections, or `lora:RANK`."""
+    """What is trained: the `full` prior, its `first:N` blocks with the input projections, or
+    `lora:RANK` adapters."""
     views: PositiveInt | None = None
-    """Make this many versions of each randomly cut or placed input, and encode all images
-    before step 1. Without it every version is new, and the encoder runs at each step."""
+    """Make this many versions of each randomly cut or placed input, and encode all images before
+    step 1. If it is not set, every version is new, and the encoder runs at each step."""
     condition_dropout: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
     """The chance that a sample's conditions are dropped, which guidance and `drop` rely on."""
     condition_noise: NonNegativeFloat = 0
@@ -227,7 +229,7 @@ class OperatorSourceConfig(Section):
     path: NameOrPath
     """A run, an export, or a learned_prior.pth of pOps."""
     repo: NameOrPath | None = None
-    """A repository or folder that `path` is inside, unless that is a file here."""
+    """A Hub repository or a folder that holds `path`. It is not used if `path` is a local file."""
     base: NameOrPath = KANDINSKY_PRIOR
     """For a learned_prior.pth: the prior that it was tuned from, with its encoders."""
     mode: Literal["texture", "scene", "union", "instruct", "clothes"] | None = None

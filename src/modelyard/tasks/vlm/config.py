@@ -123,9 +123,10 @@ class VlmConfig(TaskConfig):
     mask_history: bool = False
     """Learn only a conversation's last reply, and truncate its oldest turns first."""
     packing: Literal["auto", "none", "isolated", "joined"] = "auto"
-    """Fill rows of `max_length` with records, which are `isolated`, or `joined` so that they see
-    earlier ones. The batch size then counts rows. `auto` is joined for `pretrain`, where texts
-    continue across rows, and otherwise, or for a stream, none."""
+    """Pack several records into each row of `max_length` tokens. `isolated` records cannot attend
+    to each other, and `joined` ones see those before them. The batch size then counts rows. `auto`
+    is joined for `pretrain` without streaming, where texts continue across rows, and otherwise
+    none."""
     pack_window: PositiveInt = 1000
     """Rows are filled from this many neighbouring records at a time."""
     shuffle: bool = True
@@ -135,8 +136,8 @@ class VlmConfig(TaskConfig):
     group_by_image: bool = False
     """Put records about the same image into the same step, so that it is computed once."""
     fast_path: bool = True
-    """Run models of known kinds as one packed row, with fused kernels and cached image features.
-    If false, each record goes through transformers' own forward pass, as for other kinds."""
+    """Run models of known kinds as one packed row, with fused kernels and cached image features. If
+    false, each record goes through transformers' own forward pass, as it does for other models."""
     pad_to_multiple_of: PositiveInt = 1
     """Pad each micro-batch to a multiple of this many tokens. No result depends on it."""
     loss: Literal["per_token", "per_sample", "per_micro_batch"] = "per_token"
@@ -145,7 +146,7 @@ class VlmConfig(TaskConfig):
     token_loss: Literal["cross_entropy", "dft"] = "cross_entropy"
     """`dft` weighs each token's cross entropy by its probability. Validation does not."""
     loss_chunk_size: PositiveInt = 256
-    """The most positions whose logits exist at a time. No result depends on it."""
+    """The most positions whose logits are in memory at a time. No result depends on it."""
     router_loss: NonNegativeFloat = 0
     """The weight of a mixture of experts' balancing loss."""
     answers: AnswersConfig | None = AnswersConfig()

@@ -63,7 +63,7 @@ class VlmModelConfig(Section):
     """Tokens to add to the vocabulary. The embeddings grow if they must, and the new rows are
     trained, under LoRA too."""
     new_special_tokens: _Names = ()
-    """The same, for tokens that are left out of decoded answers. Records may spell them."""
+    """The same, for tokens that are left out of decoded answers. Records may contain them."""
 
     @model_validator(mode="after")
     def _tokens_differ(self) -> Self:
@@ -90,9 +90,9 @@ class LoraConfig(Section):
     rank: PositiveInt = 8
     """The rank of each adapter."""
     alpha: PositiveFloat | None = None
-    """Adapters are scaled by this over the rank. Twice the rank if left out."""
+    """Adapters are scaled by this divided by the rank. It is twice the rank if left out."""
     rank_stabilized: bool = False
-    """Scale by alpha over the rank's square root instead (rsLoRA)."""
+    """Divide alpha by the rank's square root instead (rsLoRA)."""
     block_size: Annotated[int, Field(ge=2)] = 32
     """For `oft`, how many inputs are rotated together."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0

@@ -37,8 +37,9 @@ class TeacherConfig(Section):
     weight: Portion = 0.9
     """The teacher's share of the loss on the logits. The labels have the rest."""
     similarity: NonNegativeFloat | Literal["auto"] = "auto"
-    """The weight of a further loss, which teaches the backbone which images the teacher's finds
-    alike. `auto` is 8, or 0 if only the head is trained or batches are too small for groups."""
+    """The weight of a further loss, which teaches the backbone to find the same images alike as the
+    teacher does. `auto` is 8, or 0 if only the head is trained or batches are too small for
+    groups."""
     group_size: Annotated[int, Field(ge=4)] | Literal["auto"] | None = "auto"
     """How many images of a batch that loss compares. `auto` is the largest even number up to 16
     that divides the batch and fits in a micro-batch."""
@@ -60,10 +61,9 @@ class ClassifyConfig(ImageTaskConfig):
     data: DataConfig
     """The images. A location alone is `train`."""
     decode_size: Pixels | Literal["auto", "full"] = "auto"
-    """Larger images are reduced to this short side as they are read, and cached so. `auto` is
-    what `eval_crop` needs, and for gradient steps at least 8/7 of `image_size`.
-    `full` reduces and caches nothing, and
-    is `auto` with Garden's geometries."""
+    """Larger images are reduced to this short side as they are read, and are cached at that size.
+    `auto` is what `eval_crop` needs, and for gradient steps at least 8/7 of `image_size`. `full`
+    reduces and caches nothing, and is `auto` with Garden's geometries."""
     augment: AugmentConfig = AugmentConfig()
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0
     """The share of each target that is spread over all classes."""

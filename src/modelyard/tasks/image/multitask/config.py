@@ -32,14 +32,15 @@ class SamplerConfig(Section):
     shorthand = "type"
 
     type: Literal["uniform", "proportional", "annealing", "size"] = "proportional"
-    """Equal chances; chances as weight ** alpha; the same, with alpha falling towards 0.2; or
-    chances as (weight * training images) ** alpha."""
+    """How a routine's chance is set. `uniform` makes all equal. `proportional` follows weight **
+    alpha, and `annealing` does so with alpha falling towards 0.2. `size` follows (weight * training
+    images) ** alpha."""
     alpha: float = 1
     """The exponent of `proportional` and `size`."""
     steps_per_epoch: PositiveInt | None = None
     """For annealing: the steps between changes of alpha. By default a tenth of `total_steps`."""
     total_steps: PositiveInt | None = None
-    """For annealing: the step from which alpha stays. By default the run's last."""
+    """For annealing: the step from which alpha stays constant. By default the run's last."""
 
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
@@ -56,9 +57,10 @@ class ProjectionConfig(Section):
     """SimCLR's projection head, which all routines share: Linear, BatchNorm and ReLU layers."""
 
     layers: NonNegativeInt = 3
-    """How many. All but the last keep the backbone's width; the last has no bias or ReLU."""
+    """The number of layers. All but the last keep the backbone's width; the last has no bias or
+    ReLU."""
     size: PositiveInt = 128
-    """The width of the last."""
+    """The width of the last layer."""
     read_layer: NonNegativeInt = 0
     """Linear heads read the output of this layer. 0 is the backbone's pooled features."""
 
@@ -73,9 +75,9 @@ class TrunkConfig(ImageTaskConfig):
     """What all routines share."""
 
     decode_size: Pixels | Literal["auto", "full"] = "auto"
-    """Larger images are reduced to this short side as they are read, and cached so. `auto` is
-    8/7 of `image_size`, or more if `eval_crop` needs it; twice with a contrastive routine.
-    `full` reduces and caches nothing, and is `auto` with Garden's geometries."""
+    """Larger images are reduced to this short side as they are read, and are cached at that size.
+    `auto` is 8/7 of `image_size`, or more if `eval_crop` needs it; twice with a contrastive
+    routine. `full` reduces and caches nothing, and is `auto` with Garden's geometries."""
 
 
 class _Projected(TrunkConfig):
@@ -142,7 +144,7 @@ class SegmentConfig(SegmentKeys, TrunkConfig):
 
 
 class ContrastiveConfig(ContrastiveKeys, _Projected):
-    """SimCLR: two views of an image must find each other in the whole global batch."""
+    """SimCLR: the model must match two views of an image among all those in the global batch."""
 
     data_keys = DATA_KEYS
 

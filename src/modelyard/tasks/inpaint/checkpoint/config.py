@@ -14,7 +14,7 @@ ZIP = b"PK\x03\x04"
 
 
 class CheckpointConfig(Section):
-    """What the tensors of a DeepPrivacy2 checkpoint do not tell. Each null is taken from the
+    """The settings that a DeepPrivacy2 checkpoint does not store. Each null is taken from the
     file's checksum if it is a published one, and is otherwise assumed, with a warning."""
 
     size: tuple[Pixels, Pixels] | None = None

@@ -10,7 +10,7 @@ from modelyard.vision.config import Pixels
 
 
 class BackboneConfig(Section):
-    """A frozen network through which a projected discriminator sees. A name alone is `name`."""
+    """A frozen network whose features a projected discriminator reads. A name alone is `name`."""
 
     shorthand = "name"
 
@@ -27,7 +27,7 @@ class BackboneConfig(Section):
     mean: tuple[float, float, float] | None = None
     """Subtracted from red, green and blue, which run from 0 to 1. By default the model's own."""
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
-    """Divides them after that. By default the model's own."""
+    """Each colour is divided by this, after `mean` is subtracted. By default the model's own."""
 
 
 class BlurConfig(Section):

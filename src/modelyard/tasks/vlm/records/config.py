@@ -84,10 +84,11 @@ class RecordsConfig(GroupKeys):
     val_fraction: Annotated[float, Field(ge=0)] | Literal["auto"] = "auto"
     """The share of `train` to hold out when there is no validation data, or a number of records if
     it is 1 or more. Records that show the same image or video, or share a group, stay together.
-    `auto` is a tenth, but at most 500 records, and none of a stream or of fewer than 20."""
+    `auto` is a tenth, up to 500 records, but nothing if the data is streamed or has fewer than 20
+    records."""
     mix: Literal["concat", "interleave_under", "interleave_over"] = "concat"
-    """How the sets of `train` make an epoch: whole, or drawn by `probability` until the first of
-    them (`under`) or the last (`over`) has run out."""
+    """How the sets of `train` are combined. `concat` takes each whole. The others draw from them by
+    `probability`, until one has run out (`interleave_under`) or all have (`interleave_over`)."""
     max_samples: PositiveInt | None = None
     """Keep only this many records, from the start of the mixed training sets."""
     streaming: bool = False
@@ -137,7 +138,8 @@ class MediaConfig(Section):
     """Clips are resampled to the rate of the model's feature extractor. If this names another
     rate, the run stops."""
     audio_max_seconds: PositiveFloat = 1200.0
-    """A record with a longer clip is bad, as is one whose clip the model's extractor would cut."""
+    """The longest clip. A record with a longer one cannot be used, nor can one whose clip the
+    model's extractor would cut."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

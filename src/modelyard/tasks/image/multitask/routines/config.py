@@ -43,8 +43,8 @@ class _Supervised(Section):
     """The keys of routines that learn from one view of an image."""
 
     augment: AugmentConfig | None = None
-    """By default a random crop and a flip; but none for regression, whose targets they could
-    change, nor for routines that share its pass."""
+    """By default a random crop and a flip. Regression gets neither, since they could change its
+    targets, and nor do the routines that share a pass with it."""
 
 
 class _Labelled(Section):
@@ -84,7 +84,7 @@ class MultilabelKeys(_Supervised):
     """The separator between labels in one cell. `auto` finds a semicolon, a bar, a comma or a
     space, and warns where a comma or a space may instead be part of a name."""
     threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
-    """A label is predicted from this probability on."""
+    """A label is predicted if its probability is at least this."""
 
 
 class RegressKeys(_Supervised):
@@ -121,18 +121,20 @@ class SegmentKeys(_Supervised):
     mask_folder: _Text | None = None
     """The name of the folder of masks, if it is not found or there are several."""
     mask_suffix: _Text | None = None
-    """What ends a mask's name before the extension, if an image has several: `_labelIds`."""
+    """The end of a mask's name before the extension, such as `_labelIds`. It is needed if an image
+    has several masks."""
     classes: dict[_Text, _MaskValue | tuple[_MaskValue, ...]] | None = Field(None, min_length=1)
     """Each class's name with its id, grey level or colour (`"#804080"` or `"128,64,128"`), or a
     list of them, in place of any label map. For COCO, with its categories' names or ids; other
     categories are then background."""
     num_classes: Annotated[int, Field(ge=2, le=32767)] | None = None
-    """The number of classes, whose ids count from 0. By default a label map or the masks say."""
+    """The number of classes, whose ids count from 0. By default it comes from a label map or from
+    the masks."""
     foreground: bool = False
-    """Learn two classes: the id 0 or black, and all else."""
+    """Learn two classes: the background, which is the id 0 or black, and everything else."""
     ignore: NonNegativeInt | Literal["auto"] | _Text | None = "auto"
-    """The id, colour or class name of pixels that count for nothing. `auto` is the id 255 and
-    VOC's border colour, unless they are classes or `foreground` is set."""
+    """The id, colour or class name of pixels that the loss and the scores ignore. `auto` is the id
+    255 and VOC's border colour, unless they are classes or `foreground` is set."""
 
     @field_validator("classes", mode="before")
     @classmethod
@@ -153,7 +155,7 @@ class SegmentKeys(_Supervised):
 
 
 class ContrastiveKeys(_Labelled):
-    """SimCLR: two views of an image must find each other in the whole global batch."""
+    """SimCLR: the model must match two views of an image among all those in the global batch."""
 
     type: Literal["contrastive"]
     """The kind of head."""
@@ -182,7 +184,7 @@ class RoutineShareConfig(Section):
     eval_batch_size: PositiveInt | None = None
     """Its samples in an evaluation step, if not as many as in training."""
     eval_steps: PositiveInt | None = None
-    """Score only so many batches, spread evenly over its validation set."""
+    """Score only this many batches, spread evenly over its validation set."""
 
 
 class ClassifyRoutineConfig(RoutineShareConfig, ClassifyKeys):
@@ -202,7 +204,7 @@ class SegmentRoutineConfig(RoutineShareConfig, SegmentKeys):
 
 
 class ContrastiveRoutineConfig(RoutineShareConfig, ContrastiveKeys):
-    """SimCLR: two views of an image must find each other in the whole global batch."""
+    """SimCLR: the model must match two views of an image among all those in the global batch."""
 
 
 RoutineConfig = Annotated[
