@@ -59,7 +59,7 @@ gpu-wheels: DOWNLOAD = $(PYTHON) -m pip download --quiet --dest wheels --only-bi
 gpu-wheels:
 	rm -rf wheels
 	$(DOWNLOAD) braceexpand google-crc32c platformdirs pydantic ruamel.yaml
-	$(DOWNLOAD) --no-deps 'diffusers==0.40.*' opacus  # the oldest allowed
+	$(DOWNLOAD) --no-deps 'diffusers==0.40.*' execnet opacus pytest-xdist
 	$(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: --platform any chardet
 	du -sh wheels
 
@@ -69,7 +69,7 @@ gpu: export HF_HUB_OFFLINE := 1
 gpu:
 	rm -rf build/gpu
 	for wheel in $(wildcard wheels/*.whl); do $(PYTHON) -S -m zipfile -e $$wheel build/gpu; done
-	$(PYTHON) -m pytest -q -m gpu tests/gpu; tests=$$?; \
+	$(PYTHON) -m pytest -q -m gpu -n auto --maxprocesses 8 --dist worksteal tests/gpu; tests=$$?; \
 		BENCH_PEERS=$$(command -v $(PYTHON)) $(PYTHON) benchmarks/run.py gpu && exit $$tests
 
 # The same, tiny, on the CUDA stand-in. Its figures mean nothing.

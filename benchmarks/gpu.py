@@ -22,7 +22,7 @@ sys.path.insert(0, str(HERE.parent / "tests/helpers"))
 import gan_helpers
 import vlm_helpers
 
-MODEL, BATCH, STEPS = ("test_resnet", 4, 4) if SMOKE else ("resnet50", 128, 160)
+MODEL, BATCH, STEPS = ("test_resnet", 4, 4) if SMOKE else ("resnet50", 128, 240)
 
 
 def rate(steps: int, *command: object, status: int = 0) -> float:
@@ -94,7 +94,7 @@ def _smolvlm(folder: Path) -> Path:
 
 def lora(scratch: Path) -> None:
     """rank-8 adapters on SmolVLM-256M's shape, batch 16; an image and 60 to 400 tokens a record"""
-    (batch, steps), rng = (2, 4) if SMOKE else (16, 24), random.Random(0)
+    (batch, steps), rng = (2, 4) if SMOKE else (16, 32), random.Random(0)
     model, records = _smolvlm(scratch / "SmolVLM"), scratch / "records.json"
 
     def chat(picture: Path) -> object:
@@ -117,7 +117,7 @@ def lora(scratch: Path) -> None:
 
 def private(scratch: Path) -> None:
     """a private step of ResNet-18 with GroupNorm, 128 px, batch 32, fp32"""
-    steps, sides = 3 if SMOKE else 48, ("modelyard", "Opacus, default")
+    steps, sides = 3 if SMOKE else 96, ("modelyard", "Opacus, default")
     contestants = {
         side: lambda side=side: rate(steps, *privacy.command(side, scratch / "peak", scratch))
         for side in sides
@@ -127,7 +127,7 @@ def private(scratch: Path) -> None:
 
 
 def gan(scratch: Path) -> None:
-    """the full-size generator on 288x160 crops, batch 16: one cycle of lazy R1, in turns"""
+    """the full-size generator on 288x160 crops, batch 16: two cycles of lazy R1, in turns"""
     size, batch, width = ((16, 8), 4, 2) if SMOKE else ((288, 160), 16, 64)
     for split in ("train", "val"):
         crops = {f"{n:03}": gan_helpers.body(n, size) for n in range(batch)}
@@ -135,12 +135,13 @@ def gan(scratch: Path) -> None:
     network = {"width": width, "max_multiplier": 8, "embedding": False}
     task = {"type": "anonymize", "data": str(scratch / "crops"), "image_size": list(size)}
     task |= {"generator": network, "discriminator": network, "metrics": {"during": []}}
-    gan_step.race(f"width {width}", {"task": task, "train": {"batch_size": batch}}, 1)
+    gan_step.race(f"width {width}", {"task": task, "train": {"batch_size": batch}}, 2)
 
 
 def operator(_: Path) -> None:
     """a step of a prior of Kandinsky's size, at batch 16, with the embeddings given"""
-    operators.race(operators.SMALL if SMOKE else PriorShape(20, 2048, 32, operators.EMBEDDING), 10)
+    shape = operators.SMALL if SMOKE else PriorShape(20, 2048, 32, operators.EMBEDDING)
+    operators.race(shape, repeats=5, in_a_row=10)
 
 
 if __name__ == "__main__":

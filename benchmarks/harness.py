@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from textwrap import dedent
 from typing import Any
 
 import results
@@ -169,11 +170,15 @@ def rates(
 @cache
 def hardware() -> dict[str, Any]:
     """What modelyard would take here. In another process, so that this one holds no GPU."""
-    code = "import json; from modelyard.engine import config\n"
-    code += "from modelyard.engine.distributed.startup import start_runtime\n"
-    code += "with start_runtime(config.Config(task={'type': ''})) as (_, found):\n"
-    code += "    print(json.dumps(found.describe()))"
-    return measure(sys.executable, "-c", code).result
+    code = """
+        import json, torch
+        from modelyard.engine.config import Config
+        from modelyard.engine.device.hardware import name_of
+        from modelyard.engine.distributed.startup import start_runtime
+        with start_runtime(Config(task={"type": ""})) as (_, found):
+            print(json.dumps(found.describe() | {"cpu": name_of(torch.device("cpu"))}))
+    """
+    return measure(sys.executable, "-c", dedent(code)).result
 
 
 def results_folder() -> Path:

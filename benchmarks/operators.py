@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import AutoImageProcessor, SiglipVisionModel
 
 from modelyard import console, hub
+from modelyard.engine.device.hardware import without_cudnn_attention
 from modelyard.tasks.operator.config import SIGLIP
 from modelyard.tasks.operator.data.pairs import build_pairs
 from modelyard.tasks.operator.model import diffusion
@@ -59,7 +60,8 @@ def ours(shape: PriorShape) -> Step:
 
     def predict(rows: Tensor, times: Tensor) -> Tensor:
         noisy = diffusion.noised(rows[:, 2], torch.randn_like(rows[:, 2]), times)
-        return model(noisy, times, rows[:, :2])
+        with without_cudnn_attention():  # as in a run
+            return model(noisy, times, rows[:, :2])
 
     return stepper(model, predict, fused=True)
 
@@ -81,13 +83,18 @@ def peer(shape: PriorShape, fused: bool) -> Step:
     return stepper(model, predict, fused)
 
 
-def race(shape: PriorShape, repeats: int) -> None:
+def race(shape: PriorShape, repeats: int, in_a_row: int = 1) -> None:
+    """With several steps `in_a_row`, the host runs ahead of a GPU, as it does in training."""
     rows = torch.randn(BATCH, 3, EMBEDDING, device=DEVICE)
     what = f"{shape.layers} layers of width {shape.width}"
     steps = {"ours": ours(shape), "peer": peer(shape, False), "peer, fused": peer(shape, True)}
     for each in steps.values():
         each(rows)
-    contestants = {name: partial(timed, each, rows) for name, each in steps.items()}
+
+    def seconds_a_step(step: Step) -> float:
+        return timed(lambda: [step(rows) for _ in range(in_a_row)]) / in_a_row
+
+    contestants = {name: partial(seconds_a_step, each) for name, each in steps.items()}
     seconds = harness.alternate(what, "s", contestants, repeats)
     took = seconds.pop("ours")
     ratio(f"{what}: speed over the faster", min(seconds.values()) / took, "5")

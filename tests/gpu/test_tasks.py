@@ -10,7 +10,7 @@ import pytest
 import standin_cuda
 import torch
 from children import KEY
-from every_task import TASKS, classify, private, vlm
+from every_task import TASKS, classify, multitask, operator, private, vlm
 from PIL import Image
 from runs_helpers import assert_close, assert_identical, crashing, info, lines, weights
 
@@ -97,14 +97,16 @@ def test_train_resume_evaluate_predict_and_export(task, train, precision, monkey
     assert task is not vlm or exported == answer
 
 
-@pytest.mark.parametrize("task", [classify])
-def test_compiling_changes_only_the_rounding(train):
+@pytest.mark.parametrize(
+    "task", [classify, *(pytest.param(t, marks=pytest.mark.slow) for t in (multitask, operator))]
+)
+def test_compiling_changes_only_the_rounding(task, train):
     if standin_cuda.installed():
         pytest.skip("the stand-in has no compiler")
     torch.compiler.reset()
     counts = torch._dynamo.utils.counters["stats"]
     before = counts["unique_graphs"]
-    with without_tf32():
+    with without_tf32(), torch._dynamo.config.patch(error_on_recompile=task is classify):
         train(out="plain")
         train("runtime.compile=true")
     assert counts["unique_graphs"] > before

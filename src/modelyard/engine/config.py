@@ -36,7 +36,7 @@ class TaskConfig(Section):
     resumes, and in `eval`."""
 
     _newly_translated: ClassVar[tuple[str, ...]] = ()
-    """Keys that a dialect sets but did not in release 0.2.0, whose runs keep their own values."""
+    """Dotted keys that a dialect sets but did not in release 0.2.0, whose runs keep their own."""
 
     _reading_keys: ClassVar[tuple[str, ...]] = ()
     """Keys, beside each `data` section, that say how to read it. `eval` takes them for new data."""

@@ -180,7 +180,7 @@ class _Search:
     def _summary(self, best: Trial) -> str:
         lines = [
             f"{_named(each)}: {listed(each.scores) or each.status}, {each.seconds:,.0f} s"
-            + " (kept)" * (each is best)
+            + (" (kept)" if each is best else "")
             for each in self.record.trials
         ]
         left = self._left()

@@ -199,7 +199,8 @@ def tuned(hardware: Hardware, deterministic: bool, tf32: bool = False) -> Iterat
         # Setting `fp32_precision` alone makes torch's older getters raise, and inductor calls them.
         torch.backends.cuda.matmul.allow_tf32 = True
     torch.set_num_threads(hardware.threads)
-    torch.backends.cudnn.benchmark = not deterministic
+    # Timing cuDNN's kernels gains a few percent at most, and delays each new shape by seconds.
+    torch.backends.cudnn.benchmark = False
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

@@ -35,8 +35,6 @@ class PrivateLearner(Learner):
         self._batched: dict[str, bool] = {}
         self._reached: dict[str, set[Tensor]] = {}
         self._noise = Noise(distributed.hardware)
-        # cuDNN would time its kernels again for each Poisson batch's size. `tuned` restores this.
-        torch.backends.cudnn.benchmark = False
 
     def step(
         self,

@@ -80,7 +80,8 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         )
         train, classes = splits.sets["train"], list(splits.classes)
         self._report_data("data", splits, f" in {len(classes):,} classes", classes)
-        self.class_weights = class_weights(task.class_weights, classes, train.labels, self.private)
+        weights = class_weights(task.class_weights, classes, train.labels, self.private)
+        self.class_weights = weights.to(self.runtime.device)
 
         if task.image_size == "auto" and from_scratch and not self.private:
             size = min(size, max(32, recipe.typical_side(train, size)))
@@ -259,7 +260,6 @@ class ClassifyTask(ImageTask[ClassifierCard]):
         else:
             features = self._features(batch)
         logits = self.model.classify(features)
-        self.class_weights = self.class_weights.to(logits.device)
         losses = functional.cross_entropy(
             logits,
             targets,

@@ -123,7 +123,7 @@ class PackedLayout:
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, settings: dict[str, Any]
     ) -> Tensor:
         """From [1, heads, places, size] to [1, places, heads, size]."""
-        rows = [each[0].transpose(0, 1) for each in (query, key, value)]
+        rows = [each.squeeze(0).transpose(0, 1) for each in (query, key, value)]
         return self._attend(rows, settings)[None]
 
     def _attend(self, rows: list[Tensor], settings: dict[str, Any]) -> Tensor:
