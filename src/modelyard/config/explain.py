@@ -22,6 +22,12 @@ _EXPECTED = {
     r"(tuple|list)_type": "a list such as [a, b]",
 }
 _SHOULD_BE = "Input should be "
+_PEFT_NAMES = {
+    "r": "rank",
+    "target_modules": "targets",
+    "modules_to_save": "train_modules",
+    "use_rslora": "rank_stabilized",
+}
 
 
 def explain(error: ValidationError, places: Places, problems: Problems) -> None:
@@ -80,6 +86,8 @@ def _suggest(key: Key, places: Places) -> str:
     everywhere = [*_keys(section_in(places[()][1]), (), ()), ("extends",)]
     if "." in key[-1] and (*key[:-1], *key[-1].split(".")) in everywhere:
         return "Dots only work in overrides: nest each part under the one before it."
+    if meant := _misplaced(key, places[key][0], everywhere):
+        return f"Did you mean {'.'.join(meant)}?"
     scores = {
         other: _likeness(key[-1], other[-1]) + 0.15 * (other in siblings) - 0.01 * len(other)
         for other in (*siblings, *everywhere)
@@ -90,6 +98,21 @@ def _suggest(key: Key, places: Places) -> str:
     if best and scores[best] >= 0.75:
         return f"Did you mean {'.'.join(best)}?"
     return f"The keys here are: {', '.join(other[-1] for other in siblings)}."
+
+
+def _misplaced(key: Key, node: Node, everywhere: list[Key]) -> Key | None:
+    """The key that a path such as `lora.r` or `task.lora_rank` spells, from another place."""
+    while isinstance(node.value, dict) and len(node.value) == 1:
+        [(name, node)] = node.value.items()
+        key = (*key, name)
+    *above, last = key
+    section, _, inner = last.partition("_")
+    for *start, end in ((*above, last), (*above, section, inner)):
+        ending = (*start[-1:], _PEFT_NAMES.get(end, end))
+        found = [other for other in everywhere if start and other[-2:] == ending]
+        if len(found) == 1:
+            return found[0]
+    return None
 
 
 def _keys(section: type[Section] | None, key: Key, above: tuple[type, ...]) -> Iterator[Key]:
