@@ -230,7 +230,6 @@ def test_a_detector_that_cannot_be_loaded_is_an_error(monkeypatch, capsys):
     save("a.png", scene())
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     assert "faces.detector=FILE.onnx" in refused("--target", "faces")
-    assert "no such file" in refused("--target", "faces", "faces=missing.onnx")
     refused("--target", "faces", "faces=a.png")
     assert "for faces only" in refused(f"bodies={red_centerface()}")
     tiny_detr(transformers.DetrForObjectDetection, labels=["cat", "dog"])

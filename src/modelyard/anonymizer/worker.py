@@ -9,7 +9,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from modelyard.anonymizer import detections_file
-from modelyard.anonymizer.config import AnonymizeJob
+from modelyard.anonymizer.config import AnonymizeJob, key_of
 from modelyard.anonymizer.destination import MediaFile, OutputRecord
 from modelyard.anonymizer.detect.finder import Finder, Findings
 from modelyard.anonymizer.given.detections import GivenDetections
@@ -19,13 +19,34 @@ from modelyard.anonymizer.review.corrections import FileCorrections
 from modelyard.anonymizer.review.file_review import FileReview
 from modelyard.anonymizer.review.second_detector import open_second_detector
 from modelyard.data.media.regions import Detection
-from modelyard.errors import import_extra
+from modelyard.errors import InputError, import_extra
+
+
+def _require_model_files(job: AnonymizeJob, detects: bool) -> None:
+    """Refuse a wrong path at once. Each model that is loaded before it would take seconds."""
+    named = [("review.detector", job.review.detector)]
+    if detects:
+        named += [(f"{key_of(name)}.detector", s.detector) for name, s in job.searches.items()]
+        if any(job.shape_of(subject) == "outline" for subject in job.searches):
+            named.append(("segmenter", job.segmenter))
+    for key, name in named:
+        path = Path(name or "")
+        # A name on the Hub has at most two parts.
+        if (path.is_absolute() or path.suffix == ".onnx" or path.parts[2:]) and not path.exists():
+            raise InputError(f"{key}: there is no such file or folder: {name}")
+    if "generate" in map(job.method_for, job.searches):
+        for run in job.runs:
+            if not Path(run).exists():
+                raise InputError(
+                    f"--run: {run} does not exist. Give a run, an export or a checkpoint."
+                )
 
 
 class Worker:
     """Anonymises one file at a time, with detectors and generators that it loads once."""
 
     def __init__(self, job: AnonymizeJob, given: GivenDetections | None) -> None:
+        _require_model_files(job, detects=given is None)
         if job.device not in ("auto", "cpu"):  # Refuse a missing device even if no model uses it.
             from modelyard.engine.device.hardware import choose_device
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from modelyard.api.configs import is_config
 from modelyard.console import log
 from modelyard.errors import InputError
+from modelyard.tasks.inpaint.checkpoint.config import CHECKPOINT_SUFFIXES
 from modelyard.tasks.vlm.config import VlmConfig
 from modelyard.text import read_text
 
@@ -34,7 +35,6 @@ class ModelSource:
 def find_model(path: Path, overrides: Sequence[str] = ()) -> ModelSource:
     """Only LLaMA-Factory's files take overrides."""
     from modelyard.runs.folder import RunFolder
-    from modelyard.runs.weights import CARD_FILE
 
     task: dict[str, Any] = {"data": "unused", "lora": None}
     if is_config(path) and path.is_file():
@@ -43,11 +43,9 @@ def find_model(path: Path, overrides: Sequence[str] = ()) -> ModelSource:
         raise InputError(f"{overrides[0]}: only LLaMA-Factory's files take KEY=VALUE here.")
     if found := _ON_THE_HUB.fullmatch(path.as_posix()):
         return ModelSource(path, VlmConfig(**task, model=found[1]))
-    if len(path.parts) == 2 and not path.parent.exists():
-        raise InputError(
-            f"{path} does not exist. Give a run folder or an export, or for a language model on "
-            f"the Hub, hf://{path}."
-        )
+    _refuse_mistakes(path)
+    from modelyard.runs.weights import CARD_FILE  # which needs torch
+
     if RunFolder(path).exists() or (path / CARD_FILE).exists():
         return ModelSource(path)
     if (adapter := path / "adapter_config.json").is_file():
@@ -58,6 +56,33 @@ def find_model(path: Path, overrides: Sequence[str] = ()) -> ModelSource:
     if (path / "tokenizer_config.json").is_file():
         return ModelSource(path, VlmConfig(**task, model=str(path.absolute())))
     return ModelSource(path)
+
+
+def _refuse_mistakes(path: Path) -> None:
+    """Name what is wrong with a model's path before torch is imported."""
+    from modelyard.data.media import images
+    from modelyard.runs.folder import RunFolder
+
+    for run in path.parents[:2]:
+        is_checkpoint = re.fullmatch(r"checkpoints(/step-\d+)?", path.relative_to(run).as_posix())
+        if is_checkpoint and RunFolder(run).exists():
+            steps = ", ".join(map(str, RunFolder(run).checkpoints.steps())) or "none"
+            raise InputError(
+                f"To use a checkpoint, give its run and its step: {run} --checkpoint best|last|N. "
+                f"Saved steps: {steps}."
+            )
+    suffix = path.suffix.lower()
+    if path.is_file() and suffix in images.SUFFIXES:
+        raise InputError(f"{path} is an image. Give the run or the export first, and then images.")
+    if path.exists():
+        return
+    if suffix in CHECKPOINT_SUFFIXES:
+        raise InputError(f"The checkpoint {path} does not exist. Check its path.")
+    is_hub_name = len(path.parts) == 2 and not path.parent.exists()
+    hint = f" For a language model on the Hub, write hf://{path}." if is_hub_name else ""
+    raise InputError(
+        f"{path} does not exist. Give a run folder, an export or a DeepPrivacy2 checkpoint.{hint}"
+    )
 
 
 def _base_of(adapter: Path) -> dict[str, Any]:

@@ -150,7 +150,7 @@ def _header_card(path: Path) -> dict[str, Any]:
 def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any], dict[str, str]]]:
     """A safetensors file, its card, and our name for each of its tensors."""
     if not path.is_file():
-        raise InputError(f"{path} does not exist. Give a run folder or an export.")
+        raise InputError(f"{path} does not exist. Check the path of the run, export or checkpoint.")
     try:
         with safe_open(path, "pt") as file:
             card = _decode_card((file.metadata() or {}).get(CARD_KEY), path)

@@ -44,8 +44,6 @@ def _onnx_file(name: str) -> Path | None:
 
         return Path(hf_hub_download(name, _YUNET_FILE))
     path = Path(name)
-    if (path.is_absolute() or path.suffix == ".onnx") and not path.exists():
-        raise ValueError("there is no such file or folder")
     if path.is_file():
         return path
     if not path.is_dir() or (path / "config.json").exists():

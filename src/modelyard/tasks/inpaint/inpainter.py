@@ -50,8 +50,6 @@ class Inpainter:
 
         `given` has a checkpoint's settings for each subject that it may paint, the likeliest first.
         """
-        if not run.exists():
-            raise InputError(f"{run} does not exist. Give a run, an export or a checkpoint: --run.")
         if is_checkpoint(run):
             advice = "Give its anonymiser config with --config, or set generator.{subject}.KEY."
             weights = read_checkpoint(run, given or {}, advice)

@@ -11,6 +11,7 @@ from modelyard.vision.config import Pixels
 
 ZIP = b"PK\x03\x04"
 """How a file from torch.save begins."""
+CHECKPOINT_SUFFIXES = (".ckpt", ".pt", ".pth")
 
 
 class CheckpointConfig(Section):
@@ -82,5 +83,5 @@ def is_checkpoint(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         start = file.read(9)
-    is_named = path.suffix.lower() in ("", ".ckpt", ".pt", ".pth")
+    is_named = path.suffix.lower() in ("", *CHECKPOINT_SUFFIXES)
     return start.startswith(ZIP) or (is_named and start[8:] != b"{")
