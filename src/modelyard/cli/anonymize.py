@@ -44,27 +44,35 @@ from modelyard.tasks import registry
     type=PATH,
     multiple=True,
     metavar="RUN",
-    help="A generator's run, or a DeepPrivacy2 checkpoint. Give one for bodies, faces or each.",
+    help="generate: a generator's run or a DeepPrivacy2 checkpoint, for bodies, faces or each.",
 )
 @click.option(
     "--detections", type=PATH, metavar="COCO.json", help="Hide these instead of detecting people."
 )
 @click.option(
-    "--corrections", type=PATH, metavar="FILE", help="Apply what you saved on the review page."
+    "--corrections",
+    type=PATH,
+    metavar="FILE",
+    help="review: apply what you saved on the review page.",
 )
 @click.option("--seed", type=click.IntRange(0), help="Chooses the generated people and the noise.")
 @click.option(
     "--truncation",
     type=click.FloatRange(0, 2),
-    help="0 is the mean look, 1 the full variety.  [default: 0.7]",
+    help="generate: 0 is the mean look, 1 the full variety.  [default: 0.7]",
 )
 @click.option(
-    "--multi-modal", is_flag=True, default=None, help="Truncate to one of 512 typical looks."
+    "--multi-modal",
+    is_flag=True,
+    default=None,
+    help="generate: truncate to one of 512 typical looks.",
 )
-@click.option("--start", metavar="TIME", help="Write videos from this time on, such as 90 or 1:30.")
-@click.option("--end", metavar="TIME", help="Write videos up to this time.")
-@click.option("--no-sound", is_flag=True, help="Drop the sound of videos.")
-@click.option("--review-originals", is_flag=True, help="Show the originals on the review page.")
+@click.option("--start", metavar="TIME", help="video: start at this time, such as 90 or 1:30.")
+@click.option("--end", metavar="TIME", help="video: end at this time.")
+@click.option("--no-sound", is_flag=True, help="video: drop the sound.")
+@click.option(
+    "--review-originals", is_flag=True, help="review: show the originals on the review page."
+)
 @device_option
 @click.option("--config", type=PATH, metavar="FILE", help="An anonymiser's config. Flags win.")
 @dialect_option
@@ -83,6 +91,10 @@ def anonymize(
 
     A detector can miss people: open review.html and look at the outputs before you share them.
     Other settings are keys, such as bodies.threshold=0.1 or faces.detector=centerface.onnx.
+
+    \b
+    modelyard anonymize photos --to blurred
+    modelyard anonymize walk.mp4 --to masked.mp4 --method mask
     """
     from modelyard import api
     from modelyard.anonymizer.config import AnonymizeJob, key_of

@@ -30,10 +30,11 @@ _COMMANDS = (
     "/attach FILE adds an image, a video or audio to your next message, /clear starts again, and "
     "/exit or Ctrl-D ends."
 )
+_ENDINGS = ("/exit", "/quit", "exit", "quit")
 _MAX_NEW_TOKENS = 512
 
 
-@command()
+@command(task="vlm")
 @click.argument("model", type=PATH)
 @overrides_argument
 @click.option("--system", metavar="TEXT", help="The system text, in place of the model's.")
@@ -52,6 +53,9 @@ _MAX_NEW_TOKENS = 512
 def chat(model: Path, overrides: tuple[str, ...], system: str | None, **options: Any) -> None:
     """Talk with a vlm, a line at a time.
 
+    /attach FILE adds an image, a video or audio to your next message, /clear starts again, and
+    exit or Ctrl-D ends.
+
     MODEL is a run, an export, hf://OWNER/NAME, a folder of transformers or peft, or
     LLaMA-Factory's inference file, with its overrides.
     """
@@ -60,7 +64,7 @@ def chat(model: Path, overrides: tuple[str, ...], system: str | None, **options:
     if interactive:
         log.info(_COMMANDS)
     for line in _lines(interactive):
-        if line == "/exit":
+        if line.lower() in _ENDINGS:
             break
         try:
             _take(conversation, line)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,19 +11,26 @@ import click
 
 from modelyard import __version__
 from modelyard.cli import completion
+from modelyard.cli.help import write_commands, write_options
 from modelyard.config import trust
-from modelyard.tasks.registry import BUILT_IN
+from modelyard.console import log
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 PATH = click.Path(path_type=Path)
 _FILE_FLAGS = ("--config_file", "--config_path")  # Model Garden's and pOps'
+# A later option usually replaces an earlier one. Whoever repeats these expects both to count.
+_NEVER_TWICE = {
+    "--prompt": "For several, give predict a JSONL file with a record for each.",
+    "--target": "For bodies and faces, give --target both.",
+    "--detections": "Merge the files into one.",
+}
 
 
 def _checkpoint(_context: object, _option: object, value: str | None) -> str | int | None:
     if value is None or value in ("best", "last"):
         return value
     if not value.isdecimal():
-        raise click.BadParameter("give best, last or a step number")
+        raise click.BadParameter("give best, last or a step number, and the run's folder as RUN")
     return int(value)
 
 
@@ -31,7 +39,7 @@ def _trust(_context: object, _option: object, value: bool) -> None:
         os.environ[trust.VARIABLE] = "1"
 
 
-debug = click.option("--debug", is_flag=True, expose_value=False, help="Show tracebacks.")
+debug = click.option("--debug", is_flag=True, expose_value=False, help="other: show tracebacks.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
 config_arguments = click.argument(
     "arguments",
@@ -44,14 +52,14 @@ dialect_option = click.option(
     "--dialect",
     metavar="NAME",
     shell_complete=completion.dialects,
-    help="The trainer that the config is for, if it cannot be detected.",
+    help="other: the trainer that the config is for, if it cannot be detected.",
 )
 trust_option = click.option(
     "--trust-code",
     is_flag=True,
     expose_value=False,
     callback=_trust,
-    help="Run code that comes with a model.",
+    help="other: run code that comes with a model.",
 )
 overrides_argument = click.argument(
     "overrides", nargs=-1, metavar="[KEY=VALUE]...", shell_complete=completion.overrides
@@ -66,7 +74,7 @@ checkpoint_option = click.option(
     metavar="best|last|N",
     callback=_checkpoint,
     shell_complete=completion.checkpoints,
-    help="Use a checkpoint instead of the final weights.",
+    help="other: use a checkpoint instead of the final weights.",
 )
 
 
@@ -88,7 +96,7 @@ new_folder_option = click.option(
 precision_option = click.option(
     "--precision",
     type=click.Choice(["fp32", "bf16", "fp16"]),
-    help="vlm: compute in this, not in the run's.",
+    help="vlm: compute in this precision, instead of the run's.",
 )
 unknown_rate_option = click.option(
     "--unknown-rate",
@@ -96,7 +104,9 @@ unknown_rate_option = click.option(
     help="classify, multitask: the share of ordinary images that may be called unknown.",
 )
 weights_option = click.option(
-    "--weights", type=click.Choice(["ema", "raw"]), help="Use the averaged or the raw weights."
+    "--weights",
+    type=click.Choice(["ema", "raw"]),
+    help="other: use the averaged or the raw weights.",
 )
 
 
@@ -115,38 +125,69 @@ def sampling_options(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _Group(click.Group):
+    """Lists the commands in the order in which they are needed."""
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        write_commands(self, formatter)
+
+
+@click.group(
+    cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
 @click.version_option(__version__, message="%(prog)s %(version)s")
-@debug
+@click.option("--debug", is_flag=True, expose_value=False, help="Show tracebacks.")
 def modelyard() -> None:
-    """Train vision and multimodal models from one config file, or from a folder of photos."""
+    """Train vision and multimodal models from one config file, or from a folder of photos.
+
+    \b
+    modelyard demo                     # try it without data
+    modelyard train photos --out run   # photos has a folder for each class
+    modelyard COMMAND --help
+    """
 
 
 class _Command(click.Command):
-    """Lists an option whose help starts with the names of tasks, as in `vlm: ...`, under them."""
+    """Lists its options under headings, and drops no repeated option in silence."""
+
+    task: str | None = None
+    """The only task that the command is for, if any."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        sections: dict[str, list[tuple[str, str]]] = {"Options": []}
         options = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
-        for record in filter(None, (each.get_help_record(ctx) for each in options)):
-            tasks, _, text = record[1].partition(": ")
-            if set(tasks.split(", ")) <= BUILT_IN.keys():
-                for task in tasks.split(", "):
-                    entry = record[0], text[0].upper() + text[1:]
-                    sections.setdefault(f"Only for {task} runs", []).append(entry)
-            else:
-                sections["Options"].append(record)
-        for title, records in sections.items():
-            with formatter.section(title):
-                formatter.write_dl(records)
+        records = filter(None, (each.get_help_record(ctx) for each in options))
+        write_options(records, self.task, formatter)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        *_, order = self.make_parser(ctx).parse_args(list(args))
+        rest = super().parse_args(ctx, args)
+        for option, count in Counter(order).items():
+            takes_one = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
+            if takes_one and count > 1 and not ctx.resilient_parsing:
+                flag = option.opts[0]
+                if flag in _NEVER_TWICE:
+                    raise click.UsageError(f"give {flag} once. {_NEVER_TWICE[flag]}", ctx)
+                log.warning(f"{flag} is given {count} times, and only the last is used.")
+        return rest
 
 
-def command(name: str | None = None, unknown_flags: bool = False) -> Decorator:
+def command(
+    name: str | None = None, unknown_flags: bool = False, task: str | None = None
+) -> Decorator:
     """With `unknown_flags`, other trainers' flags arrive among the arguments."""
     settings = {"ignore_unknown_options": unknown_flags}
-    return lambda function: modelyard.command(name, cls=_Command, context_settings=settings)(
-        debug(function)
-    )
+
+    def add(function: Callable[..., Any]) -> _Command:
+        made = modelyard.command(name, cls=_Command, context_settings=settings)(function)
+        made.task = task
+        return debug(made)
+
+    return add
+
+
+def with_device(overrides: Sequence[str], device: str | None) -> list[str]:
+    """For a command that reads a config, `--device` is an override, and wins over the others."""
+    return [*overrides, f"runtime.device={device}"] if device else list(overrides)
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:

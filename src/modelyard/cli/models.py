@@ -101,6 +101,12 @@ if TYPE_CHECKING:
 def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **options: Any) -> None:
     """Use a trained model. An INPUT is an image, a folder, a table or a JSONL file of records.
 
+    \b
+    modelyard predict run photos --to labels.csv              # classify
+    modelyard predict run photos --to masks                   # multitask
+    modelyard predict run photo.jpg --prompt "What is this?"  # vlm
+    modelyard predict run cup.jpg wood.jpg --gallery photos   # operator
+
     In the place of RUN and INPUT, it also takes a pOps inference config, with its overrides.
     """
     from modelyard import api
@@ -150,12 +156,14 @@ def predict(arguments: tuple[str, ...], to: Path | None, as_json: bool, **option
     "--quantize", type=click.Choice(["int8", "fp16"]), help="onnx: make it smaller, and score it."
 )
 @click.option(
-    "--data", metavar="DATA", help="For --quantize: score on this, not the run's validation set."
+    "--data",
+    metavar="DATA",
+    help="onnx: score --quantize on this, not on the run's validation set.",
 )
 @click.option(
     "--max-drop",
     type=click.FloatRange(0),
-    help="For --quantize: refuse a greater fall of the first score.  [default: 0.05]",
+    help="onnx: refuse a --quantize that lowers the first score by more.  [default: 0.05]",
 )
 @trust_option
 @checkpoint_option

@@ -8,9 +8,11 @@ from modelyard.cli.group import (
     PATH,
     command,
     config_arguments,
+    device_option,
     dialect_option,
     split_arguments,
     trust_option,
+    with_device,
 )
 from modelyard.console import log
 from modelyard.errors import InputError, listing
@@ -32,6 +34,7 @@ from modelyard.errors import InputError, listing
     help="Cross-validate each point, for a mean and a spread.",
 )
 @click.option("--no-prune", is_flag=True, help="Finish every trial, however poorly it starts.")
+@device_option
 @dialect_option
 @trust_option
 def sweep(
@@ -40,6 +43,7 @@ def sweep(
     trials: int | None,
     folds: int | None,
     no_prune: bool,
+    device: str | None,
     dialect: str | None,
 ) -> None:
     """Try values for some keys, and rank the runs. The same command resumes.
@@ -57,7 +61,7 @@ def sweep(
     from modelyard.sweep.space import grid_size, split_overrides
 
     sources, overrides = split_arguments(arguments)
-    fixed, space = split_overrides(overrides)
+    fixed, space = split_overrides(with_device(overrides, device))
     if not space and not folds:
         raise InputError("nothing is swept. Give KEY=A,B,C or KEY=LOW..HIGH, or --folds.")
     size = grid_size(space)

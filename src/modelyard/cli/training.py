@@ -15,12 +15,14 @@ from modelyard.cli.group import (
     checkpoint_option,
     command,
     config_arguments,
+    device_option,
     dialect_option,
     given,
     overrides_argument,
     split_arguments,
     trust_option,
     weights_option,
+    with_device,
 )
 from modelyard.cli.models import write_export
 from modelyard.config.signed import unsigned
@@ -43,22 +45,31 @@ def _usual_folder(sources: list[str], asked: str | None) -> Path:
 @config_arguments
 @out_option
 @click.option("--nproc", type=click.IntRange(1), default=1, help="Processes on this machine.")
+@device_option
 @dialect_option
 @trust_option
 @click.pass_obj
 def train(
-    line: list[str], arguments: tuple[str, ...], out: Path | None, nproc: int, dialect: str | None
+    line: list[str],
+    arguments: tuple[str, ...],
+    out: Path | None,
+    nproc: int,
+    device: str | None,
+    dialect: str | None,
 ) -> int:
     """Train a model. The same command resumes it.
 
-    CONFIG is a file of ours, or of Model Garden, MindSpeed-MM, LLaMA-Factory, pOps or
-    DeepPrivacy2, whose own flags work too. FOLDER holds one folder of images for each class, with
-    or without splits above them. A table, a labelling tool's export, a zip file or shards will do
-    as well.
+    A classifier needs only FOLDER, which holds one folder of images for each class, with or
+    without splits above them. A table, a labelling tool's export, a zip file or shards will do as
+    well.
+
+    The other tasks need a CONFIG, which `modelyard init TASK` writes. It may also be a file of
+    Model Garden, MindSpeed-MM, LLaMA-Factory, pOps or DeepPrivacy2, whose own flags work too.
 
     \b
     modelyard train photos --out run
     modelyard train photos task.model=resnet50 task.tune=full train.epochs=10
+    modelyard train vlm.yaml task.lora.rank=16 --out run
     """
     from modelyard import api
     from modelyard.config.job import JobConfig
@@ -66,7 +77,7 @@ def train(
     sources, overrides = split_arguments(arguments)
     launching = nproc > 1 and "LOCAL_RANK" not in os.environ
     with output.silence(launching):  # rank 0 logs the same messages
-        config, reading = api.open_config(sources, overrides, dialect)
+        config, reading = api.open_config(sources, with_device(overrides, device), dialect)
     if isinstance(config, JobConfig):
         raise InputError(f"{sources[0]} trains nothing. Run it with: {config.command}")
     if launching:
@@ -86,9 +97,7 @@ def train(
     elif asked.action == "export":
         write_export(out, **asked.arguments)
     else:
-        _evaluate(
-            out, tuple(api.eval_overrides(config)), watch=asked.action == "watch", **asked.arguments
-        )
+        _evaluate(out, api.eval_overrides(config), watch=asked.action == "watch", **asked.arguments)
     return 0
 
 
@@ -96,13 +105,22 @@ def train(
 @config_arguments
 @out_option
 @click.option("--no-data", is_flag=True, help="Check the config alone: no data, model or network.")
+@device_option
 @dialect_option
 @trust_option
 @as_json
 def check(
-    arguments: tuple[str, ...], out: Path | None, no_data: bool, dialect: str | None, as_json: bool
+    arguments: tuple[str, ...],
+    out: Path | None,
+    no_data: bool,
+    device: str | None,
+    dialect: str | None,
+    as_json: bool,
 ) -> None:
-    """Check the config, the data and the folder at --out as train would, and try one batch."""
+    """Check a config and its data, and try one batch.
+
+    It does what train does before step 1. Give it the same --out to check that folder too.
+    """
     from modelyard import api
     from modelyard.config.job import JobConfig
 
@@ -111,6 +129,10 @@ def check(
     sources, overrides = split_arguments(arguments)
     with output.notes() as notes:
         config, reading = api.open_config(sources, overrides, dialect)
+        if isinstance(config, JobConfig):
+            config = config.replace(**given({"device": device}))
+        elif device:
+            config = config.replace(runtime=config.runtime.replace(device=device))
         if reading.honoured:
             log.info(f"honoured from this {reading.dialect} config: {', '.join(reading.honoured)}")
         if no_data:
@@ -133,6 +155,7 @@ def check(
     "--to", type=PATH, metavar="DIR", help="A new folder, for a report and a row for each sample."
 )
 @click.option("--routine", metavar="NAME", help="multitask: the routine that DATA is for.")
+@device_option
 @checkpoint_option
 @weights_option
 @click.option(
@@ -146,8 +169,10 @@ def check(
 )
 @trust_option
 @as_json
-def evaluate(run: Path, overrides: tuple[str, ...], **options: Any) -> None:
-    """Score a run on its held-out data, or a run or an export on the labelled DATA.
+def evaluate(run: Path, overrides: tuple[str, ...], device: str | None, **options: Any) -> None:
+    """Score a model on held-out or new data.
+
+    Without DATA, a run is scored on its own held-out data. An export needs labelled DATA.
 
     A language model may also be hf://OWNER/NAME, a folder of transformers or peft, or a config,
     whose model is scored as it is before training.
@@ -160,7 +185,7 @@ def evaluate(run: Path, overrides: tuple[str, ...], **options: Any) -> None:
         raise click.UsageError("--watch scores every checkpoint; leave out --checkpoint")
     if options["timeout"] is not None and not options["watch"]:
         raise click.UsageError("--timeout belongs to --watch")
-    _evaluate(run, overrides, **given(options))
+    _evaluate(run, with_device(overrides, device), **given(options))
 
 
 def _is_location(text: str) -> bool:
@@ -168,7 +193,7 @@ def _is_location(text: str) -> bool:
 
 
 def _evaluate(
-    run: Path, overrides: tuple[str, ...], watch: bool, as_json: bool = False, **options: Any
+    run: Path, overrides: list[str], watch: bool, as_json: bool = False, **options: Any
 ) -> None:
     from modelyard import api
 

@@ -49,7 +49,7 @@ def test_a_chat_remembers_its_turns_and_images_until_it_is_cleared():
     assert second != alone
     lines = ['/attach "a b.png"', "What?", "", "Why?", "/clear", "Why?", "/exit", "Unread"]
     assert talk(tiny("qwen2_vl"), *lines) == f"{first}\n{second}\n{alone}\n"
-    for line, message in (("/attach gone.png", "gone.png"), ("/quit", "no command")):
+    for line, message in (("/attach gone.png", "gone.png"), ("/stop", "no command")):
         with pytest.raises(InputError, match=message):
             talk(tiny("qwen2_vl"), line)
 

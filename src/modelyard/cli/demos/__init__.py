@@ -24,8 +24,9 @@ if TYPE_CHECKING:
     help="The folder for the data, config and run.  [default: demo/TASK, or demo for classify]",
 )
 def demo(task: str, overrides: tuple[str, ...], out: Path | None) -> None:
-    """Train a small model on images that are at hand, and use it.
+    """Try a task without data of your own.
 
+    It makes some images, writes a config, trains a small model and uses it.
     classify and anonymize download nothing. The others download one small model each.
     """
     out = out or Path("demo", "" if task == "classify" else task)
