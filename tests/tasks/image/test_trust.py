@@ -88,6 +88,14 @@ def test_the_audit_finds_what_was_planted_and_exclude_takes_its_file(home, run, 
     kept = {(row["split"], row["name"]) for row in read_csv(Path("clean/data.csv"))}
     assert ("val", "green/copy.jpg") in kept and not kept & {row[1:3] for row in found}
     assert "audit: 0 suspect labels, 0 near-duplicates" in caplog.text
+    assert "Most images look like copies" not in caplog.text
+
+
+def test_the_audit_doubts_itself_if_most_images_match(home, monkeypatch, caplog):
+    monkeypatch.setattr(copies, "ALIKE", -1)
+    photos = [(path, path.parent.name) for path in sorted(home.glob("data/val/*/val[0-3].jpg"))]
+    modelyard.audit(photos, "audit", keys(home, "task.data.val_fraction=0"))
+    assert "Most images look like copies" in caplog.text
 
 
 def test_of_two_copies_the_one_with_the_likelier_label_stays(home):

@@ -141,6 +141,11 @@ class Trust:
             found[1] += f" ({crossing:,} across splits or labels)"
         where = f" See {head.table}.csv." if findings else ""
         log.info(f"{head.prefix}audit: {', '.join(found)}.{where}")
+        if counts["duplicate"] > sum(map(len, head.splits.sets.values())) / 2:
+            log.warning(
+                f"{head.prefix}Most images look like copies. Plain ones, such as digits or icons, "
+                "can match without being copies, so look at the pairs before you leave any out."
+            )
 
     def panels(self, name: str, most: int = 24) -> list[Panel]:
         return [
