@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -67,6 +68,8 @@ def _printed(result: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
     """A result as it is printed, and whether it is unknown. Scripts count on these columns."""
     own = result.columns if isinstance(result, WithColumns) else ()
     shown = {key: value for key, value in result.items() if key not in own}
+    for key in shown.keys() & {"nearest", "files", "sheet"}:  # an operator's absolute paths
+        shown[key] = _from_here(shown[key])
     is_unknown = False
     if {"label", "unknown", "distance"} <= shown.keys():
         is_unknown, _ = shown.pop("unknown"), shown.pop("distance")
@@ -75,6 +78,13 @@ def _printed(result: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
             shown[key], is_flagged = _printed(answer)
             is_unknown |= is_flagged
     return shown, is_unknown
+
+
+def _from_here(value: Any) -> Any:
+    """Shorten the paths that lie under the working directory."""
+    if isinstance(value, list):
+        return list(map(_from_here, value))
+    return value.removeprefix(f"{Path.cwd()}{os.sep}") if isinstance(value, str) else value
 
 
 def _cell(value: Any) -> str:
@@ -103,7 +113,7 @@ def predictions(results: Iterable[dict[str, Any]], to: Path | None, as_json: boo
     errors, unknown, rows, header, jsonl = [], [], [], "", None
     with ExitStack() as stack:
         if not sys.stdout.isatty():  # on a terminal, the rows show the progress
-            advance = stack.enter_context(progress("predicting", None, "results"))
+            advance = stack.enter_context(progress("predicting", None, "done"))
             results = advancing(results, advance)
         for path in files.values():
             path.parent.mkdir(parents=True, exist_ok=True)

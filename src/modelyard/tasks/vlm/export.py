@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from modelyard import hub
 from modelyard.console import log
 from modelyard.engine.config import Precision, RuntimeConfig
 from modelyard.engine.device import hardware
@@ -75,7 +76,9 @@ def to_hf(
     if head := {name: each for name, each in tensors.items() if name.startswith(REWARD_HEAD)}:
         save_file(head, folder / _REWARD_FILE)
     if whole:
-        vlm.base.save(_whole_model(vlm, tensors, DTYPES[dtype] if dtype else None), folder)
+        model = _whole_model(vlm, tensors, DTYPES[dtype] if dtype else None)
+        with hub.loading("vlm", "The task vlm"):  # which hides transformers' progress bar
+            vlm.base.save(model, folder)
     else:
         source = {"base_model_name_or_path": vlm.base.name, "revision": vlm.base.revision}
         own = {name: each for name, each in tensors.items() if name not in head}
