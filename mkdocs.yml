@@ -19,6 +19,12 @@ validation:
 
 nav:
   - Start: index.md
+  - Tutorials:
+      - Classify digits: tutorials/classify.md
+      - Name, outline and measure: tutorials/multitask.md
+      - Answer in JSON: tutorials/vlm.md
+      - Hide people: tutorials/anonymize.md
+      - Compose operators: tutorials/operator.md
   - Tasks:
       - classify.md
       - multitask.md

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import runpy
-import shlex
 import shutil
 import subprocess
 import sys
@@ -19,6 +18,7 @@ import pytest
 import runs_helpers
 import shapes
 import vlm_helpers
+from docs_helpers import blocks, commands, parsed
 from mkdocs.commands.build import build
 from mkdocs.config import load_config
 from PIL import Image
@@ -71,25 +71,6 @@ FILES = {
 }
 
 
-def blocks(text, language):
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-
-
-def commands(script):
-    """The arguments of each `modelyard` in a shell script, up to a redirection."""
-    found, pending = [], ""
-    for line in script.splitlines(keepends=True):
-        pending += line.removesuffix("\\\n")
-        if not line.endswith("\\\n"):
-            with suppress(ValueError):  # a quotation goes on in the next line
-                words, pending = shlex.split(pending, comments=True), ""
-                words = words[: min(map([*words, ">", "|"].index, ">|"))]
-                if "modelyard" in words[:-1]:
-                    found.append(words[words.index("modelyard") + 1 :])
-    assert not pending
-    return found
-
-
 def write_files(text):
     """Write the files that a page's commands name: its own open with their name in a comment."""
     shown = re.findall(r"```\w+\n# (\w+\.(?:yaml|py))\n(.*?)```", text, re.DOTALL)
@@ -97,10 +78,6 @@ def write_files(text):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(content if isinstance(content, str) else json.dumps(content))
     shutil.copytree(ROOT / "recipes", "recipes", dirs_exist_ok=True)
-
-
-def parsed(words):
-    return cli.get_command(click.Context(cli), words[0]).make_context(words[0], words[1:]).params
 
 
 def load(words):
