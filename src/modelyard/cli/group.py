@@ -178,8 +178,9 @@ def command(
     settings = {"ignore_unknown_options": unknown_flags}
 
     def add(function: Callable[..., Any]) -> _Command:
-        made = modelyard.command(name, cls=_Command, context_settings=settings)(function)
+        made = click.command(name, _Command, context_settings=settings)(function)
         made.task = task
+        modelyard.add_command(made)
         return debug(made)
 
     return add
