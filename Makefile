@@ -49,9 +49,9 @@ lowest: $(UV)
 	$(UV) pip install --quiet --python .venv/lowest -c .venv/lowest/pins.txt --editable '.[dev,8bit]'
 	.venv/lowest/bin/pytest -q $(or $(TESTS),-n 2)
 
-# See docs/speed.md for DATA and ONLY.
+# See docs/speed.md for DATA, ONLY and CONTINUE.
 bench: .venv/.dev .venv/peers/.ready $(OWN_ENVIRONMENTS) .venv/trl/.ready
-	$(BIN)/python benchmarks/run.py $(DATA) $(ONLY)
+	BENCH_CONTINUE=$(CONTINUE) $(BIN)/python benchmarks/run.py $(DATA) $(ONLY)
 
 # On a machine with a registry. GPU_PYTHON is the version of the GPU machine's Python.
 gpu-wheels: DOWNLOAD = $(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: \

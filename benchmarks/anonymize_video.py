@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections import defaultdict
 from itertools import islice
@@ -12,14 +10,13 @@ from pathlib import Path
 
 import av
 import numpy as np
-from harness import HERE, MODELYARD, PEERS, SMOKE, alternate, in_slices, main, measure
+from harness import HERE, MODELYARD, PEERS, SMOKE, alternate, main, measure
 from PIL import Image, ImageDraw
 from results import ratio, record
 from scipy import ndimage
 
 from modelyard.data.media.regions import area, intersection, iou, outward, slices
 
-RELEASE = "2feab78"
 BODIES = ["--target", "bodies"]
 BLACK = ["--method", "mask", "fill=black"]
 # The first and last frames of one_by_one.mp4 that show any of a person, model-labelled.
@@ -171,18 +168,12 @@ def person(data):
 
 
 def bodies(data):
-    """Frames/s of the whole command on 10 s, from an empty cache, taking turns of a second."""
+    """Frames/s of the whole command on 10 s, from an empty cache."""
     frames = 2 if SMOKE else 100
     with tempfile.TemporaryDirectory() as folder:
-        release = f"git archive {RELEASE} src | tar -x -C {folder}"
-        subprocess.run(release, shell=True, check=True, cwd=HERE.parent)
-        subprocess.run([sys.executable, "-m", "compileall", "-q", f"{folder}/src"], check=True)
         source = clip(data / "people_video/pedestrians.mp4", Path(folder), frames)
-        ours = [*MODELYARD, "anonymize", source, "--to", "o", *BODIES]
-        commands = {"modelyard": ours, "0.2.0": ["env", f"PYTHONPATH={folder}/src", *ours]}
-        runs = in_slices(commands, Path(folder))
-    now, before = (record(name, "frames/s", frames / runs[name].seconds) for name in commands)
-    ratio("speed over 0.2.0", now / before, "3")
+        run = measure(*MODELYARD, "anonymize", source, "--to", "o", *BODIES)
+    record("modelyard", "frames/s", frames / run.seconds)
 
 
 def clip(source, folder, frames=None, times=1):

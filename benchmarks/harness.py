@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from results import record
 
 HERE = Path(__file__).parent
 SMOKE = os.environ.get("BENCH_SMOKE") == "1"
+CONTINUE = os.environ.get("BENCH_CONTINUE") == "1"
 PEERS = Path(os.environ.get("BENCH_PEERS", HERE.parent / ".venv/peers/bin/python"))
 MODELYARD = [sys.executable, "-m", "modelyard"]
 PROBE = [sys.executable, str(HERE / "probe.py")]
@@ -198,9 +200,19 @@ def main(*functions: Callable[[Path], None]) -> None:
     parts, script = {each.__name__: each for each in functions}, Path(sys.argv[0]).stem
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= parts.keys():
         sys.exit(f"usage: {sys.argv[0]} DATA [{' | '.join(parts)}]...")
+    failed = []
     for name in sys.argv[2:] or parts:
-        title = str(parts[name].__doc__)
+        title, path = str(parts[name].__doc__), results_folder() / f"{script}.{name}.json"
+        if CONTINUE and results.hardware_of(path) == hardware():
+            print(f"{script}.{name}: done already", flush=True)
+            continue
         print(f"{script}.{name}: {title}", flush=True)
-        (path := results_folder() / f"{script}.{name}.json").unlink(missing_ok=True)
-        parts[name](Path(sys.argv[1]).resolve())
-        results.save(path, title, hardware(), PEERS)
+        path.unlink(missing_ok=True)
+        try:
+            with results.saving(path, title, hardware(), PEERS):
+                parts[name](Path(sys.argv[1]).resolve())
+        except (Exception, SystemExit):  # The other parts still run.
+            traceback.print_exc()
+            failed.append(f"{script}.{name}")
+    if failed:
+        sys.exit(f"these failed: {', '.join(failed)}")

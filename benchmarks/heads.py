@@ -1,8 +1,7 @@
-"""A classifier on frozen features: against release 0.2.0, a plain script, and the machine."""
+"""A classifier on frozen features: against a plain script, and against the machine."""
 
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -23,8 +22,6 @@ from harness import (
 )
 from results import ratio, record
 
-RELEASE = "2feab78"
-
 
 def accuracy(run: Measured) -> float:
     found = run.result
@@ -41,15 +38,8 @@ def defaults(data: Path) -> None:
     for name in ("textures",) if SMOKE else ("textures", "flowers", "eurosat"):
         with tempfile.TemporaryDirectory() as folder:
             images = shutil.copytree(data / name, Path(folder, name))
-            release = f"git archive {RELEASE} src | tar -x -C {folder}"
-            subprocess.run(release, shell=True, check=True, cwd=HERE.parent)
-            subprocess.run([sys.executable, "-m", "compileall", "-q", f"{folder}/src"], check=True)
             ours = [*MODELYARD, "train", images]
-            commands = {
-                "modelyard": ours,
-                "0.2.0": ["env", f"PYTHONPATH={folder}/src", *ours],
-                "scikit-learn": script(images),
-            }
+            commands = {"modelyard": ours, "scikit-learn": script(images)}
             if name == "flowers":
                 commands["bare pass"] = ["env", *KEEP_MEMORY, sys.executable, __file__, "--bare"]
             runs = in_slices(commands, Path(folder))

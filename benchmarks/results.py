@@ -6,7 +6,9 @@ import platform
 import statistics
 import subprocess
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,13 +48,31 @@ def _versions(python: object) -> str:
     return ", ".join(f"{name} {found[name]}" for name in _PACKAGES if name in found)
 
 
-def save(path: Path, title: str, hardware: dict[str, Any], peers: Path) -> None:
-    setting = [f"{platform.platform()}, {os.cpu_count()} cores", str(hardware)]
-    setting += [f"ours: {_versions(sys.executable)}"]
-    setting += [f"peers: {_versions(peers)}"] if peers.exists() else []
-    found = {"version": 1, "title": title, "setting": setting, "rows": _rows}
-    path.write_text(json.dumps(found, indent=1))
+def _commit() -> str:
+    """Nothing, in a copy without git."""
+    with suppress(OSError):
+        command = ["git", "rev-parse", "--short", "HEAD"]
+        return subprocess.run(
+            command, cwd=Path(__file__).parent, capture_output=True, text=True
+        ).stdout.strip()
+    return ""
+
+
+@contextmanager
+def saving(path: Path, title: str, hardware: dict[str, Any], peers: Path) -> Iterator[None]:
+    """Writes what the block records, unless it fails."""
     _rows.clear()
+    commit, began = _commit(), time.perf_counter()
+    yield
+    setting = [f"{platform.system()}, {os.cpu_count()} cores", f"ours: {_versions(sys.executable)}"]
+    setting += [f"peers: {_versions(peers)}"] if peers.exists() else []
+    found = {"version": 2, "title": title, "commit": commit, "hardware": hardware}
+    found |= {"seconds": round(time.perf_counter() - began), "setting": setting, "rows": _rows}
+    path.write_text(json.dumps(found, indent=1) + "\n")
+
+
+def hardware_of(path: Path) -> dict[str, Any] | None:
+    return json.loads(path.read_text()).get("hardware") if path.exists() else None
 
 
 def table(paths: Sequence[Path]) -> str:
@@ -61,6 +81,7 @@ def table(paths: Sequence[Path]) -> str:
     for path in paths:
         found = json.loads(path.read_text())
         settings |= dict.fromkeys(found["setting"])
-        lines.append(f"| **{path.stem}**: {found['title']} | | | | |")
+        machine = "{name}, {precision}".format(**found["hardware"])
+        lines.append(f"| **{path.stem}**: {found['title']} | {machine} | | | |")
         lines += [f"| {' | '.join(_cells(row))} |" for row in found["rows"]]
     return "\n".join([*(f"- {line}" for line in settings), "", *lines, ""])

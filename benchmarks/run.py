@@ -3,7 +3,8 @@
     run.py DATA [SCRIPT | SCRIPT.PART]...
     run.py gpu
 
-docs/speed.md says what DATA holds. BENCH_SMOKE=1 only shows that each part runs.
+docs/speed.md says what DATA holds. BENCH_CONTINUE=1 skips the parts that have a result from the
+same kind of machine. BENCH_SMOKE=1 only shows that each part runs.
 """
 
 import subprocess

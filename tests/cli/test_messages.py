@@ -68,8 +68,6 @@ def test_help_lists_every_command_and_option_whole(name, capsys):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("predict run a.jpg --prompt one --prompt=two", "give --prompt once"),
-        ("anonymize a.jpg --to out --target bodies --target faces", "give --target both"),
         ("predict saved/faces.ckpt a.jpg", "The checkpoint saved/faces.ckpt does not exist"),
         ("predict faces a.jpg", "an export or a DeepPrivacy2 checkpoint"),
         ("chat owner/name", "hf://owner/name"),
@@ -91,10 +89,20 @@ def test_a_mistake_is_named_before_any_model_is_loaded(line, message, capsys, mo
     assert not Path("out").exists()
 
 
-def test_another_repeated_option_keeps_its_last_value_and_says_so(caplog):
+def test_a_repeated_option_keeps_its_last_value_and_says_so(caplog):
     assert cli("init", "--to", "a.yaml", "--to", "b.yaml") == 0
     assert [path.name for path in Path().glob("*.yaml")] == ["b.yaml"]
     assert "--to is given 2 times" in caplog.text
+    cli("anonymize", "missing.jpg", "--to", "out", "--target", "bodies", "--target", "faces")
+    assert "only the last is used. For bodies and faces, give --target both" in caplog.text
+
+
+def test_pops_device_flag_still_runs_without_a_gpu(capsys):
+    Path("pops.yaml").write_text(
+        "{mode: union, dataset_path: a, val_dataset_path: b, output_dir: c}"
+    )
+    assert cli("check", "--config_path=pops.yaml", "--device=cuda:0", "--no-data", "--json") == 0
+    assert json.loads(capsys.readouterr().out)["config"]["runtime"]["device"] == "auto"
 
 
 @pytest.mark.parametrize("word", ["exit", "Quit", "/quit"])
@@ -108,17 +116,8 @@ def test_a_bare_exit_ends_a_chat(word, monkeypatch):
 
 def test_device_is_a_flag_of_each_command_that_runs_a_config(capsys):
     photos(Path("data"), 6)
-    assert (
-        cli(
-            "train",
-            toy(train={"steps": 1}, runtime={"device": "cuda"}),
-            "--device",
-            "cpu",
-            "--out",
-            "run",
-        )
-        == 0
-    )
+    config = toy(train={"steps": 1}, runtime={"device": "cuda"})
+    assert cli("train", config, "--device", "cpu", "--out", "run") == 0
     for line in (
         "train sequences.yaml",
         "check sequences.yaml",

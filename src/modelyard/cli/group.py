@@ -18,8 +18,8 @@ from modelyard.console import log
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 PATH = click.Path(path_type=Path)
 _FILE_FLAGS = ("--config_file", "--config_path")  # Model Garden's and pOps'
-# A later option usually replaces an earlier one. Whoever repeats these expects both to count.
-_NEVER_TWICE = {
+# Whoever repeats one of these probably expects both values to count.
+_FOR_BOTH = {
     "--prompt": "For several, give predict a JSONL file with a record for each.",
     "--target": "For bodies and faces, give --target both.",
     "--detections": "Merge the files into one.",
@@ -165,9 +165,8 @@ class _Command(click.Command):
             takes_one = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
             if takes_one and count > 1 and not ctx.resilient_parsing:
                 flag = option.opts[0]
-                if flag in _NEVER_TWICE:
-                    raise click.UsageError(f"give {flag} once. {_NEVER_TWICE[flag]}", ctx)
-                log.warning(f"{flag} is given {count} times, and only the last is used.")
+                warning = f"{flag} is given {count} times, and only the last is used."
+                log.warning(f"{warning} {_FOR_BOTH.get(flag, '')}".rstrip())
         return rest
 
 

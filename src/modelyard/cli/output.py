@@ -68,8 +68,9 @@ def _printed(result: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
     """A result as it is printed, and whether it is unknown. Scripts count on these columns."""
     own = result.columns if isinstance(result, WithColumns) else ()
     shown = {key: value for key, value in result.items() if key not in own}
-    for key in shown.keys() & {"nearest", "files", "sheet"}:  # an operator's absolute paths
-        shown[key] = _from_here(shown[key])
+    if sys.stdout.isatty():  # A script gets an operator's absolute paths.
+        for key in shown.keys() & {"nearest", "files", "sheet"}:
+            shown[key] = _from_here(shown[key])
     is_unknown = False
     if {"label", "unknown", "distance"} <= shown.keys():
         is_unknown, _ = shown.pop("unknown"), shown.pop("distance")

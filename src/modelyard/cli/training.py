@@ -4,7 +4,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -33,6 +33,27 @@ from modelyard.tasks import registry
 out_option = click.option(
     "--out", type=PATH, metavar="RUN", help="The run folder.  [default: runs/NAME]"
 )
+
+if TYPE_CHECKING:
+    from modelyard.config.job import JobConfig
+    from modelyard.dialects.loading import LoadedConfig
+    from modelyard.engine.config import Config
+
+
+def _open_config(
+    sources: list[str], overrides: list[str], dialect: str | None, device: str | None
+) -> "tuple[Config[Any] | JobConfig, LoadedConfig]":
+    from modelyard import api
+    from modelyard.config.job import JobConfig
+
+    config, reading = api.open_config(sources, overrides, dialect)
+    if device is None:
+        return config, reading
+    if isinstance(config, JobConfig):
+        return config.replace(device=device), reading
+    if reading.dialect == "pops" and device in ("cuda", "cuda:0"):
+        device = "auto"  # This is pOps' own flag with its default, which also runs without a GPU.
+    return config.replace(runtime=config.runtime.replace(device=device)), reading
 
 
 def _usual_folder(sources: list[str], asked: str | None) -> Path:
@@ -77,7 +98,7 @@ def train(
     sources, overrides = split_arguments(arguments)
     launching = nproc > 1 and "LOCAL_RANK" not in os.environ
     with output.silence(launching):  # rank 0 logs the same messages
-        config, reading = api.open_config(sources, with_device(overrides, device), dialect)
+        config, reading = _open_config(sources, overrides, dialect, device)
     if isinstance(config, JobConfig):
         raise InputError(f"{sources[0]} trains nothing. Run it with: {config.command}")
     if launching:
@@ -128,11 +149,7 @@ def check(
         raise click.UsageError("--no-data checks no run folder, so it takes no --out")
     sources, overrides = split_arguments(arguments)
     with output.notes() as notes:
-        config, reading = api.open_config(sources, overrides, dialect)
-        if isinstance(config, JobConfig):
-            config = config.replace(**given({"device": device}))
-        elif device:
-            config = config.replace(runtime=config.runtime.replace(device=device))
+        config, reading = _open_config(sources, overrides, dialect, device)
         if reading.honoured:
             log.info(f"honoured from this {reading.dialect} config: {', '.join(reading.honoured)}")
         if no_data:
