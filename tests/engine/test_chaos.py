@@ -5,10 +5,12 @@ import pytest
 from every_task import TASKS
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+NAMES = [*(task.__name__ for task in TASKS), "two-ranks"]
+SLOW = ("solved", "multitask", "two-ranks")  # Other tests kill and resume these at chosen steps.
 
 
 @pytest.mark.parametrize(
-    "name", [*(task.__name__ for task in TASKS), pytest.param("two-ranks", marks=pytest.mark.slow)]
+    "name", [pytest.param(name, marks=pytest.mark.slow if name in SLOW else ()) for name in NAMES]
 )
 def test_random_kills_change_nothing(name, monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
