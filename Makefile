@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv
+# Compiled at once, or a peer's first timed run would pay for that.
+INSTALL_PEER := $(UV) pip install --quiet --compile-bytecode
 OWN_ENVIRONMENTS := $(foreach name,ultralytics autogluon llamafactory garden,.venv/$(name)/.ready)
 # Modules are compiled as they are first imported, which is quicker than compiling all at install.
 unexport PYTHONDONTWRITEBYTECODE
@@ -82,7 +84,7 @@ gpu-rehearsal: .venv/.dev
 	test -x .venv/peers/bin/python || $(BIN)/python -m venv .venv/peers
 	$(UV) pip freeze --quiet --python .venv \
 		| grep -E '^(torch|torchvision|timm|transformers|pillow)==' > .venv/peers/pins.txt
-	$(UV) pip install --quiet --python .venv/peers -c .venv/peers/pins.txt -r $<
+	$(INSTALL_PEER) --python .venv/peers -c .venv/peers/pins.txt -r $<
 	touch $@
 
 # These pin libraries of their own.
@@ -92,14 +94,14 @@ gpu-rehearsal: .venv/.dev
 .venv/garden/.ready: PACKAGES = tf-models-official==2.20.0
 $(OWN_ENVIRONMENTS): | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
-	$(UV) pip install --quiet --python $(@D) $(PACKAGES)
+	$(INSTALL_PEER) --python $(@D) $(PACKAGES)
 	touch $@
 
 # TRL runs on modelyard's torch and transformers.
 .venv/trl/.ready: | .venv/.dev
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
 	$(UV) pip freeze --quiet --python .venv | grep -E '^(torch|transformers)==' > $(@D)/pins.txt
-	$(UV) pip install --quiet --python $(@D) -c $(@D)/pins.txt trl peft pillow torchvision num2words
+	$(INSTALL_PEER) --python $(@D) -c $(@D)/pins.txt trl peft pillow torchvision num2words
 	touch $@
 
 # One stamp for each extra, so that installing again waits for a change of dependencies.

@@ -6,7 +6,7 @@ from every_task import TASKS
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 NAMES = [*(task.__name__ for task in TASKS), "two-ranks"]
-SLOW = ("solved", "multitask", "two-ranks")  # Other tests kill and resume these at chosen steps.
+SLOW = ("solved", "multitask", "two-ranks")
 
 
 @pytest.mark.parametrize(
