@@ -100,7 +100,7 @@ def checkpoint(_: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch, tuned(hardware, deterministic=False):
         run = RunFolder(Path(scratch))
         run.metrics.roll_back(0)
-        checkpointer = Checkpointer(run, World(), keep=1, infinite=())
+        checkpointer = Checkpointer(run, World(), keep=1, model=model)
 
         def seconds(*work) -> float:
             began = time.perf_counter()

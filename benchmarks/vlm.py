@@ -8,13 +8,26 @@ import itertools
 import json
 import os
 import random
+import statistics
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import HERE, MODELYARD, SMOKE, Measured, alternate, hardware, main, measure, peer
-from results import ratio, record
+from harness import (
+    HERE,
+    MODELYARD,
+    SMOKE,
+    Measured,
+    alternate,
+    hardware,
+    main,
+    measure,
+    peer,
+    results_folder,
+)
+from results import hardware_of, ratio, record
 
 from modelyard.runs.table import read_csv
 from modelyard.tasks.vlm.answers import is_near
@@ -26,9 +39,6 @@ SCRATCH = tempfile.TemporaryDirectory()
 Records = list[dict[str, Any]]
 
 NO_TELEMETRY = ["env", "HF_HUB_DISABLE_TELEMETRY=1", "HF_UPDATE_DOWNLOAD_COUNTS=0"]
-
-fastest_peer = ["--micro=1"]
-"""`once` replaces this with the settings that it finds fastest."""
 
 
 def size(name: str, usual: int) -> int:
@@ -107,12 +117,21 @@ def once(data: Path) -> None:
     contestants["modelyard"] = lambda: ours(VLM, records).seconds
     seconds = alternate("SmolVLM", "s", contestants, size("REPEATS", 1))
     took = seconds.pop("modelyard")
-    fastest_peer[:] = min(seconds, key=seconds.__getitem__).split()[1:]
     ratio("speed over the faster", min(seconds.values()) / took, "1.15")
+
+
+def fastest_setting() -> str:
+    """The peers' flag that `once` found fastest."""
+    path = results_folder() / "vlm.once.json"
+    if hardware_of(path) != hardware():
+        sys.exit("Run vlm.once first, which finds the peers' fastest setting.")
+    rows = [row for row in json.loads(path.read_text())["rows"] if "Trainer" in row["what"]]
+    return min(rows, key=lambda row: statistics.median(row["values"]))["what"].split()[-1]
 
 
 def epochs(data: Path) -> None:
     """three epochs; whole commands, from an empty cache; then all scored by plain transformers"""
+    setting = fastest_setting()
     chosen = whole_charts(charts(data, "train"), size("QUESTIONS", 64))
     records, folders, count = written(chosen), dict[str, Path](), 1 if SMOKE else 3
     record(f"{len(chosen)} questions on", "charts", len({each["images"][0] for each in chosen}))
@@ -126,7 +145,7 @@ def epochs(data: Path) -> None:
     seconds = {}
     for name, train in (("Trainer", trainer), ("LLaMA-Factory", llamafactory)):
         folders[name] = scratch()
-        flags = [f"--epochs={count}", f"--out={folders[name]}", *fastest_peer]
+        flags = [f"--epochs={count}", f"--out={folders[name]}", setting]
         seconds[name] = record(f"{name} {flags[2]}", "s", train(VLM, records, *flags).seconds)
     theirs = min(seconds.values())
     ratio("shuffled: speed over the faster", theirs / take("shuffled", False))
