@@ -35,10 +35,15 @@ def register() -> None:
     transformers.AttentionInterface.register(NAME, _attend)
 
 
+def _ungrouped(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """The keys and values with a head for each of the query's. Heads are the second axis."""
+    groups = query.shape[1] // key.shape[1]
+    return key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+
+
 def sdpa(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     if query.device.type != "cpu":  # where grouped heads would rule out the faster kernels
-        groups = query.shape[1] // key.shape[1]
-        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        key, value = _ungrouped(query, key, value)
     grouped = key.shape[1] != query.shape[1]
     output = functional.scaled_dot_product_attention(
         query, key, value, enable_gqa=grouped, **options
@@ -181,8 +186,7 @@ class PackedLayout:
 
     def _varlen(self, rows: list[Tensor], scale: float | None) -> Tensor:
         query, key, value = (each.to(rows[2].dtype) for each in rows)
-        groups = query.shape[1] // key.shape[1]  # torch 2.11 has no option for grouped heads
-        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        key, value = _ungrouped(query, key, value)  # torch 2.11 has no option for grouped heads
         bounds = (self._edges, self._edges, max(self._segments), max(self._segments))
         output = varlen.varlen_attn(query, key, value, *bounds, scale=scale, window_size=(-1, 0))
         return cast(Tensor, output)
