@@ -103,7 +103,7 @@ def test_operators_are_composed(demo):
     (row,), said = demo("operator", *small, "task.previews=0", folder="place")
     assert "input\tseed\tguidance\tnearest" in said
     assert row[0].startswith("place(paint(")
-    assert row[-1] == "demo/operator/composed/place_star_yellow_night.jpg"
+    assert row[-1] == str(Path.cwd() / "demo/operator/composed/place_star_yellow_night.jpg")
     assert Path(row[-1]).is_file()
     for name in ("paint", "place"):
         assert "yellow-star" not in Path(f"demo/operator/pictures/{name}-train.csv").read_text()

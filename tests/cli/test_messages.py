@@ -14,6 +14,7 @@ from runs_helpers import TINY, info, photos, series, toy
 
 import modelyard
 from modelyard.anonymizer.detect import detectors
+from modelyard.cli import output
 from modelyard.cli.main import modelyard as group
 from modelyard.runs.predictions import flat_row
 
@@ -164,3 +165,11 @@ def test_quick_evaluations_are_all_logged_and_a_few_printed(caplog):
     modelyard.train(toy(train={"steps": 40}, evaluation={"every": 1}), "run")
     assert len(series("run", "val/loss")) == 40
     assert 10 <= caplog.text.count("/40, val") <= 13
+
+
+@pytest.mark.parametrize("on_a_terminal", [True, False])
+def test_an_operators_paths_are_short_on_a_terminal_alone(on_a_terminal, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: on_a_terminal)
+    sheet = Path("composed/a.jpg")
+    output.predictions([{"input": "a", "sheet": str(sheet.absolute())}], None, as_json=False)
+    assert capsys.readouterr().out == f"a\t{sheet if on_a_terminal else sheet.absolute()}\n"

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from children import DIE, STEP, Command, before, fail, run, send, torchrun_on
+from children import DIE, STEP, Command, before, fail, free_port, run, send, torchrun_on
 from runs_helpers import assert_close, info, lines, toy
 
 import modelyard
@@ -86,6 +86,28 @@ def test_a_loader_worker_that_dies_ends_all_ranks():
     ended = run("train", toy(), *ENDLESS, "runtime.workers=1", ranks=2, hooks=hooks)
     assert ended.status == 1
     assert "a loader process died" in ended.err
+
+
+LEAVING = """
+import atexit, pathlib, sys
+names = pathlib.Path("/proc/self/task").glob
+atexit.register(lambda: print(*(name.read_text() for name in names("*/comm")), file=sys.stderr))
+import torch
+from modelyard.engine.distributed.world import joined
+with joined(torch.device("cpu"), 60) as world:
+    assert world.sum([1.0]) == [2.0]
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the threads' names in /proc")
+def test_no_thread_of_gloo_is_left_when_the_interpreter_shuts_down(start):
+    place = ["MASTER_ADDR=127.0.0.1", f"MASTER_PORT={free_port()}", "GLOO_SOCKET_IFNAME=lo"]
+    command = ["WORLD_SIZE=2", sys.executable, "-c", LEAVING]
+    for rank in [start("env", *place, f"RANK={number}", *command) for number in (0, 1)]:
+        threads = rank.communicate(timeout=120)[1]
+        assert rank.returncode == 0, threads
+        assert "python" in threads
+        assert "gloo" not in threads
 
 
 def ip(*arguments):

@@ -3,6 +3,7 @@
 import atexit
 import os
 import uuid
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,9 +29,9 @@ class World:
     local_rank: int = 0
     local_size: int = 1
     control: Any = None
-    """A Gloo group, so that counts and flags never make the host wait for a GPU."""
+    """Refers to a Gloo group, so that counts and flags never make the host wait for a GPU."""
     patient: Any = None
-    """A Gloo group with a long timeout, for waits on storage before the loop and in saves."""
+    """Refers to one with a long timeout, for waits on storage before the loop and in saves."""
     sequence_size: int = 1
     """So many neighbouring ranks train on the same samples."""
 
@@ -51,14 +52,15 @@ class World:
         if self.size == 1:
             return values
         tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, group=self.control)
+        dist.all_reduce(tensor, group=self.control())
         return tensor.tolist()
 
     def gather(self, value: T, patient: bool = False) -> list[T]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.patient if patient else self.control)
+            group = self.patient() if patient else self.control()
+            dist.all_gather_object(values, value, group=group)
         return values
 
     def on_main(self, work: Callable[[], T], patient: bool = False) -> T:
@@ -94,13 +96,15 @@ def _connect(device_type: str) -> World:
     if not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
+    # The references are weak, so that `destroy_process_group` joins the groups' threads. One that
+    # frees its last tensor while the interpreter shuts down aborts the process.
     return World(
         rank,
         size,
         int(os.environ.get("LOCAL_RANK", 0)),
         int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
-        control=dist.new_group(backend="gloo"),
-        patient=dist.new_group(backend="gloo", timeout=timedelta(days=1)),
+        control=weakref.ref(dist.new_group(backend="gloo")),
+        patient=weakref.ref(dist.new_group(backend="gloo", timeout=timedelta(days=1))),
     )
 
 
