@@ -25,6 +25,6 @@ def test_outputs_and_gradients_equal_torchs(stride, shape, half, bias):
     im2col.speed_up(ours := copy.deepcopy(theirs))
     x = torch.randn(2, 6, *shape, requires_grad=True)
     assert type(ours(x).grad_fn) is not type(theirs(x).grad_fn)
-    # In fp32 even for bf16: with AMX, torch's own gradient for a 1x1 image has NaNs.
+    # In fp32 even for bf16: torch's own gradient for a 1x1 image is then wrong.
     for found, expected in zip(gradients(ours, x, half), gradients(theirs, x, False), strict=True):
         assert (found - expected).abs().max() <= (0.03 if half else 1e-5) * expected.abs().max()

@@ -24,7 +24,7 @@ from modelyard.engine.distributed import layers
 from modelyard.engine.distributed.world import World
 from modelyard.engine.task import Splitter, Task
 from modelyard.errors import InputError
-from modelyard.kernels import im2col, winograd
+from modelyard.kernels import im2col, narrow, winograd
 
 T = TypeVar("T")
 
@@ -78,6 +78,8 @@ class DistributedModel:
             winograd.speed_up(self.model)
         if hardware.im2col:
             im2col.speed_up(self.model)
+        if hardware.device.type == "cpu" and hardware.precision != "fp32":
+            narrow.guard(self.model)
         if self.config.sync_batchnorm and world.size > 1:
             for norm in layers.batch_norms(self.model):
                 layers.synchronise(norm)

@@ -1,0 +1,28 @@
+"""Keeps a padded convolution's input at least as wide as its stride.
+
+On a narrower one, oneDNN's weight gradient in bf16 holds uninitialised memory. A ResNet's last
+stage gets such an input from images of 16 pixels or fewer.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def _widen(layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+    """The added zeros lie where the layer's own padding does, so its output stays the same."""
+    missing = layer.stride[1] - inputs[0].shape[-1]
+    return (functional.pad(inputs[0], (0, missing)), *inputs[1:]) if missing > 0 else None
+
+
+def guard(model: nn.Module) -> None:
+    for layer in model.modules():
+        # With more padding than this, a wider input would give a wider output.
+        if (
+            isinstance(layer, nn.Conv2d)
+            and layer.stride[1] > 1
+            and layer.padding_mode == "zeros"
+            and 0 < 2 * int(layer.padding[1]) <= layer.dilation[1] * (layer.kernel_size[1] - 1)
+        ):
+            layer.register_forward_pre_hook(_widen)
