@@ -4,10 +4,21 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
+from typing import TypeVar
 
 import numpy as np
 
 from modelyard.errors import InputError, listing
+
+T = TypeVar("T")
+
+
+def root_of(item: T, parents: dict[T, T]) -> T:
+    """The find of a union-find, with path halving. An item without a parent is its own root."""
+    while (parent := parents.get(item, item)) != item:
+        parents[item] = parents.get(parent, parent)
+        item = parents[item]
+    return item
 
 
 def group_in(name: str, pattern: str, what: str = "group") -> str:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from modelyard.data.groups import root_of
+
 FOLDS = 5
 _PAIRS_AT_ONCE = 2**24
 
@@ -36,21 +38,15 @@ def clusters(features: Tensor, strata: np.ndarray, groups: np.ndarray | None) ->
     """
     groups = np.arange(len(strata)) if groups is None else _divisible(groups, strata)
     sizes = np.bincount(groups).tolist()
-    parents = list(range(len(sizes)))
-
-    def root(group: int) -> int:
-        while parents[group] != group:
-            parents[group] = parents[parents[group]]
-            group = parents[group]
-        return group
-
+    parents: dict[int, int] = {}
     similarities, others = (each[:, 0] for each in nearest(features, torch.arange(len(features))))
     limits = np.bincount(strata)[strata] // FOLDS
     for row in similarities.argsort(descending=True, stable=True).tolist():
-        a, b = root(groups[row]), root(groups[int(others[row])])
+        a, b = (root_of(int(groups[each]), parents) for each in (row, int(others[row])))
         if a != b and sizes[a] + sizes[b] <= limits[row]:
             parents[b], sizes[a] = a, sizes[a] + sizes[b]
-    return np.unique([root(group) for group in groups.tolist()], return_inverse=True)[1]
+    roots = [root_of(group, parents) for group in groups.tolist()]
+    return np.unique(roots, return_inverse=True)[1]
 
 
 def _divisible(groups: np.ndarray, strata: np.ndarray) -> np.ndarray:

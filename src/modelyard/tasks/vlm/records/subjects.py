@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from modelyard.data.groups import root_of
 from modelyard.data.sampler import derive_seed
 
 Subjects = Sequence[Sequence[str]]
@@ -35,18 +36,11 @@ def hold_out(sets: Sequence[Subjects], amount: float, seed: int) -> list[np.ndar
 def _groups(subjects: Subjects) -> dict[str, list[int]]:
     """Group the records that share subjects, by the smallest subject name in each group."""
     parents: dict[str, str] = {}
-
-    def root(name: str) -> str:
-        while (parent := parents.setdefault(name, name)) != name:
-            parents[name] = parents[parent]
-            name = parents[name]
-        return name
-
     for names in subjects:
         for name in names[1:]:
-            first, second = sorted([root(names[0]), root(name)])
+            first, second = sorted([root_of(names[0], parents), root_of(name, parents)])
             parents[second] = first
     groups: dict[str, list[int]] = {}
     for index, names in enumerate(subjects):
-        groups.setdefault(root(names[0]), []).append(index)
+        groups.setdefault(root_of(names[0], parents), []).append(index)
     return groups
