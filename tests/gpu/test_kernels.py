@@ -31,7 +31,7 @@ def calls_of(owner, name, monkeypatch):
     return calls
 
 
-def assert_steps_as_the_cpu(model, *overrides, **task):
+def assert_steps_as_the_cpu(model, *overrides, cosine=0.99, **task):
     """One step of SGD. The records share a prefix, and their row ends in padding."""
     records = vlm_helpers.mixed("llama") * 2
     task |= {"model": model, "pad_to_multiple_of": 64, "answers": None}
@@ -46,7 +46,7 @@ def assert_steps_as_the_cpu(model, *overrides, **task):
         for run in ("cuda", "cpu")
     )
     assert series("cuda", "train/loss") == pytest.approx(series("cpu", "train/loss"), rel=0.01)
-    assert cosine_similarity(ours, exact, 0) > 0.98
+    assert cosine_similarity(ours, exact, 0) > cosine
     assert ours.norm().item() == pytest.approx(exact.norm().item(), rel=0.05)
 
 
@@ -72,4 +72,4 @@ def test_flash_linear_attention(monkeypatch):
 def test_a_4_bit_base():
     needs("bitsandbytes")
     model = {"name": vlm_helpers.tiny("llama", **HEADS), "quantize": 4}
-    assert_steps_as_the_cpu(model, lora={"rank": 4})
+    assert_steps_as_the_cpu(model, cosine=0.98, lora={"rank": 4})
