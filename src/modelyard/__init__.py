@@ -6,7 +6,7 @@ The names in `__all__` are the public Python interface. Every submodule is priva
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from modelyard.api import audit, compose, evaluate, export, load, load_config, register, train

@@ -14,7 +14,9 @@ FORMATS = {
     "solved": "safetensors",
     "private": "onnx",
     "multitask": "safetensors",
+    "student": "safetensors",
     "vlm": "hf",
+    "preferred": "hf",
     "anonymize": "safetensors",
     "operator": "pops",
 }
@@ -22,7 +24,9 @@ FORMATS = {
 _QUESTIONS = {
     "photos": (["data/photos/red/002.jpg"], {}),
     "solved": (["data/photos/red/002.jpg"], {}),
+    "student": (["data/photos/red/002.jpg"], {}),
     "vlm": ([PHOTO], {"prompt": "Colour?"}),
+    "preferred": ([PHOTO], {"prompt": "Colour?"}),
     "anonymize": (["data/crops/val/out-000000.tar"], {"to": "painted"}),
     "operator": (["data/pairs/a0.png", "data/pairs/b1.png"], {}),
 }

@@ -11,6 +11,7 @@ import every_task
 import pytest
 import stored_uses as uses
 from huggingface_hub import ModelCard, constants
+from operator_helpers import cli
 from runs_helpers import assert_identical, crashing, info, weights
 
 import modelyard
@@ -19,17 +20,22 @@ from modelyard.runs.folder import RunFolder
 from modelyard.runs.report.build import write_report
 
 STORED = sorted(path.parent for path in Path(__file__).parent.glob("*/*/expected.json"))
+SEARCHES = sorted(Path(__file__).parent.glob("*/searches"))
+
+
+def unpack(stored, monkeypatch):
+    """Copies a stored folder into the working directory, with its data and base models."""
+    for part in ("data", "hub", stored.name):
+        shutil.copytree(stored.with_name(part), part)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").absolute()))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
 
 @pytest.fixture(params=STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
 def name(request, here, monkeypatch):
-    """The name of a stored run, now in the working directory with its data and base models."""
-    for part in ("data", "hub", request.param.name):
-        shutil.copytree(request.param.with_name(part), part)
+    unpack(request.param, monkeypatch)
     if (config := request.param.with_suffix(".json")).exists():
         shutil.copy(config, ".")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(here / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     return request.param.name
 
 
@@ -98,13 +104,26 @@ def test_it_resumes_and_exports(name, source, caplog):
         assert each.metric_value == results[each.dataset_name][each.metric_type]
     assert {each.dataset_name for each in published} == set(() if name == "private" else results)
     assert str(Path.cwd()) not in card.content
-    if name in ("vlm", "operator"):
+    if name in ("vlm", "preferred", "operator"):
         (snapshot,) = Path("hub").glob(f"*{card.data.base_model.replace('/', '--')}/snapshots/*")
         assert f"| Revision | {snapshot.name} |" in card.text
     run_snippet(card)
     if name == "operator":  # a `pops` export serves `predict` as well as `compose`
         (result,) = modelyard.load("out").predict("data/pairs/a0.png", "data/pairs/b1.png")
         assert_same([*map(float, result["embedding"])], expected(name)["export"]["embedding"], name)
+
+
+@pytest.mark.parametrize("stored", SEARCHES, ids=lambda path: path.parent.name)
+def test_searches_are_found_done_and_a_sweep_goes_on(stored, here, monkeypatch):
+    unpack(stored, monkeypatch)
+    predictions = json.loads((stored / "predictions.json").read_text())
+    before = {run: Path(run, "model.safetensors").read_bytes() for run in predictions}
+    for line in (stored / "commands.txt").read_text().splitlines():
+        assert cli(*line.replace("--trials 2", "--trials 3").split()[1:]) == 0, line
+    assert info("searches/sweep/trial-3")["status"] == "finished"
+    for run, prediction in predictions.items():
+        assert Path(run, "model.safetensors").read_bytes() == before[run]
+        assert_same(uses.predict("searches", run), prediction, run)
 
 
 def test_every_key_that_a_stored_config_lacks_has_a_former_default(name):
