@@ -30,6 +30,16 @@ def test_outputs_and_gradients_equal_those_in_fp32(kernel, stride, padding, grou
             assert (one - other).abs().max() <= 0.03 * other.abs().max()
 
 
+@pytest.mark.parametrize(
+    "options", [{"padding": "valid"}, {"padding": 2}, {"padding": 1, "padding_mode": "replicate"}]
+)
+def test_other_paddings_keep_their_outputs(options):
+    theirs = nn.Conv2d(2, 2, 2, 4, **options)
+    narrow.guard(ours := copy.deepcopy(theirs))
+    x = torch.randn(1, 2, 3, 3)
+    assert torch.equal(ours(x), theirs(x))
+
+
 def test_a_run_leaves_the_weights_that_see_only_padding(here):
     config = {
         "task": {"data": str(photos(Path("data"), 15)), "image_size": 16},

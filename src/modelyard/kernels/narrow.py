@@ -23,6 +23,7 @@ def guard(model: nn.Module) -> None:
             isinstance(layer, nn.Conv2d)
             and layer.stride[1] > 1
             and layer.padding_mode == "zeros"
-            and 0 < 2 * int(layer.padding[1]) <= layer.dilation[1] * (layer.kernel_size[1] - 1)
+            and not isinstance(layer.padding, str)  # which with a stride can only be `valid`
+            and 0 < 2 * layer.padding[1] <= layer.dilation[1] * (layer.kernel_size[1] - 1)
         ):
             layer.register_forward_pre_hook(_widen)
