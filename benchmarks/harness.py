@@ -27,6 +27,15 @@ MODELYARD = [sys.executable, "-m", "modelyard"]
 PROBE = [sys.executable, str(HERE / "probe.py")]
 # The allocator setting that modelyard gives itself, and so the peers get too.
 KEEP_MEMORY = ["MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**31 - 1}"]
+# A process starts with its parent's peak memory as its own, so each command gets a small parent.
+_PARENT = """
+import os, sys, time
+began = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ), 0)
+with open(sys.argv[1], "w") as file:
+    print(time.perf_counter() - began, usage.ru_maxrss, file=file)
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
 
 
 @dataclass
@@ -43,22 +52,19 @@ def measure(*command: object, cache: Path | None = None, status: int = 0) -> Mea
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
         environment = os.environ | {"MODELYARD_CACHE": str(cache or Path(folder, "cache"))}
         environment["BENCH_BEGAN"] = str(time.time())
-        began = time.perf_counter()
-        with subprocess.Popen(
-            list(map(str, command)),
+        usage = Path(folder, ".usage")
+        output = subprocess.run(
+            list(map(str, [sys.executable, "-S", "-c", _PARENT, usage, *command])),
             cwd=folder,
             env=environment,
             stdout=subprocess.PIPE,
             stderr=errors,
-        ) as child:
-            assert child.stdout
-            output = child.stdout.read().splitlines()
-            _, code, usage = os.wait4(child.pid, 0)
-        seconds = time.perf_counter() - began
-        if os.waitstatus_to_exitcode(code) != status:
+        )
+        if not usage.exists() or output.returncode != status:
             errors.seek(0)
             sys.exit(f"{command} failed:\n{errors.read()}")
-        return Measured(seconds, usage.ru_maxrss / 1024, _result(output, folder))
+        seconds, kilobytes = map(float, usage.read_text().split())
+        return Measured(seconds, kilobytes / 1024, _result(output.stdout.splitlines(), folder))
 
 
 def _result(output: list[bytes], folder: str) -> Any:
