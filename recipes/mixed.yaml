@@ -3,7 +3,7 @@
 #
 # One operator that paints an object with a texture, or puts it in front of one, as a text says.
 # Among 576 targets of other objects and textures it retrieves 56.8%, and its linear shortcut alone
-# 43.2%. About 18 minutes on one thread of an AMD EPYC with bf16, nearly all for encoding.
+# 43.2%. About 14 minutes on one thread of an AMD EPYC with bf16, nearly all for encoding.
 task:
   type: operator
   data: mixed

@@ -2,7 +2,7 @@
 #
 # A thin inpainting GAN on 899 street-fashion crops (Yang, Luo and Lin), at 72x40.
 # DINOv2 KID 5.1 on 100 others, where OpenCV's inpainting, a mean fill and the anonymiser's blur
-# get about 24, in under half an hour on one thread of an AMD EPYC. Its people are rough figures.
+# get about 24, in about 20 minutes on one thread of an AMD EPYC. Its people are rough figures.
 task:
   type: anonymize
   data: person_crops
