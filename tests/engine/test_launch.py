@@ -96,18 +96,22 @@ import torch
 from modelyard.engine.distributed.world import joined
 with joined(torch.device("cpu"), 60) as world:
     assert world.sum([1.0]) == [2.0]
+if sys.argv[1] == "script":
+    torch.distributed.destroy_process_group()
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the threads' names in /proc")
-def test_no_thread_of_gloo_is_left_when_the_interpreter_shuts_down(start):
+@pytest.mark.parametrize("destroyer", ["modelyard", pytest.param("script", marks=pytest.mark.slow)])
+def test_no_thread_of_gloo_is_left_when_the_interpreter_shuts_down(start, destroyer):
     place = ["MASTER_ADDR=127.0.0.1", f"MASTER_PORT={free_port()}", "GLOO_SOCKET_IFNAME=lo"]
-    command = ["WORLD_SIZE=2", sys.executable, "-c", LEAVING]
+    command = ["WORLD_SIZE=2", sys.executable, "-c", LEAVING, destroyer]
     for rank in [start("env", *place, f"RANK={number}", *command) for number in (0, 1)]:
         threads = rank.communicate(timeout=120)[1]
         assert rank.returncode == 0, threads
         assert "python" in threads
         assert "gloo" not in threads
+        assert "Traceback" not in threads
 
 
 def ip(*arguments):

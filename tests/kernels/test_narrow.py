@@ -22,7 +22,7 @@ def test_outputs_and_gradients_equal_those_in_fp32(kernel, stride, padding, grou
     for shape in itertools.product(range(max(1, kernel - 2 * padding), 6), repeat=2):
         x = torch.randn(2, 16, *shape, requires_grad=True)
         with torch.autocast("cpu"):
-            y = ours(x)
+            y = ours(input=x)
         found = y, *torch.autograd.grad(y.sum(), [x, ours.weight])
         exact = (y := theirs(x)), *torch.autograd.grad(y.sum(), [x, theirs.weight])
         for one, other in zip(found, exact, strict=True):

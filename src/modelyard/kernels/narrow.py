@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
-def _widen(layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+def _widen(layer: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Any:
     """The added zeros lie where the layer's own padding does, so its output stays the same."""
-    missing = layer.stride[1] - inputs[0].shape[-1]
-    return (functional.pad(inputs[0], (0, missing)), *inputs[1:]) if missing > 0 else None
+    x, *others = *args, *kwargs.values()
+    missing = layer.stride[1] - x.shape[-1]
+    return ((functional.pad(x, (0, missing)),), {}) if missing > 0 and not others else None
 
 
 def guard(model: nn.Module) -> None:
@@ -26,4 +27,4 @@ def guard(model: nn.Module) -> None:
             and not isinstance(layer.padding, str)  # which with a stride can only be `valid`
             and 0 < 2 * layer.padding[1] <= layer.dilation[1] * (layer.kernel_size[1] - 1)
         ):
-            layer.register_forward_pre_hook(_widen)
+            layer.register_forward_pre_hook(_widen, with_kwargs=True)

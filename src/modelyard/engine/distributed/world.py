@@ -108,17 +108,24 @@ def _connect(device_type: str) -> World:
     )
 
 
+def _disconnect() -> None:
+    if dist.is_initialized():  # A script may have destroyed the groups itself.
+        dist.destroy_process_group()
+
+
 @contextmanager
 def joined(device: torch.device, timeout: int) -> Iterator[World]:
     """If any rank fails inside this block, or dies, all of them end and say why."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield World()
         return
+    if _connect(device.type).control() is None:  # destroyed since the last run
+        _connect.cache_clear()
     world = _connect(device.type)
-    atexit.unregister(dist.destroy_process_group)
+    atexit.unregister(_disconnect)
     launch = world.gather(uuid.uuid4().hex)[0]
     with Watchdog(launch, world.rank, world.size, timeout):
         yield world
         world.gather(None, patient=True)
     # Only after success: with a peer gone, this can wait for ever.
-    atexit.register(dist.destroy_process_group)
+    atexit.register(_disconnect)
