@@ -19,6 +19,7 @@ from PIL import Image
 
 import modelyard
 
+sys.path.append(str(Path(__file__).with_name("helpers")))
 SOURCE = Path(__file__).parents[1] / "src/modelyard"
 PACKAGE = Path(modelyard.__file__).resolve().parent
 TINY = ["task.model={name: test_resnet, pretrained: false}", "task.image_size=32"]
