@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 from cover_helpers import BOXES, anonymize, load, save, scene
-from gan_helpers import POSED, REFERENCE, deepprivacy2_file, needs_reference
+from gan_helpers import POSED, deepprivacy2_file
+from gan_reference import REFERENCE, needs_reference
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file

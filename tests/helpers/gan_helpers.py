@@ -5,20 +5,14 @@ import io
 import pickle
 import re
 import tarfile
-from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 from PIL import Image
 
 from modelyard.engine.learner import Learner
 from modelyard.tasks.inpaint.model.networks import Gan
 
-REFERENCE = Path(__file__).parents[3] / "shared/reference/deepprivacy2"
-needs_reference = pytest.mark.skipif(
-    not REFERENCE.is_dir(), reason="needs DeepPrivacy2's results in shared/reference"
-)
 POSED = {"type": "triagan", "keypoints": tuple(range(17)), "limbs": True, "outline": True}
 VERTICES = 50
 TWINS = np.arange(VERTICES)[::-1].copy()

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import pytest
 import torch
-from gan_helpers import POSED, REFERENCE, deepprivacy2_file, fdh, needs_reference, tiny
+from gan_helpers import POSED, deepprivacy2_file, fdh, tiny
+from gan_reference import REFERENCE, needs_reference
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file
 
