@@ -8,6 +8,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 from gan_helpers import fdh
+from gan_reference import REFERENCE, needs_reference
 from runs_helpers import info, weights
 
 import modelyard
@@ -18,8 +19,7 @@ from modelyard.tasks.inpaint.model.networks import Gan
 
 pytestmark = pytest.mark.usefixtures("here")
 SAMPLES = Path(__file__).with_name("samples") / "deepprivacy2/configs/people"
-PUBLISHED = Path(__file__).parents[3] / "shared/reference/deepprivacy2/published"
-needs_reference = pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs the published settings")
+PUBLISHED = REFERENCE / "published"
 
 
 def test_a_stage_is_translated():

@@ -3,10 +3,10 @@
 import json
 import re
 from collections import OrderedDict
-from pathlib import Path
 
 import pytest
 import torch
+from gan_reference import REFERENCE, needs_reference
 from safetensors.torch import load_file
 
 import modelyard
@@ -15,8 +15,8 @@ from modelyard.tasks.inpaint.model.networks import Gan
 from modelyard.tasks.inpaint.model.projected import hole_cells
 from modelyard.tasks.inpaint.objective import Objective, hinge, masked_hinge
 
-TINY = Path(__file__).parents[4] / "shared/reference/deepprivacy2/tiny"
-pytestmark = pytest.mark.skipif(not TINY.is_dir(), reason="needs DeepPrivacy2's reference outputs")
+TINY = REFERENCE / "tiny"
+pytestmark = needs_reference
 
 CONFIG = """\
 from tops.config import LazyCall as L
